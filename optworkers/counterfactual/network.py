@@ -1,0 +1,52 @@
+"""A ReLU network with one linear output, in the one form that every solver reads."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from optworkers.arrays import Floats
+
+
+class Layer(NamedTuple):
+    """An affine map of the network's inputs followed by all neurons of earlier layers."""
+
+    weights: Floats  # (neurons, inputs + earlier neurons)
+    bias: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """Hidden layers pass through ReLU; `output` has one row and no activation.
+
+    Skips, scalers and other piecewise linear activations are all folded into this form.
+    """
+
+    hidden: tuple[Layer, ...]
+    output: Layer
+
+    @property
+    def n_inputs(self) -> int:
+        return self.output.weights.shape[1] - self.n_neurons
+
+    @property
+    def n_neurons(self) -> int:
+        return sum(len(layer.bias) for layer in self.hidden)
+
+    @cached_property
+    def is_convex(self) -> bool:
+        """Whether no neuron, and not the output, has a negative weight on a neuron."""
+        layers = (*self.hidden, self.output)
+        return all((layer.weights[:, self.n_inputs :] >= 0).all() for layer in layers)
+
+    def negated(self) -> "Network":
+        """The network of minus the score; convex where this one is concave."""
+        return Network(self.hidden, Layer(-self.output.weights, -self.output.bias))
+
+    def score(self, inputs: Floats) -> Floats:
+        """The output for each row of `inputs`, whatever other rows come with it."""
+        values = inputs
+        for layer in self.hidden:
+            values = np.hstack([values, np.maximum(values @ layer.weights.T + layer.bias, 0)])
+        return values @ self.output.weights[0] + self.output.bias[0]

@@ -1,0 +1,19 @@
+"""The errors that users are meant to read, apart from faults of the program."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A job, file or argument was refused before any work. Exit code 2."""
+
+
+class RunStoppedError(RuntimeError):
+    """A run ended early; running it again continues. Exit code 1."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, led by a space, that offers the nearest known name; empty if none is near."""
+    by_folded_name = {candidate.casefold(): candidate for candidate in known}
+    nearest = get_close_matches(name.casefold(), by_folded_name, n=1)
+    return f" Did you mean {by_folded_name[nearest[0]]!r}?" if nearest else ""
