@@ -1,0 +1,67 @@
+"""Timing and printing that all benchmarks share."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+class Usage(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_megabytes: float
+
+
+def best_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
+    """The least time of one call, repeated for `budget` seconds after a first, untimed one."""
+    call()
+    times: list[float] = []
+    deadline = time.perf_counter() + budget
+    while not times or time.perf_counter() < deadline:
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def run_python(*arguments: object) -> Usage:
+    """Run a fresh interpreter to its end, start-up included."""
+    command = [sys.executable, *map(str, arguments)]
+    started = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    cpu_seconds = usage.ru_utime + usage.ru_stime
+    return Usage(time.perf_counter() - started, cpu_seconds, usage.ru_maxrss / 1024)
+
+
+def run_command(*arguments: object) -> Usage:
+    """Run `optworkers` as a user does."""
+    return run_python("-m", "optworkers", *arguments)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= size * 0.9995:
+            return f"{float(f'{seconds / size:.3g}'):g} {unit}"
+    return f"{seconds * 1e9:.0f} ns"
+
+
+def ratio(value: float) -> str:
+    return f"{value:,.0f}x" if value >= 20 else f"{value:.2f}x"
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a Markdown table, each row as soon as it is measured."""
+    print(f"\n### {title}\n")
+    print("| " + " | ".join(header) + " |")
+    print("|" + "---|" * len(header))
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
