@@ -1,0 +1,24 @@
+# Brings optworkers to a Ray cluster that does not have it. From the repository's root:
+#   optworkers submit JOB --address ... --out ... --runtime-env cluster/runtime-env.yaml
+# Each node installs these and compiles the kernels once; the image spares it both.
+py_modules:
+  - optworkers
+pip:
+  - charset-normalizer
+  - cma
+  - filelock
+  - highspy
+  - jinja2
+  - numba
+  - numpy
+  - onnx
+  - platformdirs
+  - protobuf
+  - pyarrow
+  - pydantic
+  - pyyaml
+  - rich
+  - scipy
+  - threadpoolctl
+  - tomli-w
+  - typer
