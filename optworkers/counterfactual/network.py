@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers.arrays import Floats
+from optworkers.counterfactual.wiring import Wiring, new_pass, score_rows, wire
 
 
 class Layer(NamedTuple):
@@ -44,9 +45,19 @@ class Network:
         """The network of minus the score; convex where this one is concave."""
         return Network(self.hidden, Layer(-self.output.weights, -self.output.bias))
 
+    @cached_property
+    def wiring(self) -> Wiring:
+        return wire((*self.hidden, self.output), self.n_inputs)
+
     def score(self, inputs: Floats) -> Floats:
         """The output for each row of `inputs`, whatever other rows come with it."""
-        values = inputs
-        for layer in self.hidden:
-            values = np.hstack([values, np.maximum(values @ layer.weights.T + layer.bias, 0)])
-        return values @ self.output.weights[0] + self.output.bias[0]
+        inputs = np.require(inputs, np.float64, ["C_CONTIGUOUS", "WRITEABLE"])
+        if inputs.ndim != 2 or inputs.shape[1] != self.n_inputs:
+            raise ValueError(f"expected rows of {self.n_inputs} inputs, not shape {inputs.shape}")
+        scores = np.empty(len(inputs))
+        score_rows(self.wiring, new_pass(self.wiring), inputs, scores)
+        return scores
+
+    def __getstate__(self) -> dict[str, object]:
+        # The wiring is rebuilt where it is used: a copy would lose its alignment.
+        return {"hidden": self.hidden, "output": self.output}

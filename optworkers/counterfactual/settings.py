@@ -83,7 +83,9 @@ class TargetSettings(Section):
         if not edges and "value" not in centred:
             raise ValueError("should have `value` and `tolerance`, or `at_most` or `at_least`")
         if isinstance(self.tolerance, float) and self.tolerance <= 0:
-            raise ValueError("should have a `tolerance` above 0: a model cannot hit a value exactly")
+            raise ValueError(
+                "should have a `tolerance` above 0: a model cannot hit a value exactly"
+            )
         _check_order(self, "at_least", "at_most")
         return self
 
