@@ -6,9 +6,13 @@ digest of that module's source and of the package modules that it imports from.
 """
 
 import hashlib
+import logging
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +20,8 @@ from typing import Any, TypeVar, overload
 
 import numba
 import platformdirs
+from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,21 +37,75 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     """Compile with `numba.njit` on first use, cached on disk. Options go to numba."""
     if function is None:
         return partial(kernel, **options)
-    configured_folder = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(cache_folder() / _source_digest(function.__module__))
-    try:
-        defaults = {"cache": True, "nogil": True, "error_model": "numpy"}
-        return numba.njit(**(defaults | options))(function)
-    finally:
-        numba.config.CACHE_DIR = configured_folder
+    cached = options.pop("cache", True)
+    defaults = {"nogil": True, "error_model": "numpy"}
+    dispatcher = numba.njit(**(defaults | options))(function)
+    if cached and not numba.config.DISABLE_JIT:
+        dispatcher._cache = _SharedCache(function)
+        dispatcher.compile = partial(dispatcher._cache.compile_once, dispatcher.compile)
+    return dispatcher
+
+
+class _SharedCache(FunctionCache):
+    """Lets one process of a machine compile a missing kernel while the others wait to load it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._folder = cache_folder() / _source_digest(function.__module__)
+        self._turns: list[ExitStack] = []
+        configured_folder = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = str(self._folder)
+        try:
+            super().__init__(function)
+        finally:
+            numba.config.CACHE_DIR = configured_folder
+
+    def compile_once(self, load_or_compile: Callable[[Any], Any], signature: Any) -> Any:
+        with global_compiler_lock, ExitStack() as turn:
+            self._turns.append(turn)
+            turn.callback(self._turns.pop)
+            return load_or_compile(signature)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        if found := super().load_overload(sig, target_context):
+            return found
+        from filelock import FileLock
+
+        _announce_compiling()
+        self._turns[-1].enter_context(FileLock(self._folder / "compiling.lock", is_singleton=True))
+        return super().load_overload(sig, target_context)
+
+
+@cache
+def _announce_compiling() -> None:
+    logging.getLogger(__name__).warning(
+        "Compiling kernels for this machine. This happens once and can take a minute."
+    )
 
 
 @cache
 def cache_folder() -> Path:
-    """Where compiled kernels are kept."""
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return Path(chosen)
-    return platformdirs.user_cache_path("optworkers")
+    """Where compiled kernels are kept: a private temporary folder if the usual is read-only."""
+    usual = Path(os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_path("optworkers"))
+    with suppress(OSError):
+        usual.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=usual).close()
+        return usual
+    private = Path(tempfile.gettempdir()) / f"optworkers-kernels-{os.getuid()}"
+    private.mkdir(mode=0o700, exist_ok=True)
+    if private.lstat().st_uid != os.getuid():  # the cache holds code: never load another user's
+        private = Path(tempfile.mkdtemp(prefix=private.name))
+    _copy_missing(usual, private)
+    return private
+
+
+def _copy_missing(source: Path, target: Path) -> None:
+    """numba cannot load from a read-only cache, such as one built into an image."""
+    with suppress(OSError):
+        for file in source.rglob("*.nb[ci]"):
+            copy = target / file.relative_to(source)
+            if not copy.exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy.with_suffix(f".{os.getpid()}")).replace(copy)
 
 
 @cache

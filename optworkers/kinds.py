@@ -4,9 +4,12 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+import optworkers
+
 
 def kind_names() -> list[str]:
-    return sorted(path.parent.name for path in Path(__file__).parent.glob("*/workload.py"))
+    folders = map(Path, optworkers.__path__)
+    return sorted(path.parent.name for folder in folders for path in folder.glob("*/workload.py"))
 
 
 def kind_module(kind: str, part: str) -> ModuleType:

@@ -1,22 +1,112 @@
 """Local paths and URIs, behind pyarrow's file systems."""
 
+import os
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
+from uuid import uuid4
 
+import pyarrow as pa
 from pyarrow import fs
+
+from optworkers.errors import InputError
+
+Result = TypeVar("Result")
+
+OUTAGE_SECONDS = 60  # how long a run waits for an object store to come back
+
+_USER_AND_PASSWORD = re.compile(r"(?<=://)[^\s/:@]*:[^\s@?]*@")
+_SECRET_OPTION = re.compile(r"(?i)([?&][\w-]*(?:key|secret|token|sig|password)[\w-]*=)[^&\s'\"]+")
+_LASTING_REFUSAL = re.compile("ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT")
 
 
 def is_uri(location: str) -> bool:
     return "://" in location
 
 
+def without_credentials(text: str) -> str:
+    """The text, less the passwords and tokens of any URI in it."""
+    return _SECRET_OPTION.sub(r"\1***", _USER_AND_PASSWORD.sub("", text))
+
+
 def locate(location: str) -> tuple[fs.FileSystem, str]:
     """The file system that holds a path or URI, and the path within it."""
     if is_uri(location):
-        return fs.FileSystem.from_uri(location)
-    return fs.LocalFileSystem(), str(Path(location).absolute())
+        return _connect(location)
+    return fs.LocalFileSystem(), str(Path(location).expanduser().absolute())
+
+
+def _connect(uri: str) -> tuple[fs.FileSystem, str]:
+    try:
+        filesystem, path = fs.FileSystem.from_uri(uri)
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(without_credentials(f"Cannot open {uri}: {error}")) from None
+    return filesystem, path.rstrip("/")
 
 
 def read_bytes(location: str) -> bytes:
     filesystem, path = locate(location)
     with filesystem.open_input_file(path) as file:
         return file.read()
+
+
+def is_object_store(filesystem: fs.FileSystem) -> bool:
+    """Whether files appear only once complete, and folders need not be made."""
+    return filesystem.type_name in ("s3", "gcs", "abfs")
+
+
+def write_whole(
+    filesystem: fs.FileSystem, path: str, content: bytes | pa.Buffer, scratch: str
+) -> None:
+    """Write a file so that readers find all of it or none. `scratch` is a folder near it."""
+    if is_object_store(filesystem):
+        # Ctrl-C reaches only the main thread, where it would complete a half-sent upload.
+        with ThreadPoolExecutor(1) as uploader:
+            uploader.submit(_upload, filesystem, path, content).result()
+        return
+    draft = f"{scratch}/{uuid4().hex}.draft"
+    try:
+        if filesystem.type_name == "local":
+            _write_to_disk(draft, content)
+        else:
+            _upload(filesystem, draft, content)
+        filesystem.move(draft, path)
+    except BaseException:
+        delete_if_present(filesystem, draft)
+        raise
+
+
+def _upload(filesystem: fs.FileSystem, path: str, content: bytes | pa.Buffer) -> None:
+    with filesystem.open_output_stream(path, compression=None) as file:
+        file.write(content)
+
+
+def _write_to_disk(path: str, content: bytes | pa.Buffer) -> None:
+    with Path(path).open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def delete_if_present(filesystem: fs.FileSystem, path: str) -> None:
+    with suppress(FileNotFoundError):
+        filesystem.delete_file(path)
+
+
+def patiently(filesystem: fs.FileSystem, action: Callable[[], Result]) -> Result:
+    """Do something that is safe to repeat, waiting out a passing failure of a remote store."""
+    deadline = time.monotonic() + (0 if filesystem.type_name == "local" else OUTAGE_SECONDS)
+    pause = 0.5
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            lasting = isinstance(error, FileNotFoundError) or _LASTING_REFUSAL.search(str(error))
+            if lasting or time.monotonic() >= deadline:
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, 4)

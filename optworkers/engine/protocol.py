@@ -24,7 +24,7 @@ class Solver(Protocol):
     """Sent to each worker once, so it must pickle."""
 
     def warm_up(self) -> None:
-        """Load or compile the kernels. The engine lets one process of a node do so at a time."""
+        """Load or compile the kernels, so that no row's time includes that."""
 
     def solve(self, rows: pa.RecordBatch, seconds: float) -> Answers:
         """Answer at least one row, in order, and start no new row after `seconds`.
@@ -70,10 +70,12 @@ class Workload(ABC):
 
     # Long-lived actors suit a solver that is costly to set up; otherwise plain remote tasks.
     uses_actors: ClassVar[bool] = True
+    statuses: ClassVar[tuple[str, ...]] = ()  # besides `invalid_input` and `error`
 
     columns: Columns  # the input columns to read; the engine adds `id` and `keep`
     schema: pa.Schema  # the kind's own result columns; its metadata goes into each part
     seconds_per_row: float  # a rough guess from the job alone, which sizes the parts
+    bytes_per_row: int = 256  # a rough size of one row's records in memory, which bounds a part
 
     @abstractmethod
     def __init__(self, job: Job) -> None: ...

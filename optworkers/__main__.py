@@ -1,0 +1,3 @@
+from optworkers.cli import main
+
+main()

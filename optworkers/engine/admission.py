@@ -1,0 +1,49 @@
+"""Decides whether a job may use a run folder, before anything in it changes."""
+
+from pathlib import Path
+
+from optworkers.engine.folder import RunFolder
+from optworkers.engine.identity import Identity
+from optworkers.engine.placement import inside_ray_job
+from optworkers.engine.record import Record, find_record
+from optworkers.errors import InputError
+from optworkers.job import Job
+from optworkers.storage import is_uri, locate
+
+_MOST_CHANGES_SHOWN = 8
+
+
+def refuse_unsafe_output(job: Job, out: str) -> None:
+    if not out:
+        raise InputError("The output is empty. Give a folder or URI.")
+    if inside_ray_job() and not is_uri(out) and not Path(out).expanduser().is_absolute():
+        raise InputError(
+            f"The output {out} is relative, but Ray deletes a job's working folder. "
+            "Give a URI such as s3://..., or the absolute path of a folder that every node mounts."
+        )
+    filesystem, path = locate(out)
+    for key, location in job.files().items():
+        other_filesystem, other_path = locate(location)
+        is_inside = Path(path).resolve().is_relative_to(Path(other_path).resolve())
+        if is_inside and filesystem.type_name == other_filesystem.type_name:
+            raise InputError(
+                f"The output {out} lies within `{key}`, {location}, where results would be "
+                "taken for input. Give an output elsewhere."
+            )
+
+
+def record_to_resume(folder: RunFolder, identity: Identity) -> Record | None:
+    """The folder's record if it is this job's, or None if the folder is unused."""
+    folder.refuse_if_foreign()
+    if (record := find_record(folder)) is None:
+        return None
+    if changes := identity.changes_from(Identity(record["settings"], record["fingerprints"])):
+        shown = changes[:_MOST_CHANGES_SHOWN]
+        if len(changes) > len(shown):
+            shown.append(f"and {len(changes) - len(shown)} more")
+        raise InputError(
+            f"{folder} holds the run of a different job:\n"
+            + "".join(f"  {change}\n" for change in shown)
+            + "Give another output folder, or undo the change to resume."
+        )
+    return record

@@ -1,0 +1,169 @@
+"""Runs a job into a run folder, from the first check to the finished record."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Set
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from os import PathLike, fspath
+from typing import Any
+
+from optworkers.engine.admission import record_to_resume, refuse_unsafe_output
+from optworkers.engine.folder import PIECES, RESULTS, RunFolder
+from optworkers.engine.identity import Identity, data_files, fingerprint, identify
+from optworkers.engine.lease import Lease
+from optworkers.engine.placement import Placement
+from optworkers.engine.plan import Plan, plan_run
+from optworkers.engine.progress import make_progress
+from optworkers.engine.record import Record, new_record, write_record
+from optworkers.engine.records import ERROR
+from optworkers.engine.schedule import Schedule
+from optworkers.engine.session import Session
+from optworkers.engine.survey import Part, survey_folder
+from optworkers.errors import InputError, RunStoppedError, did_you_mean
+from optworkers.job import Job, load_job
+from optworkers.results import Results, open_results
+from optworkers.storage import without_credentials
+
+CRASHES_BEFORE_RAY = 2  # of the driver; on Ray, a row that crashes takes only its worker down
+
+_log = logging.getLogger(__name__)
+
+
+def run(
+    job: Job | str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    workers: int | None = None,
+    address: str | None = None,
+    retry: str | Iterable[str] = (),
+    progress: bool = False,
+) -> Results:
+    """Run a job, or resume it, and open its results.
+
+    Args:
+        job: A job file, or a job object.
+        out: A folder or URI that is new, empty, or holds an earlier run of the same job.
+        workers: How many Ray workers to use at most; 0 stays in this process. By default a small
+            job stays here and a large one uses every core.
+        address: The `HOST:PORT` of a Ray cluster to join, or `auto`.
+        retry: Statuses whose rows are solved again. Rows marked `error` always are.
+        progress: Whether to show progress on standard error.
+
+    Raises:
+        InputError: The job was refused before any work.
+        RunStoppedError: The run ended early. The same call continues it.
+    """
+    job = job if isinstance(job, Job) else load_job(job)
+    out = fspath(out)
+    refuse_unsafe_output(job, out)
+    folder = RunFolder(out)
+    placement = Placement(workers, address)
+    with ExitStack() as stack:
+        display = stack.enter_context(make_progress(progress))
+        display.update("Checking the job")
+        with ThreadPoolExecutor(1) as background:
+            identifying = background.submit(identify, job)
+            plan = plan_run(job)
+        identity = identifying.result()
+        statuses = _statuses_to_retry(retry, plan)
+        try:
+            record_to_resume(folder, identity)
+            lease = stack.enter_context(Lease(folder, lambda: display.latest))
+            record, parts = _begin(plan, identity, folder)  # checks again, now that it is ours
+        except OSError as error:
+            raise InputError(without_credentials(f"Cannot use {folder}: {error}")) from error
+        if workers is None and record["driver_crashes"] >= CRASHES_BEFORE_RAY:
+            placement.insists_on_ray = True
+        _complete(Session(plan, folder, lease, placement, display), record, parts, statuses)
+    folder.delete_work()
+    return open_results(out)
+
+
+def _statuses_to_retry(retry: str | Iterable[str], plan: Plan) -> set[str]:
+    names = retry.split(",") if isinstance(retry, str) else retry
+    statuses = {name.strip() for name in names} - {""}
+    known = [*plan.workload.statuses, "invalid_input", ERROR]
+    if unknown := sorted(statuses - set(known)):
+        raise InputError(
+            f"`--retry` names {unknown[0]!r}, but a {plan.job.kind} job's statuses are "
+            f"{', '.join(known)}.{did_you_mean(unknown[0], known)}"
+        )
+    return statuses | {ERROR}
+
+
+def _begin(plan: Plan, identity: Identity, folder: RunFolder) -> tuple[Record, list[Part]]:
+    """Find what is already done, and mark the run as running."""
+    record = record_to_resume(folder, identity) or new_record(
+        plan.job.kind, rows=plan.rows, part_rows=plan.part_rows, **identity._asdict()
+    )
+    survey = survey_folder(folder, record["rows"], record["part_rows"])
+    if survey.foreign:
+        raise InputError(f"{folder} holds {survey.foreign[0]}, which is not from this run. Move it away.")
+    for name in survey.damaged:
+        _log.warning("%s is damaged, so its rows will be solved again.", name)
+        folder.delete(name)
+    record["driver_crashes"] += record["state"] == "running"
+    record["job"] = plan.job.model_dump(mode="json")
+    record.setdefault("details", plan.workload.details())
+    write_record(folder, record := record | {"state": "running", "stop_reason": None})
+    folder.make(RESULTS)
+    folder.make(PIECES)
+    folder.delete_drafts()
+    folder.is_open = True
+    return record, survey.parts
+
+
+def _complete(session: Session, record: Record, parts: list[Part], retry: Set[str]) -> None:
+    plan = session.plan
+    schedule = Schedule(parts, retry, plan.workload.seconds_per_row)
+    with session.placement, _recording_the_end(session, record, schedule):
+        if schedule.is_done:
+            return
+        stamps = _stamps(plan.job.input)
+        solver = plan.workload.solver(plan.table, session)
+        record["details"] = plan.workload.details()
+        write_record(session.folder, record)
+        session.answer_all(solver, schedule, retry)
+        if session.folder.patiently(lambda: _stamps(plan.job.input)) != stamps:
+            _require_same_input(plan.job, record)
+
+
+def _stamps(location: str) -> list[tuple[Any, ...]]:
+    return [(file.path, file.size, file.mtime_ns) for file in data_files(location)]
+
+
+def _require_same_input(job: Job, record: Record) -> None:
+    if fingerprint(job.input) != record["fingerprints"]["input"]:
+        record["fingerprints"]["input"] = "changed during the run"  # no input can resume it
+        raise RunStoppedError(
+            f"{job.input} changed during the run, so the results may mix two tables. "
+            "Run the job into a new folder."
+        )
+
+
+@contextmanager
+def _recording_the_end(session: Session, record: Record, schedule: Schedule) -> Iterator[None]:
+    """Store how the run ended, and report a failure of storage as a stop that can be resumed."""
+    started, rows_left = time.monotonic(), schedule.rows_left
+
+    def store(state: str, **fields: Any) -> None:
+        session.lease.require_held()
+        seconds = round(record["seconds"] + time.monotonic() - started, 3)
+        counts = dict(schedule.counts.most_common())
+        ending = {"state": state, "seconds": seconds, "counts": counts, **fields}
+        write_record(session.folder, record | ending)
+
+    try:
+        yield
+        store("finished", driver_crashes=0)
+    except BaseException as error:
+        reason = without_credentials(str(error)) or "Interrupted."
+        session.folder.is_open = False  # do not wait out the same outage again
+        with suppress(OSError, RunStoppedError):
+            store("stopped", stop_reason=reason)
+        if isinstance(error, OSError):
+            raise RunStoppedError(f"Storage failed while writing {session.folder}: {reason}") from error
+        if isinstance(error, InputError) and schedule.rows_left < rows_left:
+            raise RunStoppedError(reason) from error
+        raise

@@ -1,0 +1,91 @@
+"""What makes two jobs the same: the content of their files, and their settings."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import xxhash
+from pyarrow import fs
+
+from optworkers.errors import InputError
+from optworkers.job import Job
+from optworkers.storage import is_object_store, locate
+
+
+
+class Identity(NamedTuple):
+    settings: dict[str, Any]
+    fingerprints: dict[str, str]
+
+    def changes_from(self, before: "Identity") -> list[str]:
+        """What differs, in words."""
+        if (kind := before.settings["kind"]) != self.settings["kind"]:
+            return [f"`kind` was {kind} and is now {self.settings['kind']}"]
+        settings = [
+            f"`{key}` was {_shown(before.settings.get(key))} "
+            f"and is now {_shown(self.settings.get(key))}"
+            for key in _differing_keys(before.settings, self.settings)
+        ]
+        files = _differing_keys(before.fingerprints, self.fingerprints)
+        return [f"the content of `{key}` has changed" for key in files] + settings
+
+
+def identify(job: Job) -> Identity:
+    fingerprints = {}
+    for key, location in job.files().items():
+        try:
+            fingerprints[key] = fingerprint(location)
+        except OSError as error:
+            raise InputError(f"Cannot read `{key}`, {location}: {error}") from error
+    return Identity(json.loads(json.dumps(job.definition(), default=str)), fingerprints)
+
+
+def fingerprint(location: str) -> str:
+    """A digest of a file's bytes, or of the names and bytes of a folder's data files."""
+    filesystem, path = locate(location)
+    files = data_files(location)
+    with ThreadPoolExecutor(8) as readers:
+        digests = readers.map(partial(_digest, filesystem), (file.path for file in files))
+        names = (file.path.removeprefix(path) for file in files)
+        return xxhash.xxh3_128_hexdigest(json.dumps(list(zip(names, digests, strict=True))).encode())
+
+
+def data_files(location: str) -> list[fs.FileInfo]:
+    """The file itself, or a folder's files less markers such as `_SUCCESS`."""
+    filesystem, path = locate(location)
+    info = filesystem.get_file_info(path)
+    if info.type != fs.FileType.Directory:
+        return [info]
+    return sorted(
+        (
+            file
+            for file in filesystem.get_file_info(fs.FileSelector(path, recursive=True))
+            if file.is_file and not _is_marker(file.path.removeprefix(path))
+        ),
+        key=lambda file: file.path,
+    )
+
+
+def _is_marker(relative_path: str) -> bool:
+    names = relative_path.split("/")
+    return any(name.startswith((".", "_")) and "=" not in name for name in names)
+
+
+def _digest(filesystem: fs.FileSystem, path: str) -> str:
+    digest = xxhash.xxh3_128()
+    chunk_bytes = 16 << 20 if is_object_store(filesystem) else 1 << 20  # few requests, or in cache
+    chunk = memoryview(bytearray(chunk_bytes))
+    with filesystem.open_input_stream(path, compression=None) as file:
+        while size := file.readinto(chunk):
+            digest.update(chunk[:size])
+    return digest.hexdigest()
+
+
+def _differing_keys(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [key for key in before | after if before.get(key) != after.get(key)]
+
+
+def _shown(value: Any) -> str:
+    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 60 else f"{text[:57]}..."

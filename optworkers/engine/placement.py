@@ -1,0 +1,96 @@
+"""Decides where work runs: in this process, on an embedded Ray, or on a cluster."""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from optworkers.engine.embedded import embedded_environment
+from optworkers.engine.pool import LocalPool, Pool
+from optworkers.errors import InputError
+
+RAY_START_SECONDS = 10.0  # to start and stop an embedded Ray and its workers
+
+
+def inside_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+class Placement(ExitStack):
+    """Starts or joins Ray when a pool first needs it, and leaves it on exit."""
+
+    def __init__(self, workers: int | None, address: str | None) -> None:
+        super().__init__()
+        if workers is not None and workers < 0:
+            raise InputError(f"`--workers` must be 0 or more, not {workers}.")
+        if address is not None:
+            if workers == 0:
+                raise InputError("`--workers 0` uses no cluster. Leave it out, or `--address`.")
+            _require_reachable(address)
+        elif inside_ray_job() and workers != 0:
+            address = "auto"
+        self._workers = workers
+        self._address = address
+        self._is_connected = False
+        self.insists_on_ray = bool(workers or address)
+
+    @property
+    def is_on_cluster(self) -> bool:
+        return self._address is not None
+
+    def prefers_ray(self, seconds: float) -> bool:
+        """Whether work that takes one core this long belongs on Ray."""
+        if self._workers == 0:
+            return False
+        cost = RAY_START_SECONDS / 4 if self._is_connected else RAY_START_SECONDS
+        return self.insists_on_ray or seconds - seconds / usable_cores() > cost
+
+    def pool(
+        self, factory: Callable[..., Any], shared: Sequence[Any], *, on_ray: bool, actors: bool
+    ) -> Pool:
+        if not on_ray:
+            return LocalPool(factory, shared)
+        self._connect()
+        from optworkers.engine.ray_backend import ActorPool, TaskPool
+
+        return (ActorPool if actors else TaskPool)(factory, shared, self._workers)
+
+    def _connect(self) -> None:
+        if self._is_connected:
+            return
+        if self._address is None:
+            self.enter_context(embedded_environment())  # Ray reads it on import
+        from optworkers.engine.ray_backend import connection
+
+        self.enter_context(connection(self._address, self._workers or usable_cores()))
+        self._is_connected = True
+
+
+def usable_cores() -> int:
+    """Those that this process may use, within a container's limit."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores or 1, int(quota) // int(period)))
+    return cores or 1
+
+
+def _require_reachable(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    if address == "auto":
+        return
+    if "://" in address:
+        raise InputError(
+            f"`run --address` takes a Ray head's HOST:PORT (often port 6379) or `auto`, not "
+            f"{address}. For the Jobs API at http://HOST:8265, use `optworkers submit`."
+        )
+    try:
+        head = urlsplit(f"//{address}")
+        socket.create_connection((head.hostname, head.port or 0), timeout=5).close()
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No Ray cluster answers at {address} ({error}). Give the head's HOST:PORT."
+        ) from error

@@ -1,0 +1,59 @@
+"""Checks a job against its files and sizes its parts. Writes nothing."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from optworkers.engine.protocol import Workload
+from optworkers.errors import InputError
+from optworkers.job import Job
+from optworkers.kinds import kind_module
+from optworkers.tables import ColumnType, InputTable, open_table
+
+PART_SECONDS = 1.0
+PART_BYTES = 32 << 20  # input and results together, in memory
+FEWEST_PART_ROWS = 16
+MOST_PARTS = 100_000  # unless `PART_BYTES` forces more
+
+_ROW = pa.field("row", pa.int64())
+_OUTCOME = [pa.field("status", pa.string()), pa.field("message", pa.string())]
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    workload: Workload
+    table: InputTable
+    rows: int
+    schema: pa.Schema  # of the results
+
+    @property
+    def part_rows(self) -> int:
+        """Depends on the job alone, never on the workers."""
+        by_time = int(PART_SECONDS / self.workload.seconds_per_row)
+        by_size = PART_BYTES // (8 * len(self.table.schema) + self.workload.bytes_per_row)
+        return max(1, min(by_size, max(by_time, FEWEST_PART_ROWS, self.rows // MOST_PARTS)))
+
+
+def plan_run(job: Job) -> Plan:
+    """Raises `InputError` for anything that would keep the job from running."""
+    workload = kind_module(job.kind, "workload").WORKLOAD(job)
+    copied = list(dict.fromkeys(job.keep if job.id is None else [job.id, *job.keep]))
+    _refuse_clashes(job, copied, pa.schema([_ROW, *_OUTCOME, *workload.schema]))
+    columns = dict(workload.columns)
+    columns |= {name: ColumnType.COPY for name in copied if name not in columns}
+    table = open_table(job.input, columns, job.csv)
+    rows = table.count_rows()
+    fields = [_ROW, *map(table.schema.field, copied), *_OUTCOME, *workload.schema]
+    return Plan(job, workload, table, rows, pa.schema(fields, workload.schema.metadata))
+
+
+def _refuse_clashes(job: Job, copied: list[str], own_columns: pa.Schema) -> None:
+    taken = {name.casefold() for name in own_columns.names}  # SQL readers ignore letter case
+    for name in copied:
+        if name.casefold() in taken:
+            key = "id" if name == job.id else "keep"
+            raise InputError(
+                f"`{key}` names the column {name!r}, but the results have a column of that name. "
+                f"Rename it in {job.input}, or leave it out of `{key}`."
+            )

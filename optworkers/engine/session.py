@@ -1,0 +1,137 @@
+"""One driver's work on a folder that it holds: prepare, then answer every row."""
+
+import socket
+from collections.abc import Callable, Iterator, Set
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from posixpath import dirname
+from typing import Any
+
+from optworkers.engine.feed import Feed
+from optworkers.engine.folder import RunFolder
+from optworkers.engine.identity import data_files
+from optworkers.engine.lease import Lease, require_shared
+from optworkers.engine.placement import Placement
+from optworkers.engine.plan import Plan
+from optworkers.engine.pool import Pool, PoolWorkers
+from optworkers.engine.progress import Progress
+from optworkers.engine.protocol import Solver, Workers
+from optworkers.engine.schedule import Schedule
+from optworkers.engine.worker import Worker
+from optworkers.errors import InputError
+
+TRIAL_SECONDS = 1.0  # of work in this process before its pace is believed
+DRIVER_FED_BYTES = 256 << 20  # a smaller input need not be visible to the workers
+MOST_PARTS_PER_ROW_GROUP = 4  # beyond that, workers would decode each row too many times
+
+Sizes = dict[str, int]
+
+
+@dataclass
+class Session:
+    """Also the `Preparation` of the protocol."""
+
+    plan: Plan
+    folder: RunFolder
+    lease: Lease
+    placement: Placement
+    display: Progress
+
+    @contextmanager
+    def workers(self, factory: Callable[..., Any], *shared: Any, most: int) -> Iterator[Workers]:
+        seconds = self.plan.workload.preparation_seconds(self.plan.rows)
+        on_ray = self.placement.prefers_ray(seconds if most > 1 else 0.0)
+        with closing(self._pool(factory, shared, on_ray=on_ray, actors=True)) as pool:
+            yield PoolWorkers(pool, most)
+
+    def read(self, name: str) -> bytes | None:
+        return self.folder.read(name)
+
+    def write(self, name: str, content: bytes) -> None:
+        self.lease.require_held()
+        self.folder.make(dirname(name))
+        self.folder.write(name, content)
+
+    def progress(self, activity: str, done: int, total: int) -> None:
+        self.lease.require_held()
+        self.display.update(activity, done, total)
+
+    def answer_all(self, solver: Solver, schedule: Schedule, retry: Set[str]) -> None:
+        """Begin in this process unless Ray was asked for; move there once that would pay."""
+        setup = (solver, self.plan.schema, self.folder, retry)
+        schedule.feed = Feed(self.plan.table)
+        if not self.placement.insists_on_ray:
+            with closing(self._pool(Worker, (*setup, None), on_ray=False, actors=True)) as pool:
+                while not schedule.is_done and not self._has_outgrown_process(schedule):
+                    self._advance(schedule, pool, on_ray=False)
+        if schedule.is_done:
+            return
+        if not self.placement.is_on_cluster:
+            solver.warm_up()  # here the user sees why compiling takes a while
+        if input_sizes := self._sizes_if_workers_read():
+            schedule.feed = None
+        shared = (*setup, self.plan.table if input_sizes else None)
+        actors = self.plan.workload.uses_actors
+        pool = self._pool(Worker, shared, on_ray=True, actors=actors, input_sizes=input_sizes)
+        with closing(pool):
+            while not schedule.is_done:
+                self._advance(schedule, pool, on_ray=True)
+
+    def _has_outgrown_process(self, schedule: Schedule) -> bool:
+        is_measured = schedule.pace.seconds_measured >= TRIAL_SECONDS
+        return is_measured and self.placement.prefers_ray(schedule.seconds_left)
+
+    def _advance(self, schedule: Schedule, pool: Pool, on_ray: bool) -> None:
+        self.lease.require_held()
+        rows, workers = self.plan.rows, pool.size if on_ray else None
+        self.display.update("Solving", rows - schedule.rows_left, rows, schedule.counts, workers)
+        pool.resize(schedule.workers_wanted(pool.capacity))
+        while pool.has_room() and (call := schedule.next_call()):
+            pool.submit(call)
+        for call, result in pool.wait():
+            schedule.settle(call, result, pool.capacity)
+
+    def _pool(
+        self,
+        factory: Callable[..., Any],
+        shared: tuple[Any, ...],
+        *,
+        on_ray: bool,
+        actors: bool,
+        input_sizes: Sizes | None = None,
+    ) -> Pool:
+        if on_ray:
+            self.display.update("Starting Ray workers")
+            checks = (self.folder, self.lease.token, self.plan.job.input, input_sizes)
+            factory, shared = _build_if_shared, (*checks, factory, *shared)
+        return self.placement.pool(factory, shared, on_ray=on_ray, actors=actors)
+
+    def _sizes_if_workers_read(self) -> Sizes | None:
+        """Workers read a large input themselves if its row groups let them do so cheaply."""
+        row_group = self.plan.table.largest_row_group
+        if row_group is None or row_group > MOST_PARTS_PER_ROW_GROUP * self.plan.part_rows:
+            return None
+        sizes = _file_sizes(self.plan.job.input)
+        return sizes if sum(sizes.values()) > DRIVER_FED_BYTES else None
+
+
+def _build_if_shared(
+    folder: RunFolder,
+    token: str,
+    input_location: str,
+    input_sizes: Sizes | None,
+    factory: Callable[..., Any],
+    *shared: Any,
+) -> Any:
+    """Runs on each Ray worker, since nodes may join late and mount other disks."""
+    require_shared(folder, token)
+    if input_sizes and input_sizes != folder.patiently(lambda: _file_sizes(input_location)):
+        raise InputError(
+            f"A worker on {socket.gethostname()} does not see the driver's {input_location}. "
+            "Put an input this large at a URI, or in a folder that every node mounts."
+        )
+    return factory(*shared)
+
+
+def _file_sizes(location: str) -> Sizes:
+    return {file.path: file.size for file in data_files(location)}

@@ -1,0 +1,103 @@
+"""What a worker does with a span of rows, the same in the driver's process and on Ray."""
+
+import time
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from optworkers.arrays import Ints
+from optworkers.engine import records
+from optworkers.engine.feed import Feed
+from optworkers.engine.folder import RunFolder
+from optworkers.engine.parts import (
+    Stored,
+    part_name,
+    piece_name,
+    read_footer,
+    read_records,
+    write_records,
+)
+from optworkers.engine.protocol import Solver
+from optworkers.engine.spans import Span
+from optworkers.tables import InputTable
+
+SLICE_SECONDS = 2.0  # then the answers so far are stored, and other workers may share the rest
+
+
+class Assignment(NamedTuple):
+    part: Span
+    revision: int  # above 0, only rows of the statuses to retry are solved
+    span: Span
+    rows: pa.RecordBatch | None  # those of `span`; None when workers read the input themselves
+    give_up: str | None = None  # if set, the span's one row gets `error` with this message
+
+
+class Outcome(NamedTuple):
+    stored: Stored  # a leading stretch of the assigned span
+    seconds: float
+
+
+class Worker:
+    def __init__(
+        self,
+        solver: Solver,
+        schema: pa.Schema,
+        folder: RunFolder,
+        retry: Collection[str],
+        table: InputTable | None,
+    ) -> None:
+        self._solver = solver
+        self._schema = schema
+        self._folder = folder
+        self._retry = retry
+        self._feed = table and Feed(table)
+        solver.warm_up()
+
+    def answer(self, task: Assignment) -> Outcome:
+        """Work for one time slice. Store a part if it was all done, and otherwise a piece."""
+        started = time.monotonic()
+        rows = self._read_input(task.span) if task.rows is None else task.rows
+        stop, answered = self._revise(task, rows) if task.revision else self._solve_all(task, rows)
+        done = Span(task.span.start, stop)
+        stored = Stored(done, task.revision, records.count_statuses(answered))
+        name = part_name(done) if done == task.part else piece_name(done, task.revision)
+        write_records(self._folder, name, answered, stored)
+        return Outcome(stored, time.monotonic() - started)
+
+    def merge(self, part: Span, pieces: list[Stored]) -> None:
+        """Join pieces that cover a part. Safe to repeat after a crash at any point."""
+        revision = pieces[0].revision
+        names = [piece_name(piece.span, revision) for piece in sorted(pieces)]
+        present = read_footer(self._folder, part_name(part))
+        if present is None or present.revision < revision:
+            tables = [read_records(self._folder, name, self._schema) for name in names]
+            footer = Stored(part, revision, sum((piece.counts for piece in pieces), Counter()))
+            write_records(self._folder, part_name(part), pa.concat_tables(tables), footer)
+        for name in names:
+            self._folder.delete(name)
+
+    def _read_input(self, span: Span) -> pa.RecordBatch:
+        assert self._feed
+        return self._feed.read(span)
+
+    def _solve_all(self, task: Assignment, rows: pa.RecordBatch) -> tuple[int, pa.Table]:
+        done, answered = self._solve(task, rows, np.arange(*task.span))
+        return task.span.start + done, answered
+
+    def _revise(self, task: Assignment, rows: pa.RecordBatch) -> tuple[int, pa.Table]:
+        start, stop = task.span
+        part = read_records(self._folder, part_name(task.part), self._schema)
+        numbers = records.rows_with_status(records.records_between(part, start, stop), self._retry)
+        done, new = self._solve(task, rows.take(numbers - start), numbers)
+        if done < len(numbers):
+            stop = int(numbers[done])
+        return stop, records.improved(records.records_between(part, start, stop), new, self._solver)
+
+    def _solve(self, task: Assignment, rows: pa.RecordBatch, numbers: Ints) -> tuple[int, pa.Table]:
+        if task.give_up and rows.num_rows:
+            failure = records.failure(task.give_up, self._schema)
+            return 1, pa.table(records.as_records(failure, rows, numbers, self._schema))
+        return records.answer_rows(self._solver, rows, numbers, self._schema, SLICE_SECONDS)

@@ -1,0 +1,3 @@
+from tests.engine.toy import ToyJob
+
+JOB = ToyJob

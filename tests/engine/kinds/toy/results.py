@@ -1,0 +1,3 @@
+from optworkers.results import Results
+
+RESULTS = Results

@@ -1,0 +1,3 @@
+from tests.engine.toy import ToyWorkload
+
+WORKLOAD = ToyWorkload

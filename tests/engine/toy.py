@@ -1,0 +1,139 @@
+"""A kind of job without numba, whose rows can sleep, raise or crash.
+
+`python -m tests.engine.toy` is the command line with this kind added.
+"""
+
+import json
+import os
+import signal
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import optworkers
+from optworkers.cli import main
+from optworkers.engine.protocol import Answers, Workload
+from optworkers.job import Job
+from optworkers.tables import ColumnType
+
+SCHEMA = pa.schema({"rank": pa.int32(), "value": pa.float64(), "pid": pa.int64()})
+RECORDS = pa.schema([("status", pa.string()), ("message", pa.string()), *SCHEMA])
+
+
+class ToyJob(Job):
+    """Multiplies `x` by `factor`. The column `act` may hold `raise`, `crash` or `hard`."""
+
+    factor: float = 2.0
+    answers: int = 1
+    part_rows: int = 16
+    actors: bool = True
+    prepare: int = 0  # how many numbers to square on workers first
+
+
+class ToySolver:
+    def __init__(self, job):
+        self.job = job
+        self.switches = Path(job.input).parent  # files here change how rows behave
+
+    def warm_up(self):
+        pass
+
+    def solve(self, rows, seconds):
+        deadline = time.monotonic() + seconds
+        records, positions = [], []
+        for position, row in enumerate(rows.to_pylist()):
+            if position and time.monotonic() > deadline:
+                break
+            status = self._act(row)
+            for rank in range(self.job.answers):
+                value = row["x"] * self.job.factor + rank
+                records.append({"status": status, "rank": rank, "value": value, "pid": os.getpid()})
+                positions.append(position)
+        several = np.array(positions) if self.job.answers > 1 else None
+        return Answers(positions[-1] + 1, pa.RecordBatch.from_pylist(records, RECORDS), several)
+
+    def _act(self, row):
+        if row["sleep"]:
+            time.sleep(row["sleep"])
+        if not row["act"] or (self.switches / "mended").exists():
+            return "solved"
+        if row["act"] == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if row["act"] == "raise" or (self.switches / "broken").exists():
+            raise ArithmeticError(f"cannot do {row['x']}")
+        return "failed" if (self.switches / "worse").exists() else "rough"
+
+    def better_of(self, old, new):
+        return min(old, new, key=lambda each: ToyWorkload.statuses.index(each["status"][0].as_py()))
+
+
+class Squarer:
+    def __init__(self, numbers, switches):
+        self.numbers = numbers
+        self.switches = switches
+
+    def square(self, position):
+        if position == 1 and (self.switches / "crash-once").exists():
+            (self.switches / "crash-once").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return int(self.numbers[position]) ** 2
+
+
+class ToyWorkload(Workload):
+    statuses = ("solved", "rough", "failed")
+    schema = SCHEMA
+
+    def __init__(self, job):
+        self.job = job
+        self.columns = {"x": ColumnType.NUMBER, "sleep": ColumnType.NUMBER, "act": ColumnType.LEVEL}
+        self.seconds_per_row = 1 / (job.part_rows + 0.5)
+        self.uses_actors = job.actors
+
+    def describe(self):
+        return {"Factor": str(self.job.factor)}
+
+    def solver(self, table, preparation):
+        solver = ToySolver(self.job)
+        if count := self.job.prepare:
+            with preparation.workers(Squarer, np.arange(count), solver.switches, most=2) as workers:
+                squares = dict(workers.map("square", [(at,) for at in range(count)]))
+            preparation.progress("Squaring", count, count)
+            content = json.dumps([squares[at] for at in range(count)])
+            preparation.write("fitted/squares.json", content.encode())
+        return solver
+
+
+def write_job(folder, rows=100, *, sleep=0.0, acts=None, row_group_size=None, **settings):
+    """Write rows.parquet and job.toml. `sleep` is per row; `acts` maps rows to their `act`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    table = {
+        "name": pa.array([f"r{row}" for row in range(rows)], pa.string()),
+        "x": np.arange(rows, dtype=float),
+        "sleep": np.zeros(rows) + sleep,
+        "act": pa.array([(acts or {}).get(row, "") for row in range(rows)], pa.string()),
+    }
+    pq.write_table(pa.table(table), folder / "rows.parquet", row_group_size=row_group_size)
+    settings = {"kind": "toy", "input": "rows.parquet", "id": "name"} | settings
+    lines = [f"{key} = {json.dumps(value)}\n" for key, value in settings.items()]
+    (folder / "job.toml").write_text("".join(lines))
+    return folder / "job.toml"
+
+
+@contextmanager
+def installed():
+    """Make `toy` one of the kinds."""
+    folder = str(Path(__file__).parent / "kinds")
+    optworkers.__path__.append(folder)
+    try:
+        yield
+    finally:
+        optworkers.__path__.remove(folder)
+
+
+if __name__ == "__main__":
+    with installed():
+        main()
