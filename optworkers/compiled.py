@@ -20,13 +20,15 @@ from typing import Any, TypeVar, overload
 
 import numba
 import platformdirs
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
 from numba.core.compiler_lock import global_compiler_lock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Lets sums vectorize and fuse, while comparisons with inf and NaN keep their meaning.
 REORDER_SUMS = {"reassoc", "contract", "nsz"}
+
+_DEFAULTS = {"nogil": True, "error_model": "numpy"}
 
 
 @overload
@@ -38,26 +40,38 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     if function is None:
         return partial(kernel, **options)
     cached = options.pop("cache", True)
-    defaults = {"nogil": True, "error_model": "numpy"}
-    dispatcher = numba.njit(**(defaults | options))(function)
+    dispatcher = numba.njit(**(_DEFAULTS | options))(function)
     if cached and not numba.config.DISABLE_JIT:
         dispatcher._cache = _SharedCache(function)
         dispatcher.compile = partial(dispatcher._cache.compile_once, dispatcher.compile)
     return dispatcher
 
 
+class _DigestLocator(UserProvidedCacheLocator):
+    """Files a kernel by its source alone, so that copies of the package share one cache."""
+
+    @classmethod
+    def from_function(cls, py_func: Callable[..., Any], py_file: str) -> "_DigestLocator":
+        locator = cls(py_func, py_file)
+        locator._cache_path = str(cache_folder() / _source_digest(py_func.__module__))
+        return locator
+
+    def get_source_stamp(self) -> str:
+        return "the folder's name"
+
+
+class _DigestCacheImpl(CompileResultCacheImpl):
+    _locator_classes = (_DigestLocator,)
+
+
 class _SharedCache(FunctionCache):
     """Lets one process of a machine compile a missing kernel while the others wait to load it."""
 
+    _impl_class = _DigestCacheImpl
+
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._folder = cache_folder() / _source_digest(function.__module__)
+        super().__init__(function)
         self._turns: list[ExitStack] = []
-        configured_folder = numba.config.CACHE_DIR
-        numba.config.CACHE_DIR = str(self._folder)
-        try:
-            super().__init__(function)
-        finally:
-            numba.config.CACHE_DIR = configured_folder
 
     def compile_once(self, load_or_compile: Callable[[Any], Any], signature: Any) -> Any:
         with global_compiler_lock, ExitStack() as turn:
@@ -71,7 +85,7 @@ class _SharedCache(FunctionCache):
         from filelock import FileLock
 
         _announce_compiling()
-        self._turns[-1].enter_context(FileLock(self._folder / "compiling.lock", is_singleton=True))
+        self._turns[-1].enter_context(FileLock(f"{self.cache_path}.lock", is_singleton=True))
         return super().load_overload(sig, target_context)
 
 
@@ -110,9 +124,10 @@ def _copy_missing(source: Path, target: Path) -> None:
 
 @cache
 def _source_digest(module_name: str) -> str:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(f"{numba.__version__} {_DEFAULTS} {sorted(REORDER_SUMS)}".encode())
     for name in sorted(_with_its_imports(module_name, set())):
-        digest.update(Path(sys.modules[name].__file__ or "").read_bytes())
+        if name != __name__:
+            digest.update(Path(sys.modules[name].__file__ or "").read_bytes())
     return digest.hexdigest()[:16]
 
 

@@ -99,7 +99,9 @@ def _begin(plan: Plan, identity: Identity, folder: RunFolder) -> tuple[Record, l
     )
     survey = survey_folder(folder, record["rows"], record["part_rows"])
     if survey.foreign:
-        raise InputError(f"{folder} holds {survey.foreign[0]}, which is not from this run. Move it away.")
+        raise InputError(
+            f"{folder} holds {survey.foreign[0]}, which is not from this run. Move it away."
+        )
     for name in survey.damaged:
         _log.warning("%s is damaged, so its rows will be solved again.", name)
         folder.delete(name)
@@ -163,7 +165,9 @@ def _recording_the_end(session: Session, record: Record, schedule: Schedule) -> 
         with suppress(OSError, RunStoppedError):
             store("stopped", stop_reason=reason)
         if isinstance(error, OSError):
-            raise RunStoppedError(f"Storage failed while writing {session.folder}: {reason}") from error
+            raise RunStoppedError(
+                f"Storage failed while writing {session.folder}: {reason}"
+            ) from error
         if isinstance(error, InputError) and schedule.rows_left < rows_left:
             raise RunStoppedError(reason) from error
         raise

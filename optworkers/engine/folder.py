@@ -90,4 +90,6 @@ class RunFolder:
         """Whether `work/` is that of a driver which has not yet written the record."""
         if self.filesystem.get_file_info(self.path(WORK)).is_file:
             return False
-        return all(f"{WORK}/{name}" == DRIVERS or name.endswith(".draft") for name in self.names(WORK))
+        return all(
+            f"{WORK}/{name}" == DRIVERS or name.endswith(".draft") for name in self.names(WORK)
+        )

@@ -13,7 +13,6 @@ from optworkers.job import Job
 from optworkers.storage import is_object_store, locate
 
 
-
 class Identity(NamedTuple):
     settings: dict[str, Any]
     fingerprints: dict[str, str]
@@ -48,7 +47,9 @@ def fingerprint(location: str) -> str:
     with ThreadPoolExecutor(8) as readers:
         digests = readers.map(partial(_digest, filesystem), (file.path for file in files))
         names = (file.path.removeprefix(path) for file in files)
-        return xxhash.xxh3_128_hexdigest(json.dumps(list(zip(names, digests, strict=True))).encode())
+        return xxhash.xxh3_128_hexdigest(
+            json.dumps(list(zip(names, digests, strict=True))).encode()
+        )
 
 
 def data_files(location: str) -> list[fs.FileInfo]:

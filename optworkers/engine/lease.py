@@ -65,7 +65,7 @@ def require_shared(folder: RunFolder, token: str) -> None:
         time.sleep(0.5)
     raise InputError(
         f"A worker on {socket.gethostname()} does not see the driver's {folder}, so its results "
-        "would be lost. Give as the output a URI such as s3://..., or a folder that every node mounts."
+        "would be lost. Give a URI such as s3://..., or a folder that every node mounts."
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from optworkers.engine.embedded import embedded_environment
+from optworkers.engine.on_ray.embedded import embedded_environment
 from optworkers.engine.pool import LocalPool, Pool
 from optworkers.errors import InputError
 
@@ -54,7 +54,7 @@ class Placement(ExitStack):
         if not on_ray:
             return LocalPool(factory, shared)
         self._connect()
-        from optworkers.engine.ray_backend import ActorPool, TaskPool
+        from optworkers.engine.on_ray.pools import ActorPool, TaskPool
 
         return (ActorPool if actors else TaskPool)(factory, shared, self._workers)
 
@@ -63,7 +63,7 @@ class Placement(ExitStack):
             return
         if self._address is None:
             self.enter_context(embedded_environment())  # Ray reads it on import
-        from optworkers.engine.ray_backend import connection
+        from optworkers.engine.on_ray.connection import connection
 
         self.enter_context(connection(self._address, self._workers or usable_cores()))
         self._is_connected = True

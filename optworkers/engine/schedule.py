@@ -117,7 +117,9 @@ class Schedule:
         self._unopened.append(part)
 
     def _open(self, part: Part) -> None:
-        gaps = part.span.without(piece.span for piece in part.pieces) if part.pieces else [part.span]
+        gaps = (
+            part.span.without(piece.span for piece in part.pieces) if part.pieces else [part.span]
+        )
         if gaps and self.feed:
             self._held[part.span] = rows = self.feed.read(part.span)
             self._held_bytes += _size(rows)

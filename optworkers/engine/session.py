@@ -108,7 +108,7 @@ class Session:
 
     def _sizes_if_workers_read(self) -> Sizes | None:
         """Workers read a large input themselves if its row groups let them do so cheaply."""
-        row_group = self.plan.table.largest_row_group
+        row_group = getattr(self.plan.table, "largest_row_group", None)
         if row_group is None or row_group > MOST_PARTS_PER_ROW_GROUP * self.plan.part_rows:
             return None
         sizes = _file_sizes(self.plan.job.input)

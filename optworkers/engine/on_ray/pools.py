@@ -1,15 +1,9 @@
 """Pools of Ray actors and of Ray tasks."""
 
-import logging
 import os
-import signal
-import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -17,54 +11,13 @@ import ray
 from ray import exceptions
 from threadpoolctl import threadpool_limits
 
-from optworkers.engine.embedded import private_home, restore_home
+from optworkers.engine.on_ray.embedded import restore_home
 from optworkers.engine.pool import Call, Lost, require_few_crashes
 from optworkers.errors import InputError, RunStoppedError
 
 WAIT_SECONDS = 0.25
 IDLE_SECONDS = 5.0  # before a spare actor is released; a slice under way may yet leave it work
 FEWEST_PENDING = 16  # requests beyond the present nodes, which make an autoscaler add more
-
-_QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
-
-
-@contextmanager
-def connection(address: str | None, cores: int) -> Iterator[None]:
-    """Join a cluster, or start an embedded Ray. A caller's own connection is used as it is."""
-    with ExitStack() as stack:
-        if not ray.is_initialized():
-            home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="optworkers-")))
-            stack.callback(ray.shutdown)
-            with _keeping_sigterm_handler():
-                _join(address) if address else _start(home, cores)
-        yield
-
-
-def _start(home: Path, cores: int) -> None:
-    with private_home(home):
-        ray.init("local", num_cpus=cores, num_gpus=0, include_dashboard=False, **_QUIET)
-
-
-def _join(address: str) -> None:
-    try:
-        ray.init(address, **_QUIET)
-    except exceptions.AuthenticationError as error:
-        raise InputError(
-            f"The Ray cluster at {address} refused the token. "
-            "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to the cluster's."
-        ) from error
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from error
-
-
-@contextmanager
-def _keeping_sigterm_handler() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
 
 
 class _Host:
@@ -95,7 +48,9 @@ def _call_as_task(recipe: list[ray.ObjectRef], method: str, arguments: tuple[Any
 
 
 class _RayPool:
-    def __init__(self, factory: Callable[..., Any], shared: Sequence[Any], most: int | None) -> None:
+    def __init__(
+        self, factory: Callable[..., Any], shared: Sequence[Any], most: int | None
+    ) -> None:
         self._recipe = [ray.put((factory, shared))]  # in a list, or Ray would unpickle it early
         self._most = most
         self._cpus, self._cpus_counted_at = 0, float("-inf")
@@ -119,7 +74,9 @@ class _RayPool:
 class TaskPool(_RayPool):
     """Plain remote tasks. Those that wait for a CPU are the demand that an autoscaler sees."""
 
-    def __init__(self, factory: Callable[..., Any], shared: Sequence[Any], most: int | None) -> None:
+    def __init__(
+        self, factory: Callable[..., Any], shared: Sequence[Any], most: int | None
+    ) -> None:
         super().__init__(factory, shared, most)
         self._task = ray.remote(num_cpus=1, max_retries=0)(_call_as_task)
         self._calls: dict[ray.ObjectRef, Call] = {}
@@ -156,7 +113,9 @@ class _Actor:
 class ActorPool(_RayPool):
     """Long-lived actors, replaced here when lost and released when no longer wanted."""
 
-    def __init__(self, factory: Callable[..., Any], shared: Sequence[Any], most: int | None) -> None:
+    def __init__(
+        self, factory: Callable[..., Any], shared: Sequence[Any], most: int | None
+    ) -> None:
         super().__init__(factory, shared, most)
         self._host: Any = ray.remote(num_cpus=1, max_restarts=0)(_Host)
         self._starting: dict[ray.ObjectRef, _Actor] = {}
@@ -238,7 +197,12 @@ def _result(ref: ray.ObjectRef) -> Any:
         if error.actor_init_failed:
             raise RunStoppedError(f"A worker could not start: {error}") from error
         return Lost("its process died.", crashed=not error.preempted and "node" not in str(error))
-    except (exceptions.ActorUnavailableError, exceptions.NodeDiedError, exceptions.LocalRayletDiedError, exceptions.ObjectLostError):
+    except (
+        exceptions.ActorUnavailableError,
+        exceptions.NodeDiedError,
+        exceptions.LocalRayletDiedError,
+        exceptions.ObjectLostError,
+    ):
         return Lost("its node was lost.", crashed=False)
     except exceptions.RayError as error:
         raise RunStoppedError(f"Ray failed: {error}") from error
