@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers.arrays import Floats
-from optworkers.counterfactual.wiring import Wiring, new_pass, score_rows, wire
+from optworkers.counterfactual.wiring import Wiring, measure_rows, new_pass, wire
 
 
 class Layer(NamedTuple):
@@ -51,12 +51,18 @@ class Network:
 
     def score(self, inputs: Floats) -> Floats:
         """The output for each row of `inputs`, whatever other rows come with it."""
+        return self.measure(inputs, np.zeros(self.n_inputs + self.n_neurons))[0]
+
+    def measure(self, inputs: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        """Each row's score, and the weighted sum of the squares of its inputs and neurons."""
         inputs = np.require(inputs, np.float64, ["C_CONTIGUOUS", "WRITEABLE"])
         if inputs.ndim != 2 or inputs.shape[1] != self.n_inputs:
             raise ValueError(f"expected rows of {self.n_inputs} inputs, not shape {inputs.shape}")
-        scores = np.empty(len(inputs))
-        score_rows(self.wiring, new_pass(self.wiring), inputs, scores)
-        return scores
+        wiring, measures = self.wiring, np.empty((2, len(inputs)))
+        input_weights, place_weights = weights[: self.n_inputs].copy(), np.zeros_like(wiring.bias)
+        place_weights[wiring.places] = weights[self.n_inputs :]
+        measure_rows(wiring, new_pass(wiring), inputs, input_weights, place_weights, measures)
+        return measures[0], measures[1]
 
     def __getstate__(self) -> dict[str, object]:
         # The wiring is rebuilt where it is used: a copy would lose its alignment.

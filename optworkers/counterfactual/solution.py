@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from optworkers.arrays import Floats, Ints
+from optworkers.arrays import Flags, Floats, Ints
 
 
 class Status(IntEnum):
@@ -40,5 +40,39 @@ class Solutions(NamedTuple):
     # not examined; lowest > highest means that the rules alone allow no answer.
     lowest: Floats
     highest: Floats
+    nearest: Floats  # where infeasible: the best score that some allowed change does reach, or NaN
     # Records that are `unknown` because only the margin blocks them, not the time limit.
-    blocked_by_margin: Ints
+    blocked_by_margin: Flags
+
+
+class Tasks(NamedTuple):
+    """Rows for a method to solve, each towards its own band on the score."""
+
+    rows: Floats
+    floor: Floats
+    top: Floats
+    tolerance: Floats  # by how much an answer may miss the band
+    seconds: Floats
+    excluded: Flags  # (rows, sets, features): no set may be changed in full
+
+    def select(self, which: Ints) -> "Tasks":
+        return Tasks(*(values[which] for values in self))
+
+
+class Attempts(NamedTuple):
+    """What a method found for each task. Proved with no answer means infeasible."""
+
+    answer: Floats  # NaN where there is none
+    achieved: Floats
+    cost: Floats
+    lower_bound: Floats
+    proved: Flags
+    seconds: Floats
+
+
+class Reach(NamedTuple):
+    """How near each task can get to its one finite edge, in score."""
+
+    attained: Floats  # by some allowed change; NaN if none was found
+    bound: Floats  # no allowed change gets further
+    seconds: Floats

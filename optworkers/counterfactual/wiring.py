@@ -31,6 +31,7 @@ class Wiring(NamedTuple):
     to_output: Floats
     layer_starts: Ints  # one more than there are layers
     spans: Ints  # how many later places each layer feeds
+    places: Ints  # where each real neuron is
 
 
 class Pass(NamedTuple):
@@ -68,7 +69,7 @@ def wire(layers: Sequence[tuple[Floats, Floats]], n_inputs: int) -> Wiring:
     onward = aligned_zeros(starts[-1], spans.max(initial=0))
     for top, left, block in blocks:
         onward[top : top + block.shape[0], left : left + block.shape[1]] = block
-    return Wiring(from_inputs, bias, onward, to_output, starts.astype(np.int64), spans)
+    return Wiring(from_inputs, bias, onward, to_output, starts.astype(np.int64), spans, places)
 
 
 def new_pass(wiring: Wiring) -> Pass:
@@ -179,8 +180,26 @@ def backward(wiring: Wiring, work: Pass) -> None:
             sensitivity[neuron] += dot(fed, wiring.onward[neuron])
 
 
+@vector_step
+def _weighted_squares(values: Floats, weights: Floats, least: float) -> float:
+    total = 0.0
+    for i in range(len(values)):
+        total += weights[i] * (values[i] if values[i] > least else least) ** 2
+    return total
+
+
 @kernel(_nrt=False)
-def score_rows(wiring: Wiring, work: Pass, inputs: Floats, scores: Floats) -> None:
+def measure_rows(
+    wiring: Wiring,
+    work: Pass,
+    inputs: Floats,
+    input_weights: Floats,
+    place_weights: Floats,
+    measures: Floats,
+) -> None:
+    """Fill `measures` with each row's score, and a weighted sum of its squared activations."""
     for row in range(len(inputs)):
         feed_inputs(wiring, work, inputs[row], work.levels)
-        scores[row] = forward(wiring, work)
+        measures[0, row] = forward(wiring, work)
+        measures[1, row] = _weighted_squares(inputs[row], input_weights, -np.inf)
+        measures[1, row] += _weighted_squares(work.levels, place_weights, 0.0)
