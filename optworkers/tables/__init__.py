@@ -1,14 +1,19 @@
 """Users' tables: Parquet and CSV files in, Arrow batches and arrays out."""
 
-from optworkers.tables.cells import read_levels, read_numbers
-from optworkers.tables.source import Columns, ColumnType, InputTable, column_names, open_table
+from optworkers.tables.cells import find_unreadable, read_levels, read_numbers
+from optworkers.tables.columns import Columns, ColumnType
+from optworkers.tables.files import table_files
+from optworkers.tables.source import column_names, open_table
+from optworkers.tables.table import InputTable
 
 __all__ = [
     "ColumnType",
     "Columns",
     "InputTable",
     "column_names",
+    "find_unreadable",
     "open_table",
     "read_levels",
     "read_numbers",
+    "table_files",
 ]

@@ -1,0 +1,116 @@
+"""Reads a CSV file into the batches that the same table would give from Parquet."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from optworkers.job import CsvOptions
+from optworkers.tables.columns import UNREADABLE, Columns, ColumnType, require_columns
+from optworkers.tables.csv_layout import find_layout, wrong_encoding
+from optworkers.tables.csv_text import Block, text_blocks
+from optworkers.tables.csv_types import ColumnTally, CopyTally, MarkTally
+from optworkers.tables.numerals import parse_numbers, tidy, without_missing
+from optworkers.tables.table import InputTable, between
+
+CELLS_TO_SAMPLE = 5000  # per block, for the decimal mark
+
+
+class CsvTable(InputTable):
+    sliceable = False
+
+    def __init__(self, location: str, columns: Columns, options: CsvOptions) -> None:
+        self.location = location
+        self._uses = dict(columns)
+        self._layout = find_layout(location, columns, options)
+        self._positions = require_columns(location, self._layout.header, columns)
+        self._rows: int | None = None
+        with self._decoding():
+            self._decimal, types = self._survey(options.decimal)
+        self.schema = pa.schema([*types.items(), (UNREADABLE, pa.string())])
+
+    def count_rows(self) -> int:
+        if self._rows is None:
+            self._rows = sum(len(block.cells) for block in self._blocks())
+        return self._rows
+
+    def batches(self, start: int = 0, stop: int | None = None) -> Iterator[pa.RecordBatch]:
+        with self._decoding():
+            yield from between(map(self._convert, self._blocks()), start, stop)
+
+    def _blocks(self) -> Iterator[Block]:
+        return text_blocks(self.location, self._layout)
+
+    def _survey(self, decimal: str | None) -> tuple[str, dict[str, pa.DataType]]:
+        """The decimal mark and the types, from no more of the file than it takes to be sure."""
+        copies = {name: CopyTally() for name in self._named(ColumnType.COPY)}
+        open_ended = {name: ColumnTally() for name in self._named(ColumnType.ANY)}
+        marks, rows = MarkTally(), 0
+        for block in self._blocks():
+            rows += len(block.cells)
+            for name, copy in copies.items():
+                copy.add(self._cells(block, name))
+            for name, tally in open_ended.items():
+                if not tally.is_settled():
+                    tally.add(self._cells(block, name))
+            numeric = self._named(ColumnType.NUMBER)
+            numeric += [name for name, tally in open_ended.items() if tally.is_numeric()]
+            if not decimal and not marks.proofs:
+                for name in numeric:
+                    most = CELLS_TO_SAMPLE // len(numeric) + 1
+                    marks.add(name, self._cells(block, name), block.lines, most)
+            if (
+                (decimal or marks.proofs or not numeric)
+                and not any(copy.possible for copy in copies.values())
+                and all(tally.is_settled() for tally in open_ended.values())
+            ):
+                break
+        else:
+            self._rows = rows
+        decimal = decimal or marks.decimal(self.location, self._layout.separator)
+        types = dict.fromkeys(self._uses, pa.float64())
+        types |= dict.fromkeys(self._named(ColumnType.LEVEL), pa.string())
+        types |= {name: pa.string() for name, tally in open_ended.items() if not tally.is_numeric()}
+        return decimal, types | {name: copy.type(decimal) for name, copy in copies.items()}
+
+    def _convert(self, block: Block) -> pa.RecordBatch:
+        notes = pa.nulls(len(block.cells), pa.string())
+        if block.broken:
+            notes = pa.array(map(block.broken.get, range(len(block.cells))), pa.string())
+        arrays = []
+        for (name, use), kind in zip(self._uses.items(), self.schema.types, strict=False):
+            cells = self._cells(block, name)
+            if kind == pa.float64():
+                values, unreadable = parse_numbers(cells, self._decimal)
+                if unreadable is not None and unreadable.true_count:
+                    notes = pc.coalesce(notes, self._complaints(name, cells, unreadable))
+            elif kind != pa.string() or use == ColumnType.ANY:
+                values = without_missing(tidy(cells)).cast(kind)
+            else:
+                values = tidy(cells)  # `NA` and `None` may be a level or an id
+            arrays.append(values)
+        return pa.RecordBatch.from_arrays([*arrays, notes], schema=self.schema)
+
+    def _complaints(self, name: str, cells: pa.Array, unreadable: pa.Array) -> pa.Array:
+        text = pc.utf8_slice_codeunits(pc.if_else(unreadable, tidy(cells), None), 0, 80)
+        has_marks = pc.match_substring_regex(text, "[0-9][.,][0-9]")
+        mark = f" (this file's decimal mark is '{self._decimal}')"
+        ending = pc.if_else(has_marks, mark, "")
+        return pc.binary_join_element_wise(f"{name} is '", text, "', not a number", ending, "")
+
+    def _cells(self, block: Block, name: str) -> pa.Array:
+        return block.cells.column(self._positions[name])
+
+    def _named(self, use: ColumnType) -> list[str]:
+        return [name for name, its_use in self._uses.items() if its_use == use]
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        """Cells stay bytes until they are needed as text, which is when Arrow checks them."""
+        try:
+            yield
+        except pa.ArrowInvalid as error:
+            if "UTF8" not in str(error):
+                raise
+            raise wrong_encoding(self.location) from None

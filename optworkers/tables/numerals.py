@@ -1,0 +1,91 @@
+"""Reads columns of text as numbers, as people and spreadsheets write them."""
+
+import re
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MISSING = [
+    "",
+    "na",
+    "n/a",
+    "n.a.",
+    "#n/a",
+    "<na>",
+    "nan",
+    "null",
+    "none",
+    "\\n",
+    "-",
+    "--",
+    "?",
+    ".",
+]
+
+# The patterns are for a decimal point. Text with decimal commas has its marks swapped first.
+_SPACERS = "'\u2019 \u00a0\u202f"
+_PLAIN = r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity)"
+_GROUPED = rf"[+-]?[1-9][0-9]{{0,2}}([,{_SPACERS}][0-9]{{3}})+(\.[0-9]*)?"
+_NUMERAL = re.compile(f"{_PLAIN}|{_GROUPED}", re.IGNORECASE)
+_SWAP_MARKS = bytes.maketrans(b".,", b",.")
+
+
+def parse_numbers(cells: pa.Array, decimal: str | None) -> tuple[pa.Array, pa.Array | None]:
+    """Each cell as a float or null, and which cells are unreadable, if any may be.
+
+    Thousands may be grouped only where the `decimal` mark is known.
+    """
+    if decimal == ",":
+        cells = _swap_marks(cells)
+    # Each stage is slower than the one before, and few columns need more than the first.
+    with suppress(pa.ArrowInvalid):
+        return cells.cast(pa.float64()), None
+    text = without_missing(tidy(cells))
+    with suppress(pa.ArrowInvalid):
+        return text.cast(pa.float64()), None
+    text = pc.replace_substring(pc.ascii_lower(text), "\u2212", "-")
+    text = pc.if_else(pc.equal(text, "true"), "1", pc.if_else(pc.equal(text, "false"), "0", text))
+    readable = matches(text, _NUMERAL.pattern if decimal else _PLAIN)
+    digits = pc.replace_substring_regex(pc.if_else(readable, text, None), f"[,{_SPACERS}]", "")
+    return digits.cast(pa.float64()), pc.invert(readable)
+
+
+def is_numeral(cell: str) -> bool:
+    """Whether a cell is a number under either decimal mark."""
+    return bool(possible_marks(cell))
+
+
+def possible_marks(cell: str) -> str:
+    """The decimal marks under which a cell is a number: none, one, or both for `12` and `1,234`."""
+    cell = cell.replace("\u2212", "-")
+    swapped = cell.encode().translate(_SWAP_MARKS).decode()
+    return "." * bool(_NUMERAL.fullmatch(cell)) + "," * bool(_NUMERAL.fullmatch(swapped))
+
+
+def tidy(cells: pa.Array) -> pa.Array:
+    """Text without spaces around it, nor the quotes that a leading space hid from the parser."""
+    text = cells.cast(pa.string())
+    if b'"' in raw_bytes(text):
+        text = pc.replace_substring_regex(text, r'^ +"(.*)" *$', r"\1")
+    return pc.utf8_trim_whitespace(text)
+
+
+def without_missing(text: pa.Array) -> pa.Array:
+    """Null in place of the usual spellings of a missing value."""
+    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(MISSING)), None, text)
+
+
+def matches(text: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(text, f"^({pattern})$")
+
+
+def raw_bytes(cells: pa.Array) -> bytes:
+    """All the text behind a column, to learn quickly that no cell holds some character."""
+    return cells.buffers()[2].to_pybytes()
+
+
+def _swap_marks(cells: pa.Array) -> pa.Array:
+    swapped = pa.py_buffer(raw_bytes(cells).translate(_SWAP_MARKS))
+    buffers = [*cells.buffers()[:2], swapped]
+    return pa.Array.from_buffers(cells.type, len(cells), buffers, offset=cells.offset)

@@ -1,0 +1,39 @@
+"""What every table offers, whatever its format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+
+
+class InputTable(ABC):
+    """The wanted columns of a table, under the job's names. Cheap to pickle."""
+
+    location: str
+    schema: pa.Schema
+    sliceable: bool  # whether `batches(start, stop)` is cheap wherever it starts
+
+    @abstractmethod
+    def count_rows(self) -> int: ...
+
+    @abstractmethod
+    def batches(self, start: int = 0, stop: int | None = None) -> Iterator[pa.RecordBatch]:
+        """Stream the rows from position `start` up to `stop`, in order and in flat memory."""
+
+    def read(self, start: int = 0, stop: int | None = None) -> pa.Table:
+        return pa.Table.from_batches(self.batches(start, stop), self.schema)
+
+
+def between(
+    batches: Iterable[pa.RecordBatch], start: int, stop: int | None
+) -> Iterator[pa.RecordBatch]:
+    """The part of a stream from row `start` up to row `stop`, with no empty batch."""
+    seen = 0
+    for batch in batches:
+        first = max(start - seen, 0)
+        last = batch.num_rows if stop is None else min(stop - seen, batch.num_rows)
+        if first < last:
+            yield batch.slice(first, last - first)
+        seen += batch.num_rows
+        if stop is not None and seen >= stop:
+            return

@@ -1,0 +1,261 @@
+import csv
+import gzip
+import io
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from optworkers.errors import InputError
+from optworkers.job import CsvOptions
+from optworkers.tables import (
+    ColumnType,
+    column_names,
+    csv_text,
+    find_unreadable,
+    open_table,
+    read_levels,
+    read_numbers,
+)
+
+NUMBER, LEVEL, ANY, COPY = ColumnType
+COLUMNS = {"id": COPY, "load": NUMBER, "size": NUMBER, "job": LEVEL}
+CLEAN = "id,load,size,job\n007,0.5,1200,cook\n008,-1.25,3,Bäcker\n009,1234.5,4,cook\n"
+EXPECTED = {
+    "id": ["007", "008", "009"],
+    "load": [0.5, -1.25, 1234.5],
+    "size": [1200, 3, 4],
+    "job": ["cook", "Bäcker", "cook"],
+}
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+HEADER, BODY = CLEAN.split("\n", 1)
+
+FORMS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", "|"),
+    "decimal commas": GERMAN,
+    "thousands points": GERMAN.replace("1200", "1.200").replace("1234", "1.234"),
+    "thousands spaces": GERMAN.replace("1234", "1\u00a0234"),
+    "thousands commas": CLEAN.replace("1200", '"1,200"').replace("1234.5", '"1,234.5"'),
+    "typeset minus": CLEAN.replace("-", "\u2212"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "cp1252": CLEAN.encode("cp1252"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "gzip": gzip.compress(GERMAN.encode("cp1252")),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "title": "Loads, by hour\n\n" + CLEAN,
+    "padded title": "Loads,,,\nExported,2024,,\n,,,\n" + CLEAN,
+    "quoted title": '"Loads\nby hour"\n' + CLEAN,
+    "sep line": "sep=;\n" + GERMAN,
+    "group names": ",Measured,,Other\n" + CLEAN,
+    "blank rows": CLEAN.replace("\n008", "\n\n  \n,,,\n008") + ",,,\n\n \n",
+    "header case": " ID ,Load,SIZE ,Job\n" + BODY,
+    "spaces": CLEAN.replace(",", " , "),
+    "quotes after spaces": CLEAN.replace(",cook", ', "cook"').replace(",job", ', "job"'),
+    "pandas index": "".join(f"{n or ''},{row}\n" for n, row in enumerate(CLEAN.splitlines())),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators below": HEADER + "\n" + BODY.replace("\n", ",\n"),
+    "trailing separator above": HEADER + ",\n" + BODY,
+    "numpy header": "# " + CLEAN,
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(content):
+        path = tmp_path / "rows.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return str(path)
+
+    return write
+
+
+@pytest.fixture
+def read(save):
+    def read_all(content, columns=COLUMNS, **options):
+        table = open_table(save(content), columns, CsvOptions(**options))
+        rows = pickle.loads(pickle.dumps(table)).read()
+        assert table.count_rows() == rows.num_rows
+        return rows
+
+    return read_all
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(csv_text, "MOST_BLOCK_BYTES", 256)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_clean_table(read, save, form):
+    assert read(FORMS[form]).select(list(COLUMNS)).to_pydict() == EXPECTED
+    names = column_names(save(FORMS[form]), CsvOptions())
+    assert [name.lower() for name in names] == list(COLUMNS)
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "cell"),
+    [
+        ('x,y\n1,2\n\n3,"1,234"\n', 4, "1,234"),
+        ("Title\nx;y\n1;2\n3;1.234\n", 4, "1.234"),
+        ('x;y;z\n1;2;"a\nb"\n3;1,234;c\n', 4, "1,234"),
+        ("x;y\n0.5;1,5\n3;1,234\n", 3, "1,234"),
+        ("x;y\n" + "1;2\n" * 500 + "3;1,234\n", 502, "1,234"),
+    ],
+)
+def test_an_ambiguous_number_is_refused_until_the_job_settles_it(
+    read, small_blocks, content, line, cell
+):
+    columns = {"x": NUMBER, "y": NUMBER}
+    with pytest.raises(InputError, match=rf"line {line}, column 'y': '{cell}'.*\[csv\].*decimal"):
+        read(content, columns)
+    assert read(content, columns, decimal=cell[1])["y"][-1].as_py() == 1.234
+    assert read(content, columns, decimal=".,".replace(cell[1], ""))["y"][-1].as_py() == 1234
+
+
+def test_a_late_number_settles_an_early_doubt(read, small_blocks):
+    rows = read("x;y\n1;1,234\n" + "1;2\n" * 500 + "1;0,5\n", {"y": NUMBER})
+    assert rows["y"][0].as_py() == 1.234
+
+
+def test_points_in_a_comma_separated_file_are_decimal(read):
+    assert read("x,y\n1.234,2\n", {"x": NUMBER})["x"].to_pylist() == [1.234]
+
+
+def test_a_single_column_with_decimal_commas(read, save):
+    assert read("x\n1,5\n2,25\n", {"x": NUMBER})["x"].to_pylist() == [1.5, 2.25]
+    assert column_names(save("x\n1,5\n2,25\n"), CsvOptions()) == ["x"]
+
+
+def test_a_bad_cell_or_line_spoils_only_its_row(read):
+    lines = ["1,2", "NA,2", "1,12 kg", '1,"2,5"', "1,2,3", "1.5,", "inf,1", "TRUE,3", "Total,9"]
+    rows = read("x,y\n" + "\n".join(lines) + "\n", {"x": NUMBER, "y": NUMBER}, decimal=".")
+    values, faults = read_numbers(rows, ["x", "y"])
+    assert values[[0, 7]].tolist() == [[1, 2], [1, 3]]
+    assert faults == {
+        1: "x is empty",
+        2: "y is '12 kg', not a number",
+        3: "y is '2,5', not a number (this file's decimal mark is '.')",
+        4: "line 6 does not have the header's 2 cells: '1,2,3'",
+        5: "y is empty",
+        6: "x is inf, not a finite number",
+        8: "line 10 is a row of totals ('Total'), not data",
+    }
+    assert list(find_unreadable(rows)) == [2, 3, 4, 8]
+
+
+def test_ragged_lines_keep_their_places_across_blocks(read, small_blocks):
+    ragged = {0, 7, 8, *range(200, 320), 398, 399}
+    lines = [f"{row},1,1" if row in ragged else f"{row},1" for row in range(400)]
+    rows = read("x,y\n" + "\n".join(lines), {"x": NUMBER})
+    assert rows["x"].to_pylist() == [None if row in ragged else row for row in range(400)]
+    assert find_unreadable(rows)[398].startswith("line 400 ")
+
+
+def test_a_row_that_is_empty_only_in_the_wanted_columns_stays(read):
+    assert read("x,y\n1,a\n,b\n,\n3,c\n", {"x": NUMBER})["x"].to_pylist() == [1, None, 3]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1", "NA", "-3"], [1, None, -3]),
+        (["1"] * 300 + ["02"], ["1"] * 300 + ["02"]),
+        (["0.5", "2"], [0.5, 2.0]),
+        (["1.1", "1.10"], ["1.1", "1.10"]),
+        (["12E3", "4"], ["12E3", "4"]),
+        (["1" * 20], ["1" * 20]),
+        (["True", "false"], [True, False]),
+        (["NA", "DE"], ["NA", "DE"]),
+    ],
+)
+def test_a_copied_column_gets_a_type_only_if_it_loses_nothing(read, small_blocks, cells, expected):
+    rows = read("id,x\n" + "".join(f"{cell},1\n" for cell in cells), {"id": COPY, "x": NUMBER})
+    assert rows["id"].equals(pa.chunked_array([expected]))
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        (["1", "2,5", "n/a"], pa.float64()),
+        (["1", "2", "3", "oops"], pa.float64()),
+        (["0", "1", "2", "3+"] * 9, pa.string()),
+        (["red", "green", "1"], pa.string()),
+        ([""] * 300 + ["red"], pa.string()),
+    ],
+)
+def test_an_open_ended_column_is_numbers_or_text(read, small_blocks, cells, kind):
+    assert read("x;y\n" + "".join(f"{cell};1\n" for cell in cells), {"x": ANY})["x"].type == kind
+
+
+def test_a_level_may_look_like_a_missing_value(read):
+    rows = read("x,y\nNone,1\n NA,1\n,1\n", {"x": LEVEL})
+    positions, faults = read_levels(rows, "x", ["NA", "none"])
+    assert (positions.tolist(), faults) == ([1, 0, -1], {2: "x is empty"})
+
+
+def test_a_header_alone_is_an_empty_table(read):
+    assert read(HEADER).num_rows == 0
+
+
+def test_numbered_columns_are_names(save):
+    assert column_names(save(",0,1,2\n0,.5,.1,.2\n1,NA,NA,NA\n"), CsvOptions()) == ["0", "1", "2"]
+
+
+def test_another_code_page_is_read_when_named(read):
+    content = CLEAN.replace("Bäcker", "Повар").encode("cp1251")
+    with pytest.raises(InputError, match="encoding"):
+        read(content)
+    assert read(content, encoding="cp1251")["job"][1].as_py() == "Повар"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        (CLEAN.replace("load", "laod"), "no column 'load'. Did you mean 'laod'"),
+        (BODY, "no header row"),
+        (CLEAN.replace("\n", ",load\n"), "columns 2 and 5 are both called 'load'"),
+        (GERMAN.replace(";", ",") + "1,2,5,3,cook\n", "has 4 cells but line 2 has 5"),
+        (CLEAN + '1,2,3,"cook\n' + BODY, "line 5 opens a quote"),
+        (CLEAN + '1,"2,3,cook\n' + BODY, "line 5 opens a quote"),
+        ((CLEAN + BODY * 30000).replace("ä", "a").encode() + b"1,2,3,\xe4\n", "`encoding = "),
+        (b"PK\x03\x04....", "Excel workbook"),
+        (gzip.compress(CLEAN.encode())[:-20], "cannot be read"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_refusal_names_the_cause(read, content, message):
+    with pytest.raises(InputError, match=r"rows\.csv") as refusal:
+        read(content)
+    assert message in str(refusal.value)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(
+        st.tuples(
+            st.floats(allow_nan=False), st.text('ab,;\t"\n é', min_size=1).map("x{}x".format)
+        ),
+        min_size=1,
+    ),
+    st.sampled_from(",;\t"),
+    st.sampled_from(".,"),
+)
+def test_what_python_writes_reads_back_exactly(tmp_path_factory, rows, separator, decimal):
+    rows = [(0.5, "x"), *rows]
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator)
+    writer.writerows([("x", "id"), *((repr(x).replace(".", decimal), name) for x, name in rows)])
+    path = tmp_path_factory.mktemp("csv") / "rows.csv"
+    path.write_bytes(text.getvalue().encode())
+    table = open_table(str(path), {"x": NUMBER, "id": COPY}, CsvOptions()).read()
+    assert np.array_equal(read_numbers(table, ["x"])[0][:, 0], [x for x, _ in rows])
+    assert table["id"].to_pylist() == [name for _, name in rows]
