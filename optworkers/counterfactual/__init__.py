@@ -1,1 +1,26 @@
 """The cheapest change to a row that moves a ReLU network's prediction to a target."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from optworkers.counterfactual.explanations import Explanations
+    from optworkers.counterfactual.in_memory import explain
+    from optworkers.counterfactual.job import CounterfactualJob
+    from optworkers.counterfactual.model import load_model
+
+__all__ = ["CounterfactualJob", "Explanations", "explain", "load_model"]
+
+_HOMES = {
+    "CounterfactualJob": "job",
+    "Explanations": "explanations",
+    "explain": "in_memory",
+    "load_model": "model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that reading a job or its results does not load the solvers."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -93,9 +93,9 @@ class TargetSettings(Section):
 class CostSettings(Section):
     """`[cost]`: what a change costs."""
 
-    sparsity: float = Field(0.1, ge=0)
+    sparsity: float = Field(default=0.1, ge=0)
     scale: Literal["range", "mad", "none"] = "range"
-    max_changes: int | None = Field(None, ge=1)
+    max_changes: int | None = Field(default=None, ge=1)
 
 
 class FeaturesSettings(Section):
@@ -173,8 +173,8 @@ class SolverSettings(Section):
     """`[solver]`: how hard to try, and how many answers to give."""
 
     time_limit: Positive = 5.0
-    gap: float = Field(1e-4, ge=0, lt=1)
-    alternatives: int = Field(1, ge=1)
+    gap: float = Field(default=1e-4, ge=0, lt=1)
+    alternatives: int = Field(default=1, ge=1)
 
 
 class Settings(Section):
@@ -183,8 +183,8 @@ class Settings(Section):
     target: TargetSettings
     cost: CostSettings = CostSettings()
     features: FeaturesSettings = FeaturesSettings()
-    feature: dict[str, FeatureSettings] = {}
-    constraint: list[ConstraintSettings] = []
+    feature: dict[str, FeatureSettings] = Field(default_factory=dict)
+    constraint: list[ConstraintSettings] = Field(default_factory=list)
     solver: SolverSettings = SolverSettings()
 
 

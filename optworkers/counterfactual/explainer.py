@@ -1,0 +1,121 @@
+"""Answers batches of a user's table: the one path of a job and of `explain`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from optworkers.arrays import Ints
+from optworkers.counterfactual import retry
+from optworkers.counterfactual.margins import Aims, solve_with_margin, take_aim
+from optworkers.counterfactual.messages import band_in_words, solution_messages
+from optworkers.counterfactual.model import Model
+from optworkers.counterfactual.problem import Problem
+from optworkers.counterfactual.reading import read_cells
+from optworkers.counterfactual.records import solved_records, unsolved_records
+from optworkers.counterfactual.settings import TargetSettings
+from optworkers.counterfactual.solver import BatchSolver
+from optworkers.counterfactual.targets import check_within_model, output_range
+from optworkers.engine.protocol import Answers
+from optworkers.errors import InputError
+
+SAMPLE_ROWS = 256  # looked at before any work, to check and describe the target
+
+Piece = tuple[Ints, pa.RecordBatch]  # records, and the row of the batch that each belongs to
+
+
+@dataclass(frozen=True)
+class Explainer:
+    """The engine's `Solver` for counterfactuals."""
+
+    model: Model
+    problem: Problem
+    target: TargetSettings
+
+    @cached_property
+    def _solver(self) -> BatchSolver:
+        return BatchSolver(self.problem)
+
+    def warm_up(self) -> None:
+        self._solver.warm_up()
+
+    def check_target(self, sample: pa.RecordBatch) -> Aims:
+        """Refuse a target that no row could have; return the aims of the sample's valid rows."""
+        check_within_model(self.target, self.model)
+        _, aims, _ = self._aim(sample)
+        too_narrow = aims.is_too_narrow
+        has_room = ~too_narrow & (aims.margin > 0)
+        if not self.target.columns and too_narrow.any() and not has_room.any():
+            raise InputError(f"[target]: {self._narrowness(aims, int(too_narrow.argmax()))}")
+        return aims
+
+    def solve(self, rows: pa.RecordBatch, seconds: float) -> Answers:
+        positions, aims, faults = self._aim(rows)
+        too_narrow, beyond = aims.is_too_narrow, aims.bands.is_beyond_model
+        for row in np.flatnonzero(too_narrow).tolist():
+            faults[positions[row]] = self._narrowness(aims, row)
+        pieces = [
+            (np.fromiter(faults, np.int64), unsolved_records("invalid_input", [*faults.values()]))
+        ]
+        if beyond.any():
+            pieces.append(
+                (positions[beyond], self._beyond_model(aims.take(np.flatnonzero(beyond))))
+            )
+        if (too_narrow | beyond).any():
+            remaining = np.flatnonzero(~(too_narrow | beyond))
+            positions, aims = positions[remaining], aims.take(remaining)
+        if len(positions) == 0:
+            return _in_row_order(pieces, rows.num_rows)
+        solved = self._solve(aims, seconds)
+        pieces.append((positions[solved.positions], solved.records))
+        return _in_row_order(pieces, int(np.append(positions, rows.num_rows)[solved.rows_done]))
+
+    def better_of(self, old: pa.Table, new: pa.Table) -> pa.Table:
+        return retry.better_of(old, new, self.problem.gap)
+
+    def _aim(self, batch: pa.RecordBatch) -> tuple[Ints, Aims, dict[int, str]]:
+        """The positions and aims of the valid rows, and the faults of the others."""
+        rows, ends, faults = read_cells(batch, self.problem, self.target)
+        valid = np.delete(np.arange(len(rows)), list(faults))
+        if faults:
+            rows, ends = rows[valid], ends[:, valid]
+        return valid, take_aim(self.problem, self.model, rows, ends, self.target.relative), faults
+
+    def _solve(self, aims: Aims, seconds: float) -> Answers:
+        solutions = solve_with_margin(self._solver, self.problem, aims, seconds)
+        records = solved_records(
+            self.problem,
+            aims.rows,
+            solutions,
+            prediction=self.model.to_output(aims.scores),
+            achieved=self.model.to_output(solutions.achieved),
+            messages=solution_messages(self.problem, self.model, aims.rows, aims.bands, solutions),
+        )
+        return Answers(solutions.rows_done, records, solutions.position)
+
+    def _beyond_model(self, aims: Aims) -> pa.RecordBatch:
+        limits = output_range(self.model)
+        bands = map(band_in_words, aims.bands.low, aims.bands.high)
+        messages = [f"The target is {band}, but {limits}." for band in bands]
+        return unsolved_records("infeasible", messages, self.model.to_output(aims.scores))
+
+    def _narrowness(self, aims: Aims, row: int) -> str:
+        low, high, floor, top, _ = (field[row] for field in aims.bands)
+        edge, margin = floor if np.isfinite(floor) else top, aims.margin[row]
+        width = np.diff(self.model.to_output(np.array([edge - margin, edge + margin])))[0]
+        remedy = "`tolerance`" if self.target.value is not None else "`at_least` and `at_most`"
+        source = f" from {' and '.join(self.target.columns)}" if self.target.columns else ""
+        return (
+            f"The band{source}, {band_in_words(low, high)}, is too narrow for the model's "
+            f"rounding. Widen it with {remedy}, to well over {width:.2g} from end to end."
+        )
+
+
+def _in_row_order(pieces: list[Piece], rows_done: int) -> Answers:
+    """The records of the first `rows_done` rows."""
+    positions = np.concatenate([owners for owners, _ in pieces])
+    order = np.argsort(positions, kind="stable")
+    order = order[positions[order] < rows_done]
+    records = pa.concat_batches([records for _, records in pieces])
+    return Answers(rows_done, records.take(order), positions[order])

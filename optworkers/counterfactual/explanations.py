@@ -1,0 +1,82 @@
+"""What `explain` returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from optworkers.counterfactual.findings import figures, record_in_words, value_counts
+from optworkers.counterfactual.views import (
+    Described,
+    counterfactual_rows,
+    key_columns,
+    long_changes,
+)
+from optworkers.counterfactual.wording import counted
+
+MOST_RECORDS_SHOWN = 10
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Explanations:
+    """The records that a job would write, in memory. Print it to read the first answers."""
+
+    _records: pa.RecordBatch
+    _inputs: pa.RecordBatch
+    _features: Sequence[Described]
+    _id: str | None
+
+    def table(self) -> pa.Table:
+        """Every record, in input order."""
+        return pa.table(self._records)
+
+    def changes(self) -> pa.Table:
+        """One line for each change of each answer."""
+        return pa.table(long_changes(self._records, key_columns(self._id)))
+
+    def counterfactuals(self) -> pa.Table:
+        """Each answer as a whole row of features."""
+        inputs = self._inputs.take(self._records["row"])
+        return pa.table(
+            counterfactual_rows(self._records, inputs, key_columns(self._id), self._features)
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """Counts by status, and figures on the best answers."""
+        counts = {"rows": self._inputs.num_rows, "statuses": self._statuses()}
+        return counts | figures([self._records])
+
+    def to_pandas(self) -> Any:
+        return self.table().to_pandas()
+
+    def to_polars(self) -> Any:
+        import polars
+
+        return polars.from_arrow(self.table())
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.table().__arrow_c_stream__(requested_schema)
+
+    def __len__(self) -> int:
+        return self._records.num_rows
+
+    def __getitem__(self, position: int) -> dict[str, Any]:
+        """One record, as plain Python values."""
+        return self._records.slice(range(len(self))[position], 1).to_pylist()[0]
+
+    def __repr__(self) -> str:
+        statuses = ", ".join(f"{count:,} {status}" for status, count in self._statuses().items())
+        shown = self._records.slice(0, MOST_RECORDS_SHOWN).to_pylist()
+        lines = [
+            f"Counterfactuals for {counted(self._inputs.num_rows, 'row')}: {statuses or 'none'}"
+        ]
+        lines += [record_in_words(record, self._id) for record in shown]
+        if len(self) > len(shown):
+            lines.append(f"... and {counted(len(self) - len(shown), 'more record')}")
+        return "\n  ".join(lines)
+
+    def _statuses(self) -> dict[str, int]:
+        counts = value_counts(self._records["status"].filter(pc.equal(self._records["rank"], 0)))
+        return dict(sorted(counts.items(), key=lambda item: -item[1]))

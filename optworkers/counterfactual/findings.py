@@ -1,0 +1,107 @@
+"""What a stream of records says: headline figures, and answers in words."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from optworkers.counterfactual.wording import change_in_words, number
+
+FIGURE_COLUMNS = ["rank", "cost", "lower_bound", "n_changes", "changes"]
+MOST_CHANGES_SHOWN = 4
+ANSWERS_SHOWN = 3
+FEATURES_SHOWN = 3
+
+
+@dataclass
+class Tally:
+    """Running totals over each row's best answer, for the rows that need a change."""
+
+    answers: int = 0
+    total_cost: float = 0.0
+    least_cost: float = np.inf
+    most_cost: float = 0.0
+    largest_gap: float = 0.0
+    sizes: Counter[int] = field(default_factory=Counter)
+    features: Counter[str] = field(default_factory=Counter)
+
+    def add(self, records: pa.RecordBatch) -> None:
+        is_best, changes_something = (
+            pc.equal(records["rank"], 0),
+            pc.greater(records["n_changes"], 0),
+        )
+        best = records.filter(pc.and_(is_best, changes_something))
+        if best.num_rows == 0:
+            return
+        cost, lower_bound = best["cost"].to_numpy(), best["lower_bound"].fill_null(0).to_numpy()
+        self.answers += best.num_rows
+        self.total_cost += float(cost.sum())
+        self.least_cost = min(self.least_cost, float(cost.min()))
+        self.most_cost = max(self.most_cost, float(cost.max()))
+        self.largest_gap = max(self.largest_gap, float((1 - lower_bound / cost).max()))
+        self.sizes.update(value_counts(best["n_changes"]))
+        self.features.update(value_counts(best["changes"].flatten().field("feature")))
+
+
+def figures(batches: Iterable[pa.RecordBatch]) -> dict[str, Any]:
+    """The kind's part of a summary."""
+    tally = Tally()
+    for records in batches:
+        tally.add(records)
+    found = tally.answers > 0
+    return {
+        "rows_changed": tally.answers,
+        "mean_cost": tally.total_cost / tally.answers if found else None,
+        "min_cost": tally.least_cost if found else None,
+        "max_cost": tally.most_cost if found else None,
+        "largest_gap": tally.largest_gap if found else None,
+        "n_changes": dict(sorted(tally.sizes.items())),
+        "features_changed": dict(tally.features.most_common()),
+    }
+
+
+def value_counts(values: pa.Array) -> dict[Any, int]:
+    counts = values.value_counts()
+    return dict(zip(counts.field(0).to_pylist(), counts.field(1).to_pylist(), strict=True))
+
+
+def record_in_words(record: Mapping[str, Any], id_column: str | None) -> str:
+    """As in `person 7: age 31 -> 34 (prediction 0.4 -> 0.5, cost 0.2, optimal)`."""
+    who = f"{id_column} {record[id_column]}" if id_column else f"row {record['row']}"
+    if record["rank"]:
+        who += f", alternative {record['rank']}"
+    if record["status"] == "satisfied":
+        return f"{who}: already on target, at {number(record['prediction'])}"
+    if record["changes"] is None:
+        return f"{who}: {record['status']}. {record['message']}"
+    changes = [change_in_words(change) for change in record["changes"]]
+    if len(changes) > MOST_CHANGES_SHOWN:
+        shown = MOST_CHANGES_SHOWN - 1
+        changes[shown:] = [f"and {len(changes) - shown} more"]
+    before, after = record["prediction"], record["achieved"]
+    return (
+        f"{who}: {', '.join(changes)} (prediction {number(before, after)} -> "
+        f"{number(after, before)}, cost {record['cost']:.3g}, {record['status']})"
+    )
+
+
+def highlights(first_records: pa.Table, id_column: str | None, rows: int) -> list[str]:
+    """What the start of a run shows: the usual changes, a few answers, and each kind of miss."""
+    best = first_records.filter(pc.equal(first_records["rank"], 0))
+    examples = [best.filter(pc.greater(best["n_changes"], 0)).slice(0, ANSWERS_SHOWN)]
+    for status in ("infeasible", "unknown", "invalid_input"):
+        examples.append(best.filter(pc.equal(best["status"], status)).slice(0, 1))
+    lines = [
+        record_in_words(record, id_column) for record in pa.concat_tables(examples).to_pylist()
+    ]
+    found = figures(best.to_batches())
+    if found["rows_changed"]:
+        scope = f" in the first {best.num_rows:,} rows" if best.num_rows < rows else ""
+        most = list(found["features_changed"].items())[:FEATURES_SHOWN]
+        shares = ", ".join(f"{name} ({count / found['rows_changed']:.0%})" for name, count in most)
+        lines.insert(0, f"Changed most often{scope}: {shares}. Mean cost {found['mean_cost']:.3g}.")
+    return lines

@@ -1,0 +1,68 @@
+"""Reads rows that are already in memory: data frames, Arrow tables, mappings and arrays."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from optworkers.errors import InputError, did_you_mean
+
+
+def column_names_of(data: Any) -> list[str] | None:
+    """None for an array, whose columns have no names."""
+    labels = _labels(data)
+    return None if labels is None else [str(label) for label in labels]
+
+
+def select(data: Any, names: Sequence[str], features: Sequence[str], what: str) -> pa.RecordBatch:
+    """The named columns as one batch. An array's columns are the `features`, in order."""
+    labels = _labels(data)
+    if labels is None:
+        data, labels = _columns_of_array(data, features, what), list(features)
+    by_name = {str(label): label for label in labels}
+    counts = Counter(map(str, labels))
+    for name in names:
+        if counts[name] == 0:
+            raise InputError(f"`{what}` has no column {name!r}.{did_you_mean(name, by_name)}")
+        if counts[name] > 1:
+            raise InputError(f"`{what}` has {counts[name]} columns called {name!r}. Keep one.")
+    columns = {name: _as_arrow(data[by_name[name]]) for name in names}
+    if len({len(column) for column in columns.values()}) > 1:
+        raise InputError(f"The columns of `{what}` differ in length. Give each a value per row.")
+    return pa.record_batch(columns)
+
+
+def _labels(data: Any) -> list[Any] | None:
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return data.schema.names
+    if hasattr(data, "columns"):
+        return list(data.columns)
+    if hasattr(data, "keys"):  # a mapping, or one row of a pandas frame
+        return list(data.keys())
+    return None
+
+
+def _columns_of_array(data: Any, features: Sequence[str], what: str) -> Mapping[str, Any]:
+    array = np.atleast_2d(np.array(data, dtype=object) if isinstance(data, list | tuple) else data)
+    if array.ndim != 2 or array.shape[1] != len(features):
+        raise InputError(
+            f"`{what}` should be a data frame, or an array of shape (rows, {len(features)}) with a "
+            f"column for each feature, but is a {type(data).__name__} of shape {np.shape(array)}."
+        )
+    return dict(zip(features, array.T, strict=True))
+
+
+def _as_arrow(column: Any) -> pa.Array:
+    if hasattr(column, "to_arrow"):
+        column = column.to_arrow()
+    if isinstance(column, pa.ChunkedArray):
+        return column.combine_chunks()
+    if isinstance(column, str) or not hasattr(column, "__len__"):
+        column = [column]
+    try:
+        array = pa.array(column)
+    except (pa.ArrowInvalid, pa.ArrowTypeError):  # mixed types: read each cell from its text
+        return pa.array([None if cell is None else str(cell) for cell in column], pa.string())
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

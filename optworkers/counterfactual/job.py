@@ -1,0 +1,27 @@
+"""The job file of the counterfactual kind."""
+
+from typing import Any, Literal
+
+from optworkers.counterfactual.settings import Settings
+from optworkers.job import Job, Location
+
+
+class CounterfactualJob(Settings, Job):
+    """A model, a table of rows, and the settings of the problem."""
+
+    kind: Literal["counterfactual"] = "counterfactual"
+    model: Location
+
+    def files(self) -> dict[str, Location]:
+        from optworkers.counterfactual.model import side_files
+
+        weights = enumerate(side_files(self.model))
+        return super().files() | {f"model.data[{at}]": Location(file) for at, file in weights}
+
+    def definition(self) -> dict[str, Any]:
+        settings = super().definition()
+        del settings["solver.time_limit"]
+        return settings
+
+
+JOB = CounterfactualJob

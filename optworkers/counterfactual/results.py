@@ -1,0 +1,53 @@
+"""The results of a counterfactual run, in the shapes that analysis needs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from optworkers.counterfactual import findings, views
+from optworkers.results import Results
+from optworkers.tables import ColumnType
+
+HIGHLIGHT_RECORDS = 10_000
+
+
+class CounterfactualResults(Results):
+    """Each method that returns a table has a twin that streams it in batches."""
+
+    def summary(self) -> dict[str, Any]:
+        return super().summary() | findings.figures(self.batches(findings.FIGURE_COLUMNS))
+
+    def highlights(self) -> list[str]:
+        return findings.highlights(
+            self.dataset().head(HIGHLIGHT_RECORDS), self.job["id"], self.record["rows"]
+        )
+
+    def changes(self) -> pa.Table:
+        """One line for each change of each answer."""
+        return pa.Table.from_batches(self.change_batches())
+
+    def change_batches(self) -> Iterator[pa.RecordBatch]:
+        keys = views.key_columns(self.job["id"])
+        for records in self.batches([*keys, "changes"]):
+            yield views.long_changes(records, keys)
+
+    def counterfactuals(self) -> pa.Table:
+        """Each answer as a whole row of features. Reads the job's input again."""
+        return pa.Table.from_batches(self.counterfactual_batches())
+
+    def counterfactual_batches(self) -> Iterator[pa.RecordBatch]:
+        keys, features = views.key_columns(self.job["id"]), self.details["resolved_features"]
+        columns = {
+            feature["name"]: ColumnType.LEVEL if "levels" in feature else ColumnType.NUMBER
+            for feature in features
+        }
+        for records, inputs in self.with_inputs(columns):
+            yield views.counterfactual_rows(records, inputs, keys, features)
+
+    def flat_batches(self) -> Iterator[pa.RecordBatch]:
+        for records in self.batches():
+            yield views.flat_records(records, self.details["resolved_features"])
+
+
+RESULTS = CounterfactualResults

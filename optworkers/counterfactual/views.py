@@ -1,0 +1,97 @@
+"""Other shapes of a batch of records: a line per change, whole rows, and flat columns."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from optworkers.counterfactual.records import CHANGE
+from optworkers.tables import read_levels, read_numbers
+
+# A feature as run.json describes it: `name`, `immutable`, and `levels` or `integer`, among others.
+Described = Mapping[str, Any]
+
+
+def key_columns(id_column: str | None) -> list[str]:
+    """The columns that tell one record from another."""
+    return ["row", "rank"] if id_column is None else ["row", id_column, "rank"]
+
+
+def long_changes(records: pa.RecordBatch, keys: Sequence[str]) -> pa.RecordBatch:
+    """One line for each change, led by its record's key columns."""
+    changes = records["changes"]
+    owners = records.select(keys).take(pc.list_parent_indices(changes))
+    return _beside(owners, dict(zip(CHANGE.names, changes.flatten().flatten(), strict=True)))
+
+
+def counterfactual_rows(
+    records: pa.RecordBatch,
+    inputs: pa.RecordBatch,
+    keys: Sequence[str],
+    features: Sequence[Described],
+) -> pa.RecordBatch:
+    """Each answer as a whole row: the input beside its record, with the changes made."""
+    answered = records["changes"].is_valid()
+    records, inputs = records.filter(answered), inputs.filter(answered)
+    columns = {}
+    for feature, after in zip(features, _values_after(records, features), strict=True):
+        columns[feature["name"]] = pc.coalesce(after, _values_before(inputs, feature))
+    return _beside(records.select(keys), columns)
+
+
+def flat_records(records: pa.RecordBatch, features: Sequence[Described]) -> pa.RecordBatch:
+    """The records with `changes` as text, and the new value of each feature that may change."""
+    position = records.schema.get_field_index("changes")
+    mutable = [feature for feature in features if not feature["immutable"]]
+    names = [f"{feature['name']}_after" for feature in mutable]
+    return _beside(
+        records.set_column(position, "changes", _changes_as_text(records["changes"])),
+        dict(zip(names, _values_after(records, mutable), strict=True)),
+    )
+
+
+def _changes_as_text(changes: pa.ListArray) -> pa.Array:
+    """With every digit, since a rounded answer can miss the target."""
+    feature, before, after, before_level, after_level = changes.flatten().flatten()
+    before = pc.coalesce(before_level, before.cast(pa.string()))
+    after = pc.coalesce(after_level, after.cast(pa.string()))
+    items = pc.binary_join_element_wise(feature, before, "->", after, " ")
+    offsets = pc.subtract(changes.offsets, changes.offsets[0])
+    return pc.binary_join(pa.ListArray.from_arrays(offsets, items, mask=changes.is_null()), "; ")
+
+
+def _values_after(records: pa.RecordBatch, features: Sequence[Described]) -> Iterator[pa.Array]:
+    """For each feature, its new value in each record; null where it does not change."""
+    items = records["changes"].flatten()
+    owners = pc.list_parent_indices(records["changes"]).to_numpy()
+    names = pa.array([feature["name"] for feature in features], pa.string())
+    positions = pc.index_in(items.field("feature"), names).to_numpy()
+    for position, feature in enumerate(features):
+        own = np.flatnonzero(positions == position)
+        item_of_record = np.full(records.num_rows, -1)
+        item_of_record[owners[own]] = own
+        values = items.field("after_level" if "levels" in feature else "after")
+        yield _typed(values.take(pa.array(item_of_record, mask=item_of_record < 0)), feature)
+
+
+def _values_before(inputs: pa.RecordBatch, feature: Described) -> pa.Array:
+    if "levels" in feature:
+        positions, _ = read_levels(inputs, feature["name"], feature["levels"])
+        return pa.array(feature["levels"]).take(positions)
+    values, _ = read_numbers(inputs, [feature["name"]])
+    return _typed(pa.array(values[:, 0]), feature)
+
+
+def _typed(values: pa.Array, feature: Described) -> pa.Array:
+    return values.cast(pa.int64()) if feature.get("integer") else values
+
+
+def _beside(leading: pa.RecordBatch, columns: Mapping[str, pa.Array]) -> pa.RecordBatch:
+    names = [_unlike(name, columns) for name in leading.schema.names]
+    return pa.record_batch([*leading.columns, *columns.values()], names=[*names, *columns])
+
+
+def _unlike(name: str, taken: Collection[str]) -> str:
+    return _unlike(f"{name}_", taken) if name in taken else name
