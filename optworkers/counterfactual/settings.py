@@ -45,6 +45,18 @@ def _names_or_table(value: Any, info: ValidationInfo) -> list[str] | Location:
     return _distinct_names(value)
 
 
+def _given(section: Section, *keys: str) -> list[str]:
+    """Those of the keys that differ from their defaults."""
+    fields = type(section).model_fields
+    return [key for key in keys if getattr(section, key) != fields[key].default]
+
+
+def _check_order(section: Section, low_key: str, high_key: str) -> None:
+    low, high = getattr(section, low_key), getattr(section, high_key)
+    if isinstance(low, float) and isinstance(high, float) and low > high:
+        raise ValueError(f"should not have `{low_key}` ({low:g}) above `{high_key}` ({high:g})")
+
+
 NumberOrColumn = Annotated[float | str, PlainValidator(_number_or_column)]
 Names = Annotated[list[str], BeforeValidator(_distinct_names)]
 NamesOrTable = Annotated[
@@ -186,15 +198,3 @@ class Settings(Section):
     feature: dict[str, FeatureSettings] = Field(default_factory=dict)
     constraint: list[ConstraintSettings] = Field(default_factory=list)
     solver: SolverSettings = SolverSettings()
-
-
-def _given(section: Section, *keys: str) -> list[str]:
-    """Those of the keys that differ from their defaults."""
-    fields = type(section).model_fields
-    return [key for key in keys if getattr(section, key) != fields[key].default]
-
-
-def _check_order(section: Section, low_key: str, high_key: str) -> None:
-    low, high = getattr(section, low_key), getattr(section, high_key)
-    if isinstance(low, float) and isinstance(high, float) and low > high:
-        raise ValueError(f"should not have `{low_key}` ({low:g}) above `{high_key}` ({high:g})")
