@@ -20,7 +20,7 @@ class CounterfactualResults(Results):
 
     def highlights(self) -> list[str]:
         return findings.highlights(
-            self.dataset().head(HIGHLIGHT_RECORDS), self.job["id"], self.record["rows"]
+            self.dataset().head(HIGHLIGHT_RECORDS), self.record["job"]["id"], self.record["rows"]
         )
 
     def changes(self) -> pa.Table:
