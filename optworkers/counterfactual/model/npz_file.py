@@ -41,8 +41,9 @@ def read_npz(location: str) -> Graph:
 def _read_arrays(location: str) -> Arrays:
     content = io.BytesIO(read_file(location))
     try:
+        with zipfile.ZipFile(content) as packed:
+            check_size(sum(entry.file_size for entry in packed.infolist()), MAX_BYTES, "bytes")
         with np.lib.npyio.NpzFile(content, allow_pickle=False) as archive:
-            check_size(sum(entry.file_size for entry in archive.zip.infolist()), MAX_BYTES, "bytes")
             return {key: np.asarray(archive[key]) for key in archive.files}
     except InputError:
         raise
