@@ -1,0 +1,89 @@
+"""A tuned detector as detector.json stores it: all that scoring new rows needs, and its record."""
+
+import json
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, ValidationError, model_validator
+
+from optworkers.anomaly.models.network import Network
+from optworkers.anomaly.settings import Record
+from optworkers.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+class Weighting(Record):
+    """Weights and tau with their fitness, and the alerts that they gave on the tuning rows."""
+
+    weights: list[NonNegativeFloat] = Field(min_length=1)  # they sum to 1
+    tau: float
+    fitness: float
+    components: dict[str, float]
+    mean: float  # a score is (weighted sum - mean) / scale
+    scale: float = Field(gt=0)
+    threshold: float  # a row is flagged when its score is above it
+    flagged: int
+
+
+class HeldOut(Record):
+    """Cross-validated figures: each row is judged by weights that were tuned without it."""
+
+    anomalies: int
+    normals: int
+    unknown_as_normal: bool
+    folds: int
+    average_precision: float
+    equal_weights_average_precision: float
+    precision: float
+    recall: float
+
+
+class Detector(Weighting):
+    format_version: int = FORMAT_VERSION
+    groups: list[str]  # the name of each weight
+    usual: list[float]  # each group's median log-likelihood, from which reasons are measured
+    objective: Literal["fitness", "average_precision"]
+    alert_rate: float | None
+    rows: int
+    equal_weights: Weighting
+    shared_alerts: int  # rows that equal weights flag too
+    held_out: HeldOut | None
+    findings: list[str] = []
+    models: Network | None = None  # turns raw columns into log-likelihoods
+
+    @model_validator(mode="after")
+    def _one_of_each_for_a_group(self) -> Self:
+        names = self.models.term_names() if self.models else self.groups
+        if names != self.groups or not len(names) == len(self.weights) == len(self.usual):
+            raise ValueError("its weights, groups and models do not match")
+        return self
+
+    @property
+    def values(self) -> str:
+        """What the input's columns hold, in the words of the job file."""
+        return "raw" if self.models else "log_likelihood"
+
+    def to_json(self) -> bytes:
+        return self.model_dump_json(indent=1).encode()
+
+    @classmethod
+    def from_json(cls, content: bytes, source: str = "detector.json") -> Self:
+        remedy = "Give the detector.json that an anomaly run wrote."
+        try:
+            stored = json.loads(content)
+        except ValueError as error:
+            raise InputError(f"{source} is not JSON: {error}. {remedy}") from None
+        version = stored.get("format_version") if isinstance(stored, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise InputError(
+                f"{source} has format version {version}, and this optworkers reads up to "
+                f"{FORMAT_VERSION}. Upgrade optworkers."
+            )
+        try:
+            return cls.model_validate(stored)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"])) or "the file"
+            raise InputError(
+                f"{source} is not a detector ({place}: {first['msg']}). {remedy}"
+            ) from None

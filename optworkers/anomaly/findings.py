@@ -1,0 +1,84 @@
+"""Says in plain words what a search did and did not achieve."""
+
+from optworkers.anomaly.detector import Detector, HeldOut
+from optworkers.anomaly.labelled import FEWEST_LABELS, FEWEST_LABELS_FOR_TAU, Labels
+from optworkers.anomaly.search.space import TAU_RANGE
+from optworkers.anomaly.unlabelled import TIE
+
+_NEARLY_ALL = 0.95
+
+
+def diagnose(detector: Detector, tie_bonus: float, labels: Labels | None) -> list[str]:
+    if detector.held_out:
+        return [*_on_labels(detector, detector.held_out), *_on_rate(detector)]
+    findings = [*_on_fitness(detector, tie_bonus), *_on_rate(detector)]
+    if labels:
+        findings.append(
+            f"The labels were not used: tuning on them needs {FEWEST_LABELS} anomalies and "
+            f"{FEWEST_LABELS} normal rows, and there are {len(labels.anomalies):,} and "
+            f"{len(labels.normals):,}."
+        )
+    return findings
+
+
+def _on_fitness(detector: Detector, tie_bonus: float) -> list[str]:
+    baseline = detector.equal_weights
+    if detector.weights == baseline.weights:
+        findings = [
+            f"The search found nothing better than equal weights (fitness {baseline.fitness:.2f}), "
+            "so they are used."
+        ]
+    else:
+        is_same = detector.shared_alerts >= _NEARLY_ALL * max(detector.flagged, baseline.flagged)
+        findings = [
+            f"The search raised the fitness from {baseline.fitness:.2f} at equal weights to "
+            f"{detector.fitness:.2f}. Equal weights give {detector.shared_alerts:,} of the "
+            f"{detector.flagged:,} alerts too"
+            + (", so it changed nothing that matters." if is_same else ".")
+        ]
+    if tie_bonus > TIE:
+        findings.append(
+            f"{tie_bonus:.2f} of the fitness is a reward for tied scores near the threshold, "
+            "which says nothing about the alerts."
+        )
+    findings.append(
+        "The fitness cannot tell real anomalies from noise: pure noise reaches about 92 too. "
+        "A `label` column with even ten known anomalies can."
+    )
+    return findings
+
+
+def _on_labels(detector: Detector, held_out: HeldOut) -> list[str]:
+    tuned, equal = held_out.average_precision, held_out.equal_weights_average_precision
+    findings = [
+        f"On labelled rows that the search did not see, average precision is {tuned:.3f}, against "
+        f"{equal:.3f} at equal weights" + ("." if tuned > equal else ": the labels did not help."),
+        f"On those rows, {held_out.precision:.0%} of the alerts are known anomalies, and "
+        f"{held_out.recall:.0%} of the {held_out.anomalies:,} known anomalies are flagged.",
+    ]
+    if held_out.unknown_as_normal:
+        findings.append(
+            "No row is labelled 0, so unknown rows count as normal. Any anomalies among them "
+            "make precision look lower than it is."
+        )
+    if detector.alert_rate is None:
+        if min(held_out.anomalies, held_out.normals) < FEWEST_LABELS_FOR_TAU:
+            findings.append("The labels are too few to set the threshold, so the fitness set it.")
+        elif detector.tau in TAU_RANGE:
+            findings.append(
+                f"The best share of alerts lies at the edge of the searched range, "
+                f"{detector.tau:g}%. Set `alert_rate` to go beyond it."
+            )
+    return findings
+
+
+def _on_rate(detector: Detector) -> list[str]:
+    wanted = detector.alert_rate or detector.tau
+    surplus = detector.flagged - wanted * detector.rows / 100
+    if abs(surplus) <= max(2, 0.01 * detector.flagged):
+        return []
+    cause = "rows with minus infinity are always flagged" if surplus > 0 else "scores tie"
+    return [
+        f"{100 * detector.flagged / detector.rows:.3g}% of the rows are flagged, not "
+        f"{wanted:.3g}%, because {cause}."
+    ]

@@ -1,0 +1,43 @@
+"""The keys of an anomaly job file."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from optworkers.anomaly.settings import Settings
+from optworkers.job import Job, Location
+
+
+class AnomalyJob(Settings, Job):
+    kind: Literal["anomaly"] = "anomaly"
+    values: Literal["log_likelihood", "raw"] | None = None
+    columns: list[str] | None = Field(None, min_length=1)
+    ignore: list[str] = []
+    categorical: list[str] = []
+    label: str | None = None
+    detector: Location | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.values is None and self.detector is None:
+            raise ValueError(
+                '`values` is missing. Set values = "raw" for a table of readings, or '
+                'values = "log_likelihood" if the columns are log-likelihoods already'
+            )
+        if self.categorical and self.values == "log_likelihood":
+            raise ValueError('`categorical` needs values = "raw"')
+        columns = self.columns or []
+        if self.label in columns:
+            raise ValueError(
+                f"`columns` holds the label {self.label!r}, which would give the answer away. "
+                "Take it out of `columns`"
+            )
+        for position, name in enumerate(columns):
+            if name in columns[:position]:
+                raise ValueError(f"`columns` names {name!r} twice")
+            if name in self.ignore:
+                raise ValueError(f"{name!r} is in both `columns` and `ignore`")
+        return self
+
+
+JOB = AnomalyJob

@@ -1,0 +1,1 @@
+"""Turns raw columns into log-likelihoods, with a small Bayesian network for each group."""

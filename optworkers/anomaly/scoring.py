@@ -1,0 +1,62 @@
+"""Scores, thresholds and reasons, the same for the tuning rows and for new ones."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from optworkers.anomaly.detector import Detector, Weighting
+from optworkers.anomaly.tiles import IMPOSSIBLE, read_only, scores_of
+from optworkers.arrays import Floats, Ints
+from optworkers.compiled import kernel
+
+MOST_REASONS = 3
+
+
+class Reasons(NamedTuple):
+    """For each row, the groups that raise its score most, greatest first."""
+
+    groups: Ints  # (rows, MOST_REASONS); -1 where fewer groups raise it
+    shares: Floats  # of all that its groups raise it by
+
+
+def score(weighting: Weighting, log_likelihood: Floats) -> Floats:
+    """In standard deviations of the tuning rows' scores; infinite for an impossible row."""
+    weighted = scores_of(log_likelihood, np.array(weighting.weights))
+    return (weighted - weighting.mean) / weighting.scale
+
+
+def threshold_for(scores: Floats, percent: float) -> float:
+    """The percentile that this percentage of scores exceed. Infinite scores always do."""
+    greatest = scores.max(where=scores < np.inf, initial=scores.min())
+    return float(np.percentile(np.minimum(scores, greatest), 100 - percent))
+
+
+def reasons(detector: Detector, log_likelihood: Floats) -> Reasons:
+    shape = (len(log_likelihood), MOST_REASONS)
+    found = Reasons(np.full(shape, -1), np.zeros(shape))
+    weights, usual = np.array(detector.weights), np.array(detector.usual)
+    _find_reasons(read_only(log_likelihood), weights, usual, found.groups, found.shares)
+    return found
+
+
+@kernel
+def _find_reasons(
+    log_likelihood: Floats, weights: Floats, usual: Floats, groups: Ints, shares: Floats
+) -> None:
+    rises = np.empty(len(weights))
+    for row in range(len(log_likelihood)):
+        total = 0.0
+        for group in range(len(weights)):
+            value = log_likelihood[row, group]
+            rise = -IMPOSSIBLE if value <= IMPOSSIBLE else weights[group] * (usual[group] - value)
+            rises[group] = rise
+            total += max(rise, 0.0)
+        for place in range(MOST_REASONS):
+            leader, greatest = -1, 0.0
+            for group in range(len(weights)):
+                leader = group if rises[group] > greatest else leader
+                greatest = max(greatest, rises[group])
+            if leader < 0:
+                break
+            groups[row, place], shares[row, place] = leader, greatest / total
+            rises[leader] = 0.0

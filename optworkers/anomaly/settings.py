@@ -1,0 +1,45 @@
+"""What a user can say about the search. The defaults are the published settings."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Record(BaseModel):
+    """Validated and frozen. Unknown keys are errors."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class GeneticSettings(Record):
+    population: int = Field(100, ge=4, le=10_000)
+    generations: int = Field(50, ge=1, le=10_000)
+    tournament: int = Field(3, ge=1, le=100)
+    elite: int = Field(2, ge=0)
+    crossover: Share = 0.8
+    blend: float = Field(0.3, ge=0)
+    mutation: Share = 0.15
+    gene_mutation: Share = 0.2
+    weight_sd: float = Field(0.1, ge=0)
+    tau_sd: float = Field(0.5, ge=0)
+
+
+class CmaSettings(Record):
+    iterations: int = Field(150, ge=1, le=10_000)
+    population: int | None = Field(None, ge=4, le=10_000)
+    sigma: float = Field(0.3, gt=0, le=1)
+
+
+class Settings(Record):
+    optimizer: Literal["cma", "ga", "both"] = "cma"
+    restarts: int = Field(4, ge=1, le=1000)
+    seed: int = Field(0, ge=0)
+    alert_rate: float | None = Field(None, gt=0, lt=100)
+    ga: GeneticSettings = GeneticSettings()
+    cma: CmaSettings = CmaSettings()
+
+    @property
+    def optimizers(self) -> list[str]:
+        return ["cma", "ga"] if self.optimizer == "both" else [self.optimizer]

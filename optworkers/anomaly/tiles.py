@@ -1,0 +1,118 @@
+"""A log-likelihood matrix laid out for scoring many candidates, and the kernel that scores it.
+
+A score is summed column by column with no fused or reordered operation, so equal rows get equal
+scores wherever they stand and on any machine. A BLAS product promises neither.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from optworkers.arrays import Floats, Ints
+from optworkers.compiled import kernel
+
+TILE_ROWS = 256  # a tile of a typical matrix stays in the first-level cache
+CACHE_LINE = 64
+# Programs write the least float for minus infinity, and its square would overflow.
+IMPOSSIBLE = -1e100
+
+
+class Tiles(NamedTuple):
+    """Negated log-likelihoods of finite rows. The last tile is padded with NaN."""
+
+    values: Floats  # (tiles, groups, TILE_ROWS)
+    rows: int
+
+
+def pass_seconds(rows: int, groups: int) -> float:
+    """A rough guess at the time to score and rank all rows for one candidate."""
+    return 5e-6 + rows * (groups + 8) * 4e-11
+
+
+def is_impossible(log_likelihood: Floats) -> np.ndarray:
+    """Which rows hold minus infinity, and so rank above all others whatever the weights."""
+    return log_likelihood.min(axis=1) <= IMPOSSIBLE
+
+
+def shuffled(rows: Ints) -> Ints:
+    """The rows in a fixed random order, so that any leading tiles are a fair sample."""
+    return np.random.default_rng(0).permutation(rows)
+
+
+def tile(log_likelihood: Floats, rows: Ints) -> Tiles:
+    """Lay out the given rows of a matrix, in that order."""
+    shape = (-(-len(rows) // TILE_ROWS), log_likelihood.shape[1], TILE_ROWS)
+    values = aligned_empty(shape[0] * shape[1] * shape[2]).reshape(shape)
+    _fill(values, read_only(log_likelihood), rows)
+    return Tiles(read_only(values), len(rows))
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A C-ordered view as Ray delivers arrays, so that kernels compile for one type only."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+def scores_of(log_likelihood: Floats, weights: Floats) -> Floats:
+    """Each row's weighted score, bit for bit as the search saw it; infinite if impossible."""
+    scores = np.empty(len(log_likelihood))
+    _score_rows(read_only(log_likelihood), read_only(weights), scores)
+    return scores
+
+
+@kernel
+def aligned_empty(size: int) -> Floats:
+    """An array that starts on a cache line: vector loads that straddle two cost double."""
+    spare = np.empty(size + CACHE_LINE // 8)
+    start = (CACHE_LINE - np.int64(spare.ctypes.data) % CACHE_LINE) % CACHE_LINE // 8
+    return spare[start : start + size]
+
+
+@kernel(inline="always")
+def score_tile(values: Floats, index: int, weights: Floats, scores: Floats) -> None:
+    """Write the scores of one tile. Four columns a pass spare most stores."""
+    groups = len(weights)
+    for row in range(TILE_ROWS):
+        scores[row] = weights[0] * values[index, 0, row]
+    for step in range((groups - 1) // 4):
+        group = 1 + 4 * step
+        first, second = weights[group], weights[group + 1]
+        third, fourth = weights[group + 2], weights[group + 3]
+        for row in range(TILE_ROWS):
+            scores[row] = (
+                scores[row]
+                + first * values[index, group, row]
+                + second * values[index, group + 1, row]
+                + third * values[index, group + 2, row]
+                + fourth * values[index, group + 3, row]
+            )
+    for group in range(groups - (groups - 1) % 4, groups):
+        weight = weights[group]
+        for row in range(TILE_ROWS):
+            scores[row] += weight * values[index, group, row]
+
+
+@kernel
+def score_tiles(values: Floats, weights: Floats, scores: Floats) -> None:
+    """Fill `scores` from as many leading tiles as it has room for."""
+    for index in range(len(scores) // TILE_ROWS):
+        score_tile(values, index, weights, scores[index * TILE_ROWS :])
+
+
+@kernel
+def _fill(values: Floats, log_likelihood: Floats, rows: Ints) -> None:
+    for position in range(len(values) * TILE_ROWS):
+        for group in range(log_likelihood.shape[1]):
+            value = -log_likelihood[rows[position], group] if position < len(rows) else np.nan
+            values[position // TILE_ROWS, group, position % TILE_ROWS] = value
+
+
+@kernel
+def _score_rows(log_likelihood: Floats, weights: Floats, scores: Floats) -> None:
+    for row in range(len(scores)):
+        total = 0.0
+        for group in range(len(weights)):
+            value = log_likelihood[row, group]
+            total += np.inf if value <= IMPOSSIBLE else weights[group] * -value
+        scores[row] = total

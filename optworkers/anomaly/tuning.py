@@ -1,0 +1,143 @@
+"""From a matrix of log-likelihoods to a detector."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from optworkers.anomaly.detector import Detector, HeldOut, Weighting
+from optworkers.anomaly.findings import diagnose
+from optworkers.anomaly.fitness import Fitness
+from optworkers.anomaly.labelled import (
+    FEWEST_LABELS,
+    FEWEST_LABELS_FOR_TAU,
+    CrossValidation,
+    Labels,
+)
+from optworkers.anomaly.scoring import score, threshold_for
+from optworkers.anomaly.search.restart import Plan, Restart, Runner, run_here
+from optworkers.anomaly.search.space import Objective
+from optworkers.anomaly.settings import Settings
+from optworkers.anomaly.tail import SD_GUARD
+from optworkers.anomaly.tiles import is_impossible, scores_of
+from optworkers.anomaly.unlabelled import best_tau, plainest_winner
+from optworkers.arrays import Floats
+from optworkers.errors import InputError
+
+FEWEST_ROWS = 20
+_ROWS_FOR_MEDIANS = 20_000
+
+
+class Tuning(NamedTuple):
+    detector: Detector
+    restarts: list[Restart]
+
+
+class _Choice(NamedTuple):
+    weights: Floats
+    tau: float
+    restarts: list[Restart]
+    held_out: HeldOut | None = None
+
+
+def tune(
+    log_likelihood: ArrayLike,
+    settings: Settings | None = None,
+    *,
+    labels: ArrayLike | None = None,
+    groups: Sequence[str] | None = None,
+    run: Runner = run_here,
+) -> Tuning:
+    """Search for weights and a threshold. `labels` holds 1, 0 or NaN (unknown) for each row."""
+    settings = settings or Settings()
+    matrix = np.ascontiguousarray(log_likelihood, dtype=np.float64)
+    fitness = Fitness(matrix)
+    require_rows(fitness.rows)
+    known = None if labels is None else Labels(matrix, _checked_labels(labels, fitness.rows))
+    equal = np.full(fitness.groups, 1 / fitness.groups)
+    equal_tau = best_tau(fitness, equal)
+    if known and known.scarcer >= FEWEST_LABELS:
+        choice = _by_labels(matrix, fitness, known, settings, run)
+    else:
+        restarts = _search([fitness], settings, run)
+        choice = _Choice(*plainest_winner(fitness, restarts, equal_tau), restarts)
+    tuned = _weighting(matrix, fitness, choice.weights, choice.tau, settings)
+    baseline = _weighting(matrix, fitness, equal, equal_tau, settings)
+    alerts = [score(each, matrix) > each.threshold for each in (tuned, baseline)]
+    detector = Detector(
+        **dict(tuned),
+        groups=list(groups or map(str, range(fitness.groups))),
+        usual=_usual(matrix),
+        objective="average_precision" if choice.held_out else "fitness",
+        alert_rate=settings.alert_rate,
+        rows=fitness.rows,
+        equal_weights=baseline,
+        shared_alerts=int((alerts[0] & alerts[1]).sum()),
+        held_out=choice.held_out,
+    )
+    findings = diagnose(detector, fitness.tie_bonus(choice.weights, choice.tau), known)
+    return Tuning(detector.model_copy(update={"findings": findings}), choice.restarts)
+
+
+def require_rows(rows: int, source: str = "The matrix") -> None:
+    if rows < FEWEST_ROWS:
+        raise InputError(
+            f"{source} has {rows} usable rows, and tuning needs at least {FEWEST_ROWS}. "
+            "Add rows, or score these with the `detector` of an earlier run."
+        )
+
+
+def _checked_labels(labels: ArrayLike, rows: int) -> Floats:
+    values = np.asarray(labels, dtype=np.float64)
+    if values.shape != (rows,) or not (np.isnan(values) | (values == 0) | (values == 1)).all():
+        raise InputError(f"labels must hold 1, 0 or NaN for each of the {rows} rows.")
+    return values
+
+
+def _search(objectives: Sequence[Objective], settings: Settings, run: Runner) -> list[Restart]:
+    """Every restart on the first objective, and one on each of the others."""
+    plans = [
+        Plan(name, number) for name in settings.optimizers for number in range(settings.restarts)
+    ]
+    plans += [Plan(settings.optimizers[0], 0, fold) for fold in range(1, len(objectives))]
+    return run(objectives, [Restart(plan, objectives[0].space, settings) for plan in plans])
+
+
+def _by_labels(
+    matrix: Floats, fitness: Fitness, labels: Labels, settings: Settings, run: Runner
+) -> _Choice:
+    restarts = _search(labels.objectives(), settings, run)
+    weights = labels.weights(restarts)
+    validation = CrossValidation(matrix, labels, restarts)
+    enough = labels.scarcer >= FEWEST_LABELS_FOR_TAU
+    tau = validation.best_tau() if enough else best_tau(fitness, weights)
+    return _Choice(weights, tau, restarts, validation.held_out(settings.alert_rate or tau))
+
+
+def _weighting(
+    matrix: Floats, fitness: Fitness, weights: Floats, tau: float, settings: Settings
+) -> Weighting:
+    parts = {name: part[0] for name, part in fitness.components(weights, tau)._asdict().items()}
+    weighted = scores_of(matrix, weights / weights.sum())
+    finite = weighted[weighted < np.inf]
+    mean, scale = finite.mean(), finite.std() + SD_GUARD
+    scores = (weighted - mean) / scale
+    threshold = threshold_for(scores, settings.alert_rate or tau)
+    del parts["flagged"]  # `alert_rate` may move the threshold away from tau
+    return Weighting(
+        weights=(weights / weights.sum()).tolist(),
+        tau=tau,
+        fitness=parts.pop("fitness"),
+        components=parts,
+        mean=mean,
+        scale=scale,
+        threshold=threshold,
+        flagged=int((scores > threshold).sum()),
+    )
+
+
+def _usual(matrix: Floats) -> list[float]:
+    possible = np.flatnonzero(~is_impossible(matrix))
+    spread_out = possible[:: 1 + len(possible) // _ROWS_FOR_MEDIANS]
+    return np.median(matrix[spread_out], axis=0).tolist()

@@ -1,0 +1,34 @@
+"""Chooses among the many candidates that the fitness cannot tell apart."""
+
+import numpy as np
+
+from optworkers.anomaly.fitness import Fitness
+from optworkers.anomaly.search.restart import Restart
+from optworkers.anomaly.search.space import TAU_RANGE, towards_equal
+from optworkers.arrays import Floats
+
+TIE = 1e-3  # values of F this close count as equal
+_BLENDS = np.linspace(0, 1, 65)[:, None]
+
+
+def best_tau(fitness: Fitness, weights: Floats) -> float:
+    """The tau of greatest F. F moves in steps of one row, so a small matrix needs a fine grid."""
+    points = int(np.clip(2e7 / fitness.rows, 91, 3601))
+    taus, step = np.linspace(*TAU_RANGE, points, retstep=True)
+    coarse = taus[fitness(weights, taus).argmax()]
+    taus = np.clip(coarse + step * np.linspace(-1, 1, 41), *TAU_RANGE)
+    return float(taus[fitness(weights, taus).argmax()])
+
+
+def plainest_winner(
+    fitness: Fitness, restarts: list[Restart], equal_tau: float
+) -> tuple[Floats, float]:
+    """Equal weights if they tie with the best candidate; else the nearest blend that does."""
+    winner, best = max((restart.best() for restart in restarts), key=lambda found: found[1])
+    equal = np.full(fitness.groups, 1 / fitness.groups)
+    if fitness(equal, equal_tau) >= best - TIE:
+        return equal, equal_tau
+    blends, tau = towards_equal(winner[:-1], _BLENDS), float(winner[-1])
+    ties = fitness(blends, tau) >= best - TIE
+    ties[-1] = True  # the winner itself, whatever normalising did to its last bits
+    return blends[ties.argmax()], tau
