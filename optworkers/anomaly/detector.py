@@ -10,6 +10,7 @@ from optworkers.anomaly.settings import Record
 from optworkers.errors import InputError
 
 FORMAT_VERSION = 1
+DETECTOR_FILE = "detector.json"
 
 
 class Weighting(Record):
@@ -63,11 +64,16 @@ class Detector(Weighting):
         """What the input's columns hold, in the words of the job file."""
         return "raw" if self.models else "log_likelihood"
 
+    @property
+    def columns(self) -> list[str]:
+        """The input columns that it reads."""
+        return [column.name for column in self.models.columns] if self.models else self.groups
+
     def to_json(self) -> bytes:
         return self.model_dump_json(indent=1).encode()
 
     @classmethod
-    def from_json(cls, content: bytes, source: str = "detector.json") -> Self:
+    def from_json(cls, content: bytes, source: str = DETECTOR_FILE) -> Self:
         remedy = "Give the detector.json that an anomaly run wrote."
         try:
             stored = json.loads(content)

@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from optworkers.anomaly.detector import Detector, Weighting
 from optworkers.anomaly.tiles import IMPOSSIBLE, read_only, scores_of
 from optworkers.arrays import Floats, Ints
 from optworkers.compiled import kernel
+from optworkers.errors import InputError
 
 MOST_REASONS = 3
 
@@ -19,9 +21,12 @@ class Reasons(NamedTuple):
     shares: Floats  # of all that its groups raise it by
 
 
-def score(weighting: Weighting, log_likelihood: Floats) -> Floats:
+def score(weighting: Weighting, log_likelihood: ArrayLike) -> Floats:
     """In standard deviations of the tuning rows' scores; infinite for an impossible row."""
-    weighted = scores_of(log_likelihood, np.array(weighting.weights))
+    matrix, weights = np.asarray(log_likelihood, np.float64), np.array(weighting.weights)
+    if matrix.shape[1:] != weights.shape:
+        raise InputError(f"The matrix must have shape (N, {len(weights)}), not {matrix.shape}.")
+    weighted = scores_of(matrix, weights)
     return (weighted - weighting.mean) / weighting.scale
 
 

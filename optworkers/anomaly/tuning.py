@@ -12,15 +12,17 @@ from optworkers.anomaly.fitness import Fitness
 from optworkers.anomaly.labelled import (
     FEWEST_LABELS,
     FEWEST_LABELS_FOR_TAU,
+    MOST_FOLDS,
     CrossValidation,
     Labels,
 )
+from optworkers.anomaly.precision import precision_seconds
 from optworkers.anomaly.scoring import score, threshold_for
 from optworkers.anomaly.search.restart import Plan, Restart, Runner, run_here
 from optworkers.anomaly.search.space import Objective
 from optworkers.anomaly.settings import Settings
 from optworkers.anomaly.tail import SD_GUARD
-from optworkers.anomaly.tiles import is_impossible, scores_of
+from optworkers.anomaly.tiles import is_impossible, pass_seconds, scores_of
 from optworkers.anomaly.unlabelled import best_tau, plainest_winner
 from optworkers.arrays import Floats
 from optworkers.errors import InputError
@@ -80,10 +82,23 @@ def tune(
     return Tuning(detector.model_copy(update={"findings": findings}), choice.restarts)
 
 
-def require_rows(rows: int, source: str = "The matrix") -> None:
+def search_seconds(rows: int, groups: int, settings: Settings, is_labelled: bool) -> float:
+    """A rough guess at the time of all restarts on one core."""
+    population = settings.cma.population or 4 + 3 * np.log(groups + 1)
+    candidates = {
+        "cma": settings.cma.iterations * population,
+        "ga": settings.ga.generations * settings.ga.population,
+    }
+    total = settings.restarts * sum(candidates[name] for name in settings.optimizers)
+    if is_labelled:
+        total += MOST_FOLDS * candidates[settings.optimizers[0]]
+    return total * (precision_seconds if is_labelled else pass_seconds)(rows, groups)
+
+
+def require_rows(rows: int, source: str = "The matrix", example: str = "") -> None:
     if rows < FEWEST_ROWS:
         raise InputError(
-            f"{source} has {rows} usable rows, and tuning needs at least {FEWEST_ROWS}. "
+            f"{source} has {rows} usable rows{example}, and tuning needs at least {FEWEST_ROWS}. "
             "Add rows, or score these with the `detector` of an earlier run."
         )
 

@@ -114,12 +114,12 @@ def _spread(values: Floats, least_scale: float) -> Spread:
 
 
 def _least_scale(values: Floats) -> float:
-    """Keeps a column that mostly holds one value, such as a flag, from trimming to no spread.
-
-    At this scale, a typical departure from that value is about as unlikely as it is rare.
-    """
+    """Keeps a column that mostly holds one value from being trimmed to no spread at all."""
     departures = np.abs(values - np.median(values))
     departures = departures[departures > 0]
     if not len(departures):
         return 0.0
-    return np.median(departures) / np.sqrt(1 + 2 * np.log(len(values) / len(departures)))
+    share = len(departures) / len(values)
+    is_flag = not np.ptp(departures)
+    # A flag keeps its standard deviation, and any other column about half its mean deviation.
+    return np.median(departures) * (np.sqrt(share) if is_flag else share / 2)

@@ -3,7 +3,8 @@
 import io
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from copy import deepcopy
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,10 @@ class Restart:
         self.plan = plan
         self.optimizer = _new_optimizer(plan, space, settings)
         self._generations: list[tuple[Floats, Floats]] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Arrays come from Ray read-only, and optimizers update theirs in place.
+        vars(self).update(state, optimizer=deepcopy(state["optimizer"]))
 
     @property
     def generations_done(self) -> int:

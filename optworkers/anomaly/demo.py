@@ -1,0 +1,56 @@
+"""An example job: a month of pump readings with planted faults, a few of them known."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+_JOB = """\
+kind = "anomaly"
+input = "pumps.parquet"
+values = "raw"          # fit the models first; "log_likelihood" if the columns are that already
+id = "reading"
+label = "confirmed"     # 1 for the faults that were confirmed, 0 for rows checked and found sound
+keep = ["fault"]        # what was planted, copied to the results so that you can compare
+"""
+_MODELS = {"compact": 900, "standard": 1500, "heavy": 2400}  # and their usual speed
+
+
+def write_demo(folder: Path) -> Path:
+    pq.write_table(pump_readings(rows=12_000, seed=7), folder / "pumps.parquet")
+    (job := folder / "job.toml").write_text(_JOB)
+    return job
+
+
+def pump_readings(rows: int, seed: int) -> pa.Table:
+    """3% of the rows are faults, and one row in four has been inspected."""
+    random = np.random.default_rng(seed)
+    model = random.choice(len(_MODELS), rows, p=[0.3, 0.5, 0.2])
+    load = random.normal(1, 0.12, rows)
+    readings = {
+        "speed": np.array(list(_MODELS.values()))[model] * random.normal(1, 0.03, rows),
+        "flow": 40 * load + random.normal(0, 1, rows),
+        "pressure": 6 * load + random.normal(0, 0.15, rows),
+        "current": 12 * load + random.normal(0, 0.4, rows),
+        "bearing_temperature": 35 + 25 * load + random.normal(0, 2, rows),
+        "vibration": random.gamma(16, 0.15, rows),
+        "humidity": 45 + 6 * random.standard_t(3, rows).clip(-7, 9),  # wild, but harmless
+        "supply_voltage": 400 + 3 * random.standard_t(3, rows),  # likewise
+    }
+    fault = random.choice(["", "leak", "worn bearing", "slip"], rows, p=[0.97, 0.01, 0.01, 0.01])
+    readings["pressure"] -= 1.1 * (fault == "leak")
+    readings["vibration"] += 2.2 * (fault == "worn bearing")
+    readings["bearing_temperature"] += 8 * (fault == "worn bearing")
+    readings["speed"] *= 1 - 0.17 * (fault == "slip")
+    inspected = random.random(rows) < 0.25
+    return pa.table(
+        {
+            "reading": np.arange(rows) + 100_000,
+            "time": np.datetime64("2025-03-01T00:00:00") + 216 * np.arange(rows),
+            "model": np.array(list(_MODELS))[model],
+            **{name: values.round(2) for name, values in readings.items()},
+            "confirmed": pa.array((fault != "").astype(np.int8), mask=~inspected),
+            "fault": pa.array(fault, mask=fault == ""),
+        }
+    )

@@ -1,0 +1,114 @@
+"""Turns the columns of a batch into numbers, level codes, labels and log-likelihoods."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from optworkers.anomaly.detector import Detector
+from optworkers.anomaly.tiles import IMPOSSIBLE
+from optworkers.arrays import Flags, Floats, Ints
+from optworkers.errors import InputError
+from optworkers.tables import find_unreadable, read_levels
+from optworkers.tables.cells import Faults, Rows, read_matrix
+from optworkers.tables.columns import fold, is_missing
+
+_LARGEST = -IMPOSSIBLE  # beyond it, squares overflow
+
+
+def read_log_likelihood(rows: Rows, names: Sequence[str]) -> tuple[Floats, Faults]:
+    """The matrix, and a fault for each row with an empty cell or plus infinity."""
+    matrix = read_matrix(rows, names)
+    faults: Faults = {}
+    if not matrix.max(initial=0) < _LARGEST:
+        for name, column in zip(names, matrix.T, strict=True):
+            _complain(faults, rows, name, ~(column < _LARGEST), "not a log-likelihood")
+    return matrix, faults | find_unreadable(rows)
+
+
+def read_raw(
+    rows: Rows, names: Sequence[str], levels: Mapping[str, list[str]]
+) -> tuple[dict[str, Floats], Faults]:
+    """Numbers and level codes. Cells may be empty, but not all of a row's."""
+    cells: dict[str, Floats] = {}
+    faults: Faults = {}
+    all_empty = np.ones(rows.num_rows, bool)
+    for name in names:
+        if name in levels:
+            cells[name] = level_codes(rows, name, levels[name])
+        else:
+            cells[name], unusable = _numbers(rows, name)
+            _complain(faults, rows, name, unusable, "not a finite number")
+        all_empty &= np.isnan(cells[name])
+    empty_rows = dict.fromkeys(np.flatnonzero(all_empty).tolist(), "every scored column is empty")
+    return cells, empty_rows | faults | find_unreadable(rows)
+
+
+def read_for(detector: Detector, rows: Rows) -> tuple[Floats, Faults]:
+    """The log-likelihoods that a detector weighs."""
+    if detector.models is None:
+        return read_log_likelihood(rows, detector.columns)
+    cells, faults = read_raw(rows, detector.columns, detector.models.levels())
+    return detector.models.log_likelihood(cells), faults
+
+
+def read_labels(rows: Rows, name: str, source: str = "The input") -> Floats:
+    """1, 0, or NaN for unknown. Refuses anything else."""
+    labels = level_codes(rows, name, ["0", "1"])
+    if len(others := np.flatnonzero(labels > 1)):
+        raise InputError(
+            f"{source}: the label column {name!r} holds {rows[name][others[0]].as_py()!r}. "
+            "Use 1 for an anomaly, 0 for a normal row, and an empty cell for unknown."
+        )
+    return labels
+
+
+def level_codes(rows: Rows, name: str, levels: Sequence[str]) -> Floats:
+    """Each cell's position in `levels`; one past the last for any other; NaN if it is empty."""
+    distinct, indices = _distinct(rows, name)
+    positions, _ = read_levels(pa.record_batch({name: distinct}), name, levels)
+    codes = np.where(positions < 0, len(levels), positions).astype(np.float64)
+    codes[[is_missing(cell) for cell in distinct.to_pylist()]] = np.nan
+    return codes[indices]
+
+
+def count_levels(rows: Rows, name: str) -> Counter[str]:
+    """How often each value occurs, whatever its letter case and stray spaces."""
+    distinct, indices = _distinct(rows, name)
+    counts: Counter[str] = Counter()
+    for cell, count in zip(distinct.to_pylist(), np.bincount(indices).tolist(), strict=True):
+        if not is_missing(cell):
+            counts[fold(str(cell))] += count
+    return counts
+
+
+def usable_rows(rows: int, faults: Faults) -> Flags:
+    usable = np.ones(rows, bool)
+    usable[list(faults)] = False
+    return usable
+
+
+def _distinct(rows: Rows, name: str) -> tuple[pa.Array, Ints]:
+    text = rows[name].cast(pa.large_string())
+    if isinstance(text, pa.ChunkedArray):
+        text = text.combine_chunks()
+    encoded = text.dictionary_encode(null_encoding="encode")
+    return encoded.dictionary, np.from_dlpack(encoded.indices)
+
+
+def _numbers(rows: Rows, name: str) -> tuple[Floats, Flags]:
+    """The values with NaN for any that are unusable, and which those are."""
+    values = read_matrix(rows, [name])[:, 0]
+    unusable = np.abs(values) >= _LARGEST
+    if not pa.types.is_primitive(rows[name].type):  # text that is no number reads as NaN too
+        unusable |= np.isnan(values) & ~np.isnan(level_codes(rows, name, []))
+    return np.where(unusable, np.nan, values), unusable
+
+
+def _complain(faults: Faults, rows: Rows, name: str, where: Flags, fault: str) -> None:
+    column = rows[name]
+    for row in np.flatnonzero(where).tolist():
+        if row not in faults:
+            cell = column[row].as_py()
+            faults[row] = f"{name} is empty" if cell is None else f"{name} is {cell!r:.80}, {fault}"

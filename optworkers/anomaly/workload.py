@@ -1,0 +1,147 @@
+"""The anomaly job as the engine sees it: tune or load a detector, then score rows in parts."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from optworkers.anomaly.detector import DETECTOR_FILE, Detector
+from optworkers.anomaly.distributed import run_on_workers
+from optworkers.anomaly.inputs.cells import read_for, read_labels, usable_rows
+from optworkers.anomaly.inputs.sample import Sample, in_words, label_use, read_sample
+from optworkers.anomaly.job import AnomalyJob
+from optworkers.anomaly.records import KNOWN_LABEL, SCORED, result_schema
+from optworkers.anomaly.scorer import Scorer
+from optworkers.anomaly.scoring import score, threshold_for
+from optworkers.anomaly.trials import write_trials
+from optworkers.anomaly.tuning import search_seconds, tune
+from optworkers.engine.protocol import Preparation, Workload
+from optworkers.errors import InputError
+from optworkers.storage import read_bytes
+from optworkers.tables import ColumnType, InputTable, column_names, open_table
+
+
+class AnomalyWorkload(Workload):
+    statuses = (SCORED,)
+
+    def __init__(self, job: AnomalyJob) -> None:
+        self._job = job
+        self._source: Tuner | Reuser = Tuner(job) if job.detector is None else Reuser(job)
+        names, levels = self._source.names, self._source.levels
+        uses = {name: ColumnType.LEVEL if name in levels else ColumnType.NUMBER for name in names}
+        self.columns = uses | label_use(job)
+        self.schema = result_schema(has_labels=job.label is not None)
+        self.seconds_per_row = 5e-7 + len(names) * 3e-8
+        self.bytes_per_row = 200 + 32 * len(names)
+
+    def describe(self) -> dict[str, str]:
+        names, levels = self._source.names, self._source.levels
+        kinds = {name: "category" if name in levels else "number" for name in names}
+        return {"Columns": f"{len(names):,}: {in_words(kinds)}", **self._source.describe()}
+
+    def details(self) -> dict[str, Any]:
+        return {"label_column": KNOWN_LABEL if self._job.label else None}
+
+    def preparation_seconds(self, rows: int) -> float:
+        if self._job.detector:
+            return 0.0
+        return search_seconds(rows, len(self._source.names), self._job, bool(self._job.label))
+
+    def solver(self, table: InputTable, preparation: Preparation) -> Scorer:
+        if stored := preparation.read(DETECTOR_FILE):
+            detector = Detector.from_json(stored)
+        else:
+            detector = self._source.detector(table, preparation)
+            preparation.write(DETECTOR_FILE, detector.to_json())
+        return Scorer(detector, self._job.label)
+
+
+class Tuner:
+    """Gets a detector by searching."""
+
+    def __init__(self, job: AnomalyJob) -> None:
+        self._job = job
+        self._sample: Sample = read_sample(job)
+        self.names, self.levels = self._sample.names, self._sample.levels
+
+    def describe(self) -> dict[str, str]:
+        job, sample = self._job, self._sample
+        lines = {"Left out": in_words(sample.left_out)} if sample.left_out else {}
+        if invalid := np.count_nonzero(~sample.usable):
+            lines["Invalid rows"] = f"{invalid:,}"
+        if sample.labels is not None:
+            anomalies, normals = (np.count_nonzero(sample.labels == label) for label in (1, 0))
+            lines["Labels"] = f"{anomalies:,} anomalies, {normals:,} normal rows"
+        optimizers = " and ".join({"cma": "CMA-ES", "ga": "GA"}[name] for name in job.optimizers)
+        return lines | {"Search": f"{optimizers}, restarts = {job.restarts}, seed = {job.seed}"}
+
+    def detector(self, table: InputTable, preparation: Preparation) -> Detector:
+        sample = self._sample
+        matrix, network = sample.log_likelihood()
+        sample.data = {}  # the raw cells are no longer needed, and the search wants the room
+        tuning = tune(
+            matrix,
+            self._job,
+            labels=sample.labels,
+            groups=network.term_names() if network else sample.names,
+            run=partial(run_on_workers, preparation),
+        )
+        write_trials(preparation, tuning)
+        findings = tuning.detector.findings
+        if sample.left_out:
+            findings = [*findings, f"Columns left out: {in_words(sample.left_out)}."]
+        return tuning.detector.model_copy(update={"models": network, "findings": findings})
+
+
+class Reuser:
+    """Gets a detector from an earlier run."""
+
+    def __init__(self, job: AnomalyJob) -> None:
+        self._job = job
+        self._stored = stored = _load_detector(str(job.detector))
+        self.names = stored.columns
+        self.levels = stored.models.levels() if stored.models else {}
+        if job.values not in (None, stored.values):
+            raise InputError(
+                f'{job.detector} was tuned with values = "{stored.values}". Remove `values`.'
+            )
+        header = column_names(job.input, job.csv, self.names)
+        if missing := [name for name in self.names if name not in header]:
+            raise InputError(
+                f"{job.input} lacks columns that {job.detector} scores: "
+                f"{', '.join(map(repr, missing))}. Add them, or tune a detector without them."
+            )
+        if job.label is not None:
+            for rows in open_table(job.input, label_use(job), job.csv).batches():
+                read_labels(rows, job.label, job.input)
+
+    def describe(self) -> dict[str, str]:
+        stored = self._stored
+        return {"Detector": f"tuned on {stored.rows:,} rows, of which it flagged {stored.flagged:,}"}
+
+    def detector(self, table: InputTable, preparation: Preparation) -> Detector:
+        """The stored one, with a new threshold only if the job asks for another `alert_rate`."""
+        rate = self._job.alert_rate
+        if rate is None or rate == self._stored.alert_rate:
+            return self._stored
+        parts = [np.empty(0)]
+        for rows in table.batches():
+            matrix, faults = read_for(self._stored, rows)
+            parts.append(score(self._stored, matrix)[usable_rows(rows.num_rows, faults)])
+        if not len(scores := np.concatenate(parts)):
+            return self._stored
+        changes = {"alert_rate": rate, "threshold": threshold_for(scores, rate)}
+        return self._stored.model_copy(update=changes)
+
+
+def _load_detector(location: str) -> Detector:
+    try:
+        return Detector.from_json(read_bytes(location), location)
+    except OSError as error:
+        raise InputError(
+            f"`detector`: cannot read {location} ({error}). "
+            "Give the detector.json that an anomaly run wrote."
+        ) from None
+
+
+WORKLOAD = AnomalyWorkload
