@@ -5,6 +5,7 @@ import pyarrow as pa
 SCORED = "scored"
 KNOWN_LABEL = "known_label"
 TRIALS = "trials"
+MOST_REASONS = 3
 
 REASON = pa.struct([("group", pa.string()), ("share", pa.float64())])
 

@@ -5,11 +5,10 @@ import pyarrow as pa
 
 from optworkers.anomaly.detector import Detector
 from optworkers.anomaly.inputs.cells import read_for, read_labels, usable_rows
-from optworkers.anomaly.records import KNOWN_LABEL, REASON, SCORED
+from optworkers.anomaly.records import KNOWN_LABEL, MOST_REASONS, REASON, SCORED
 from optworkers.anomaly.scoring import Reasons, reasons, score
 from optworkers.arrays import Flags
 from optworkers.engine.protocol import Answers
-from optworkers.engine.records import INVALID_INPUT
 from optworkers.tables.cells import Faults
 
 
@@ -21,18 +20,18 @@ class Scorer:
     def warm_up(self) -> None:
         row = np.array([self._detector.usual])
         score(self._detector, row)
-        reasons(self._detector, row)
+        reasons(self._detector, row, MOST_REASONS)
 
     def solve(self, rows: pa.RecordBatch, seconds: float) -> Answers:
         matrix, faults = read_for(self._detector, rows)
         invalid = ~usable_rows(rows.num_rows, faults)
         scores = score(self._detector, matrix)
         columns = {
-            "status": pa.array([SCORED, INVALID_INPUT]).take(invalid.view(np.int8)),
+            "status": pa.array([SCORED, "invalid_input"]).take(invalid.view(np.int8)),
             "message": _messages(rows.num_rows, faults),
             "score": pa.array(scores, mask=invalid),
             "flagged": pa.array(scores > self._detector.threshold, mask=invalid),
-            "top_groups": self._top_groups(reasons(self._detector, matrix), invalid),
+            "top_groups": self._top_groups(reasons(self._detector, matrix, MOST_REASONS), invalid),
         }
         if self._label is not None:
             labels = read_labels(rows, self._label)
@@ -44,7 +43,7 @@ class Scorer:
 
     def _top_groups(self, found: Reasons, invalid: Flags) -> pa.Array:
         listed = (found.groups >= 0) & ~invalid[:, None]
-        offsets = np.concatenate([[0], listed.cumsum()[listed.shape[1] - 1 :: listed.shape[1]]])
+        offsets = np.concatenate([[0], listed.cumsum()[MOST_REASONS - 1 :: MOST_REASONS]])
         fields = [pa.array(self._detector.groups).take(found.groups[listed]), found.shares[listed]]
         entries = pa.StructArray.from_arrays(fields, fields=list(REASON))
         return pa.ListArray.from_arrays(offsets.astype(np.int32), entries, mask=pa.array(invalid))

@@ -11,13 +11,11 @@ from optworkers.arrays import Floats, Ints
 from optworkers.compiled import kernel
 from optworkers.errors import InputError
 
-MOST_REASONS = 3
-
 
 class Reasons(NamedTuple):
     """For each row, the groups that raise its score most, greatest first."""
 
-    groups: Ints  # (rows, MOST_REASONS); -1 where fewer groups raise it
+    groups: Ints  # one row for each; -1 where fewer groups raise it
     shares: Floats  # of all that its groups raise it by
 
 
@@ -36,8 +34,8 @@ def threshold_for(scores: Floats, percent: float) -> float:
     return float(np.percentile(np.minimum(scores, greatest), 100 - percent))
 
 
-def reasons(detector: Detector, log_likelihood: Floats) -> Reasons:
-    shape = (len(log_likelihood), MOST_REASONS)
+def reasons(detector: Detector, log_likelihood: Floats, most: int) -> Reasons:
+    shape = (len(log_likelihood), most)
     found = Reasons(np.full(shape, -1), np.zeros(shape))
     weights, usual = np.array(detector.weights), np.array(detector.usual)
     _find_reasons(read_only(log_likelihood), weights, usual, found.groups, found.shares)
@@ -56,7 +54,7 @@ def _find_reasons(
             rise = -IMPOSSIBLE if value <= IMPOSSIBLE else weights[group] * (usual[group] - value)
             rises[group] = rise
             total += max(rise, 0.0)
-        for place in range(MOST_REASONS):
+        for place in range(groups.shape[1]):
             leader, greatest = -1, 0.0
             for group in range(len(weights)):
                 leader = group if rises[group] > greatest else leader

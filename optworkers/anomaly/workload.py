@@ -117,7 +117,9 @@ class Reuser:
 
     def describe(self) -> dict[str, str]:
         stored = self._stored
-        return {"Detector": f"tuned on {stored.rows:,} rows, of which it flagged {stored.flagged:,}"}
+        return {
+            "Detector": f"tuned on {stored.rows:,} rows, of which it flagged {stored.flagged:,}"
+        }
 
     def detector(self, table: InputTable, preparation: Preparation) -> Detector:
         """The stored one, with a new threshold only if the job asks for another `alert_rate`."""

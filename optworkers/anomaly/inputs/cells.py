@@ -10,9 +10,10 @@ from optworkers.anomaly.detector import Detector
 from optworkers.anomaly.tiles import IMPOSSIBLE
 from optworkers.arrays import Flags, Floats, Ints
 from optworkers.errors import InputError
-from optworkers.tables import find_unreadable, read_levels
-from optworkers.tables.cells import Faults, Rows, read_matrix
-from optworkers.tables.columns import fold, is_missing
+from optworkers.tables import find_unreadable, read_levels, read_numbers
+from optworkers.tables.cells import Faults, Rows
+from optworkers.tables.columns import fold
+from optworkers.tables.numerals import MISSING
 
 _LARGEST = -IMPOSSIBLE  # beyond it, squares overflow
 
@@ -69,7 +70,7 @@ def level_codes(rows: Rows, name: str, levels: Sequence[str]) -> Floats:
     distinct, indices = _distinct(rows, name)
     positions, _ = read_levels(pa.record_batch({name: distinct}), name, levels)
     codes = np.where(positions < 0, len(levels), positions).astype(np.float64)
-    codes[[is_missing(cell) for cell in distinct.to_pylist()]] = np.nan
+    codes[[_is_missing(cell) for cell in distinct.to_pylist()]] = np.nan
     return codes[indices]
 
 
@@ -78,7 +79,7 @@ def count_levels(rows: Rows, name: str) -> Counter[str]:
     distinct, indices = _distinct(rows, name)
     counts: Counter[str] = Counter()
     for cell, count in zip(distinct.to_pylist(), np.bincount(indices).tolist(), strict=True):
-        if not is_missing(cell):
+        if not _is_missing(cell):
             counts[fold(str(cell))] += count
     return counts
 
@@ -87,6 +88,14 @@ def usable_rows(rows: int, faults: Faults) -> Flags:
     usable = np.ones(rows, bool)
     usable[list(faults)] = False
     return usable
+
+
+def read_matrix(rows: Rows, names: Sequence[str]) -> Floats:
+    return read_numbers(rows, names)[0]
+
+
+def _is_missing(cell: str | None) -> bool:
+    return cell is None or fold(cell) in MISSING
 
 
 def _distinct(rows: Rows, name: str) -> tuple[pa.Array, Ints]:

@@ -6,9 +6,8 @@ from enum import StrEnum
 import numpy as np
 import pyarrow as pa
 
-from optworkers.anomaly.inputs.cells import count_levels
+from optworkers.anomaly.inputs.cells import count_levels, read_matrix
 from optworkers.arrays import Floats
-from optworkers.tables.cells import read_matrix
 
 _ROWS_LOOKED_AT = 20_000
 _FEWEST_TELLING_ROWS = 20

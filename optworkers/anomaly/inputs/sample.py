@@ -74,7 +74,10 @@ def _candidate_columns(job: AnomalyJob) -> list[str]:
     set_aside = [name for name in (job.id, job.label, *job.keep, *job.ignore) if name is not None]
     header = column_names(job.input, job.csv, [*set_aside, *(job.columns or []), *job.categorical])
     names = job.columns or [name for name in header if name not in set_aside]
-    for key, named, known in (("ignore", job.ignore, header), ("categorical", job.categorical, names)):
+    for key, named, known in (
+        ("ignore", job.ignore, header),
+        ("categorical", job.categorical, names),
+    ):
         if unknown := [name for name in named if name not in known]:
             raise InputError(
                 f"`{key}` names {unknown[0]!r}, which is not among the columns to score in "
@@ -103,13 +106,12 @@ def _matrix_sample(job: AnomalyJob, table: pa.Table, roles: dict[str, Role]) -> 
     matrix, faults = read_log_likelihood(table, list(roles))
     usable = _enough_usable(job, table, faults)
     matrix = matrix[usable] if faults else matrix
-    impossible = is_impossible(matrix)
-    if impossible.all():
+    if is_impossible(matrix).all():
         raise InputError(
             f"{job.input}: every row holds minus infinity, so none stands out. "
             "Leave out the columns that cause it, with `ignore`."
         )
-    if not any(np.ptp(column) for column in matrix.T if np.isfinite(column[0])) and not impossible.any():
+    if not any((column != column[0]).any() for column in matrix.T):
         raise InputError(f"{job.input} has no usable column: each holds one value throughout.")
     return Sample(list(roles), usable, matrix)
 

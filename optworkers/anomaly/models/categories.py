@@ -53,7 +53,9 @@ def _fit_category(
     counts = np.bincount(codes[~np.isnan(codes)].astype(np.intp), minlength=len(levels[name]) + 1)
     # A new level is taken to be half as likely as one that was seen once.
     shares = np.maximum(counts, 0.5) / np.maximum(counts, 0.5).sum()
-    tables = {each: _joint_counts(cells[each], codes, len(levels[each]), shares) for each in contexts}
+    tables = {
+        each: _joint_counts(cells[each], codes, len(levels[each]), shares) for each in contexts
+    }
     context = _best({each: _entropy_explained(table, shares) for each, table in tables.items()})
     by_level = np.empty(0) if context is None else _smoothed(tables[context], shares)
     return CategoryModel(
