@@ -49,7 +49,7 @@ class Detector(Weighting):
     equal_weights: Weighting
     shared_alerts: int  # rows that equal weights flag too
     held_out: HeldOut | None
-    findings: list[str] = []
+    findings: list[str] = Field(default_factory=list)
     models: Network | None = None  # turns raw columns into log-likelihoods
 
     @model_validator(mode="after")

@@ -11,9 +11,9 @@ from optworkers.job import Job, Location
 class AnomalyJob(Settings, Job):
     kind: Literal["anomaly"] = "anomaly"
     values: Literal["log_likelihood", "raw"] | None = None
-    columns: list[str] | None = Field(None, min_length=1)
-    ignore: list[str] = []
-    categorical: list[str] = []
+    columns: list[str] | None = Field(default=None, min_length=1)
+    ignore: list[str] = Field(default_factory=list)
+    categorical: list[str] = Field(default_factory=list)
     label: str | None = None
     detector: Location | None = None
 

@@ -14,29 +14,29 @@ class Record(BaseModel):
 
 
 class GeneticSettings(Record):
-    population: int = Field(100, ge=4, le=10_000)
-    generations: int = Field(50, ge=1, le=10_000)
-    tournament: int = Field(3, ge=1, le=100)
-    elite: int = Field(2, ge=0)
+    population: int = Field(default=100, ge=4, le=10_000)
+    generations: int = Field(default=50, ge=1, le=10_000)
+    tournament: int = Field(default=3, ge=1, le=100)
+    elite: int = Field(default=2, ge=0)
     crossover: Share = 0.8
-    blend: float = Field(0.3, ge=0)
+    blend: float = Field(default=0.3, ge=0)
     mutation: Share = 0.15
     gene_mutation: Share = 0.2
-    weight_sd: float = Field(0.1, ge=0)
-    tau_sd: float = Field(0.5, ge=0)
+    weight_sd: float = Field(default=0.1, ge=0)
+    tau_sd: float = Field(default=0.5, ge=0)
 
 
 class CmaSettings(Record):
-    iterations: int = Field(150, ge=1, le=10_000)
-    population: int | None = Field(None, ge=4, le=10_000)
-    sigma: float = Field(0.3, gt=0, le=1)
+    iterations: int = Field(default=150, ge=1, le=10_000)
+    population: int | None = Field(default=None, ge=4, le=10_000)
+    sigma: float = Field(default=0.3, gt=0, le=1)
 
 
 class Settings(Record):
     optimizer: Literal["cma", "ga", "both"] = "cma"
-    restarts: int = Field(4, ge=1, le=1000)
-    seed: int = Field(0, ge=0)
-    alert_rate: float | None = Field(None, gt=0, lt=100)
+    restarts: int = Field(default=4, ge=1, le=1000)
+    seed: int = Field(default=0, ge=0)
+    alert_rate: float | None = Field(default=None, gt=0, lt=100)
     ga: GeneticSettings = GeneticSettings()
     cma: CmaSettings = CmaSettings()
 

@@ -22,7 +22,7 @@ _MOST_BAND_VALUES = 2**22  # kept at once, over all the candidates of a pass
 # What the pass learns of one candidate's scores.
 _TALLY = np.dtype(
     [
-        ("mean", "f8"),
+        ("centre", "f8"),  # the mean
         ("low", "f8"),
         ("high", "f8"),
         ("squares", "f8"),  # of all deviations from the mean
@@ -64,7 +64,7 @@ def measure_tails(
     at_once = max(1, min(len(weights), 64, _MOST_BAND_VALUES // capacity))
     bands = np.empty((at_once, capacity))
     tallies = np.zeros(len(weights), _TALLY)
-    tallies["mean"] = means
+    tallies["centre"] = means
     for start in range(0, len(weights), at_once):
         part = slice(start, start + at_once)
         _bracket(tiles.values, sample_rows, weights[part], ends[part], tallies[part])
@@ -143,7 +143,7 @@ def _tally(values: Floats, rows: int, weights: Floats, tallies: np.ndarray, band
 
 @kernel(fastmath=REORDER_SUMS)
 def _add_up(scores: Floats, filled: int, tally: np.record) -> None:
-    mean, low, high = tally.mean, tally.low, tally.high
+    mean, low, high = tally.centre, tally.low, tally.high
     squares = excess = 0.0
     above_high = from_high = from_low = 0
     for row in range(filled):
@@ -211,7 +211,7 @@ def _cut(tally: np.record, band: Floats, rows: int, above: int, fraction: float)
         upper = min(upper, band[position] if band[position] > lower else np.inf)
     # NumPy interpolates between standardised scores, and may round up to the upper one.
     scale = math.sqrt(tally.squares / rows) + SD_GUARD
-    start, end = (lower - tally.mean) / scale, (upper - tally.mean) / scale
+    start, end = (lower - tally.centre) / scale, (upper - tally.centre) / scale
     return upper if end - (end - start) * (1 - fraction) >= end else lower
 
 
@@ -233,7 +233,7 @@ def _rows_above(tally: np.record, band: Floats, cut: float) -> int:
 
 @kernel(fastmath=REORDER_SUMS)
 def _excess_above(tally: np.record, band: Floats, cut: float) -> float:
-    mean, excess = tally.mean, tally.excess
+    mean, excess = tally.centre, tally.excess
     if cut < tally.high and tally.from_high > tally.above_high:
         excess += (tally.from_high - tally.above_high) * (tally.high - mean)
     for position in range(len(band)):

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from optworkers.anomaly.detector import Detector
 from optworkers.anomaly.tiles import IMPOSSIBLE
-from optworkers.arrays import Flags, Floats, Ints
+from optworkers.arrays import Flags, Floats
 from optworkers.errors import InputError
 from optworkers.tables import find_unreadable, read_levels, read_numbers
 from optworkers.tables.cells import Faults, Rows
@@ -98,7 +98,7 @@ def _is_missing(cell: str | None) -> bool:
     return cell is None or fold(cell) in MISSING
 
 
-def _distinct(rows: Rows, name: str) -> tuple[pa.Array, Ints]:
+def _distinct(rows: Rows, name: str) -> tuple[pa.Array, np.ndarray]:
     text = rows[name].cast(pa.large_string())
     if isinstance(text, pa.ChunkedArray):
         text = text.combine_chunks()

@@ -99,9 +99,9 @@ def _matrix_sample(job: AnomalyJob, table: pa.Table, roles: dict[str, Role]) -> 
     for name, role in roles.items():
         if role != Role.NUMBER:
             raise InputError(
-                f"{job.input}: the column {name!r} looks like {role}, not a log-likelihood. Name it "
-                'under `id`, `keep` or `ignore`, or set values = "raw" for a table of readings. '
-                "To weigh just the right columns, list them in `columns`."
+                f"{job.input}: the column {name!r} looks like {role}, not a log-likelihood. "
+                "Name it under `id`, `keep` or `ignore`, or list the right ones in `columns`. "
+                'For a table of readings, set values = "raw".'
             )
     matrix, faults = read_log_likelihood(table, list(roles))
     usable = _enough_usable(job, table, faults)

@@ -32,14 +32,17 @@ class Spread(Record):
 
 
 class NumberModel(Record):
-    """Student's t, around a centre that a category (the context) and other numbers can move."""
+    """Student's t, around a centre that a category (the context) and other numbers can move.
+
+    A context level that is new, rare or empty uses the overall `spread`.
+    """
 
     type: Literal["number"] = "number"
     name: str
     spread: Spread
     context: str | None = None
-    spread_by_level: list[Spread] = []  # of the context; other levels use `spread`
-    slopes: dict[str, float] = {}  # on the parents' distances
+    spread_by_level: list[Spread] = Field(default_factory=list)
+    slopes: dict[str, float] = Field(default_factory=dict)  # on the parents' distances
     residual: Spread = Spread(centre=0, scale=1)
 
     @property
@@ -76,7 +79,7 @@ class CategoryModel(Record):
     levels: list[str]
     log_shares: list[float]  # of each level, then of a new one
     context: str | None = None
-    log_shares_by_level: list[list[float]] = []  # of the context; other levels use `log_shares`
+    log_shares_by_level: list[list[float]] = Field(default_factory=list)
 
     @property
     def parents(self) -> list[str]:
