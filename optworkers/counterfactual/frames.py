@@ -18,6 +18,8 @@ def column_names_of(data: Any) -> list[str] | None:
 
 def select(data: Any, names: Sequence[str], features: Sequence[str], what: str) -> pa.RecordBatch:
     """The named columns as one batch. An array's columns are the `features`, in order."""
+    if _is_list_of_rows(data):
+        data = {label: [row.get(label) for row in data] for label in data[0]}
     labels = _labels(data)
     if labels is None:
         data, labels = _columns_of_array(data, features, what), list(features)
@@ -34,7 +36,13 @@ def select(data: Any, names: Sequence[str], features: Sequence[str], what: str) 
     return pa.record_batch(columns)
 
 
+def _is_list_of_rows(data: Any) -> bool:
+    return isinstance(data, list) and len(data) > 0 and isinstance(data[0], Mapping)
+
+
 def _labels(data: Any) -> list[Any] | None:
+    if _is_list_of_rows(data):
+        return list(data[0])
     if isinstance(data, pa.Table | pa.RecordBatch):
         return data.schema.names
     if hasattr(data, "columns"):

@@ -79,11 +79,13 @@ def _check_width(names: Sequence[str], settings: Settings, n_inputs: int) -> Non
 
 
 def _join_one_hot_names(stored: Sequence[str], settings: Settings) -> list[str]:
-    """Replace `job_clerk`, `job_cook`, as pandas and scikit-learn name one-hot inputs, by `job`."""
+    """Replace the names of one-hot inputs, `job_clerk` or `job=clerk` and so on, by `job`."""
     names = list(stored)
     for name, levels in _one_hot_levels(settings).items():
-        inputs = [f"{name}_{level}" for level in levels]
-        if set(inputs) <= set(names):
+        for joint in "_=":
+            inputs = [f"{name}{joint}{level}" for level in levels]
+            if not set(inputs) <= set(names):
+                continue
             first = min(map(names.index, inputs))
             if (found := names[first : first + len(inputs)]) != inputs:
                 raise InputError(

@@ -14,6 +14,7 @@ from optworkers.counterfactual.problem import Problem
 from optworkers.counterfactual.reading import file_reference, input_columns
 from optworkers.counterfactual.records import OWN_COLUMNS
 from optworkers.counterfactual.settings import TargetSettings
+from optworkers.counterfactual.solution import Status
 from optworkers.engine.protocol import Preparation, Workload
 from optworkers.job import Location
 from optworkers.tables import InputTable, column_names, open_table
@@ -22,9 +23,12 @@ from optworkers.tables import InputTable, column_names, open_table
 DOWNHILL_SECONDS = 1e-4
 UPHILL_SECONDS = 2e-3
 NON_CONVEX_SECONDS = 0.5
+RECORD_BYTES = 256
+FEATURE_BYTES = 8  # an answer is held as a whole row until its changes are listed
 
 
 class CounterfactualWorkload(Workload):
+    statuses = tuple(status.name.lower() for status in Status)
     schema = OWN_COLUMNS
 
     def __init__(self, job: CounterfactualJob) -> None:
@@ -35,6 +39,7 @@ class CounterfactualWorkload(Workload):
         problem = build_problem(job, model.network, names, reference)
         self.columns = input_columns(problem, job.target)
         self.seconds_per_row = _seconds_per_row(problem, job.target)
+        self.bytes_per_row = problem.alternatives * (RECORD_BYTES + FEATURE_BYTES * len(names))
         self._job = job
         self._explainer = Explainer(model, problem, job.target)
         self._sample = self._explainer.check_target(
