@@ -1,5 +1,7 @@
 """Answers that can be worked out by hand, through `explain`."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -47,7 +49,7 @@ def test_the_cheapest_change_comes_with_its_proof():
         ({"debt": FIXED, "income": FIXED}, {"job": "nurse"}, 0.6),
         ({"cost": {"scale": "none"}}, {"job": "nurse"}, 0.6),
         ({"cost": {"scale": "none"}, "job": {"allowed": ["cook"]}}, {"debt": near(4)}, 2.1),
-        ({"cost": {"sparsity": 0}, "debt": {"min": 5.01, "scale": 10}}, None, 0.338),
+        ({"cost": {"sparsity": 0}, "debt": {"min": 5.01, "scale": 10}}, {"debt": near(5.2), "income": 26}, 0.32),
         ({"debt": {"max": 3, "scale": 10}}, {"debt": 3}, 0.4),
         ({"debt": {"max": 3} | FIXED}, {"income": 31}, 0.54),
         ({"constraint": [{"terms": {"debt": 1}, "at_least": 5.5}]}, {"income": 31}, 0.54),
@@ -63,7 +65,7 @@ def test_each_setting_has_its_effect(changes, expected, cost):
     (record,) = ask(**changes)
     assert record["status"] == "optimal"
     assert record["cost"] == near(cost)
-    assert expected is None or moves(record) == expected
+    assert moves(record) == expected
 
 
 def test_a_switch_of_category_is_one_change_in_level_names():
@@ -179,24 +181,24 @@ def test_an_answer_far_from_its_row_still_holds_in_single_precision():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"target": {"at_most": -2}}, "lowest reachable prediction is -1.3."),
-        ({"target": {"at_least": 4}}, "highest reachable prediction is 3.3."),
-        ({"target": {"at_most": -1}, "cost": {"max_changes": 1}}, "max_changes = 1 the lowest"),
+        ({"target": {"at_most": -2}}, "limits .* -1.3[ .]"),
+        ({"target": {"at_least": 4}}, "limits .* 3.3[ .]"),
+        ({"target": {"at_most": -1}, "cost": {"max_changes": 1}}, "max_changes = 1 .* -0.4[ .]"),
         (
             {"debt": {"max": 5, "direction": "up"}},
             "debt is 6, above its max of 5, but its direction",
         ),
         (
             {"debt": {"max": 5}, "income": {"min": 30}, "cost": {"max_changes": 1}},
-            "2 features (debt, income) start outside their bounds",
+            r"2 features \(debt, income\) start outside their bounds",
         ),
         (
             {"debt": FIXED, "constraint": [{"terms": {"debt": 1}, "at_most": 5}]},
-            "meets constraint 1 (debt <= 5)",
+            r"meets constraint 1 \(debt <= 5\)",
         ),
         (
             {"constraint": [{"terms": {"income": 2}, "equals": 41}]},
-            "constraint 1 (2 * income = 41) together",
+            r"constraint 1 \(2 \* income = 41\) together",
         ),
         (
             {"debt": FIXED, "income": FIXED, "target": {"value": 0.05, "tolerance": 0.05}},
@@ -207,7 +209,7 @@ def test_an_answer_far_from_its_row_still_holds_in_single_precision():
 def test_an_impossible_row_says_why(changes, message):
     (record,) = ask(**changes)
     assert (record["status"], record["cost"], record["changes"]) == ("infeasible", None, None)
-    assert message in record["message"]
+    assert re.search(message, record["message"])
 
 
 def test_a_target_within_rounding_of_the_limit_is_unknown_not_infeasible():
