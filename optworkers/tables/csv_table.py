@@ -18,7 +18,7 @@ CELLS_TO_SAMPLE = 5000  # per block, for the decimal mark
 
 
 class CsvTable(InputTable):
-    sliceable = False
+    largest_row_group = None
 
     def __init__(self, location: str, columns: Columns, options: CsvOptions) -> None:
         self.location = location

@@ -24,7 +24,7 @@ from optworkers.tables.files import reading, table_files
 from optworkers.tables.table import InputTable, between
 
 BATCH_CELLS = 1 << 20
-SLICEABLE_GROUP_CELLS = 1 << 22  # a slice may cost the decoding of its whole row group
+SMALL_GROUP_CELLS = 1 << 22
 READ_BUFFER_BYTES = 1 << 16  # per column; without one, a whole row group is held at once
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -48,7 +48,7 @@ class Fragment(NamedTuple):
     names: list[str]
     types: list[pa.DataType]
     origins: list[Origin]
-    index: list[str]
+    index_names: list[str]
 
 
 class ParquetTable(InputTable):
@@ -64,8 +64,7 @@ class ParquetTable(InputTable):
         for name, use in columns.items():
             _check_use(location, self.schema.field(name), use)
         self._batch_rows = min(max(BATCH_CELLS // max(len(names), 1), 256), 1 << 16)
-        largest_group = max(max(fragment.group_rows, default=0) for fragment in fragments)
-        self.sliceable = largest_group * len(names) <= SLICEABLE_GROUP_CELLS
+        self.largest_row_group = max(max(each.group_rows, default=0) for each in fragments)
 
     def count_rows(self) -> int:
         return sum(sum(fragment.group_rows) for fragment in self._fragments)
@@ -85,7 +84,8 @@ class ParquetTable(InputTable):
     ) -> Iterator[pa.RecordBatch]:
         stored = [origin for origin in fragment.origins if isinstance(origin, str)]
         # Over a network few large reads beat many small ones, where a row group fits in memory.
-        at_once = self.sliceable and not isinstance(filesystem, fs.LocalFileSystem)
+        is_small = max(fragment.group_rows) * len(stored) <= SMALL_GROUP_CELLS
+        at_once = is_small and not isinstance(filesystem, fs.LocalFileSystem)
         with filesystem.open_input_file(fragment.path) as source:
             buffer_size = 0 if at_once else READ_BUFFER_BYTES
             file = pq.ParquetFile(source, buffer_size=buffer_size, pre_buffer=at_once)
@@ -117,7 +117,7 @@ class ParquetTable(InputTable):
 
 def parquet_columns(location: str, expected: Sequence[str]) -> list[str]:
     first = _fragments(location, most=1)[0]
-    return data_columns(location, first.names, expected, first.index)
+    return data_columns(location, first.names, expected, first.index_names)
 
 
 def _fragments(location: str, most: int | None = None) -> list[Fragment]:

@@ -11,7 +11,7 @@ class InputTable(ABC):
 
     location: str
     schema: pa.Schema
-    sliceable: bool  # whether `batches(start, stop)` is cheap wherever it starts
+    largest_row_group: int | None  # the most rows decoded to reach a `start`; None: all before it
 
     @abstractmethod
     def count_rows(self) -> int: ...

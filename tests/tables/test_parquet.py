@@ -128,7 +128,7 @@ def test_one_giant_row_group_streams(tmp_path):
     table = opened(write(tmp_path / "t.parquet", len(values), x=values), x=NUMBER)
     before = pa.total_allocated_bytes()
     assert max(pa.total_allocated_bytes() for _ in table.batches()) - before < values.nbytes / 5
-    assert not table.sliceable
+    assert table.largest_row_group == len(values)
 
 
 def test_plain_parquet_needs_no_slow_import(tmp_path):
