@@ -14,6 +14,7 @@ import typer
 
 import optworkers
 from optworkers import console
+from optworkers.engine.wording import counted
 from optworkers.errors import InputError, RunStoppedError
 
 app = typer.Typer(
@@ -123,6 +124,20 @@ def status(
         print(json.dumps(found, indent=2))
     else:
         console.show_status(found)
+
+
+@app.command()
+def export(
+    location: RunLocation,
+    to: Annotated[str, typer.Option(metavar="FILE", help="A .csv or .parquet file, or its URI.")],
+) -> None:
+    """Write a run's results as one flat table."""
+    from optworkers.export import export
+
+    results = optworkers.open_results(location)
+    console.say(f"Wrote {counted(export(results, to), 'record')} to {to}.")
+    if results.record["state"] != "finished":
+        console.complain("The run is unfinished, so rows are missing.")
 
 
 def main() -> None:

@@ -21,8 +21,8 @@ from optworkers.engine.status import read_status
 from optworkers.errors import InputError, did_you_mean
 from optworkers.job import CsvOptions
 from optworkers.kinds import kind_module, kind_names
-from optworkers.tables import Columns, ColumnType, InputTable, column_names, open_table
-from optworkers.tables.columns import UNREADABLE
+from optworkers.tables import Columns, ColumnType, column_names, open_table
+from optworkers.tables.files import is_parquet
 
 if TYPE_CHECKING:
     import pyarrow.dataset as ds
@@ -129,7 +129,7 @@ class Results:
         copied = {self.job["id"], *self.job["keep"]}
         for records, inputs in self.with_inputs(columns):
             own = set(records.schema.names)
-            added = [name for name in inputs.schema.names if name not in {*copied, UNREADABLE}]
+            added = [name for name in inputs.schema.names if name not in copied]
             yield pa.RecordBatch.from_arrays(
                 records.columns + inputs.select(added).columns,
                 records.schema.names + [f"{name}_input" if name in own else name for name in added],
@@ -139,14 +139,20 @@ class Results:
         self, columns: Columns | Sequence[str] | None = None
     ) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:
         """Stream pairs of batches: records, and the input row of each."""
-        table = self._open_input(columns)
-        feed = Feed(table)
+        source, options = self._unchanged_input(), CsvOptions(**self.job["csv"])
+        used = {name: ColumnType(use) for name, use in self.record["columns"].items()}
+        if not isinstance(columns, Mapping):
+            names = column_names(source, options, list(used)) if columns is None else columns
+            columns = {name: used.get(name, ColumnType.COPY) for name in names}
+        # The run's own columns settled a CSV file's header and decimal mark, so they do again.
+        wanted = columns if is_parquet(source) else {**used, **columns}
+        feed = Feed(open_table(source, wanted, options))
         for records in self.batches():
             rows = records["row"].to_numpy()
             span = Span(int(rows[0]), int(rows[-1]) + 1) if len(rows) else Span(0, 0)
-            yield records, feed.read(span).take(rows - span.start)
+            yield records, feed.read(span).select(list(columns)).take(rows - span.start)
 
-    def _open_input(self, columns: Columns | Sequence[str] | None) -> InputTable:
+    def _unchanged_input(self) -> str:
         source = fspath(self.input)
         try:
             is_same = fingerprint(source) == self.record["fingerprints"]["input"]
@@ -157,11 +163,7 @@ class Results:
                 f"{source} is gone or has changed since the run, so its rows cannot be matched "
                 "to the results. Set `results.input` to the path of the table as it was."
             )
-        options, used = CsvOptions(**self.job["csv"]), self.record["columns"]
-        if not isinstance(columns, Mapping):
-            names = column_names(source, options, list(used)) if columns is None else columns
-            columns = {name: ColumnType(used.get(name, ColumnType.COPY)) for name in names}
-        return open_table(source, columns, options)
+        return source
 
     def _part_names(self) -> list[str]:
         return [f"{RESULTS}/{name}" for name in self.folder.names(RESULTS) if span_named(name)]
