@@ -1,5 +1,6 @@
 import csv
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -32,8 +33,8 @@ def run_on(folder, **columns):
 def interrupt(results, parts):
     for position, part in enumerate(sorted(results.dataset().files)):
         if position in parts:
-            results.folder.filesystem.delete_file(part)
-    results.folder.write("run.json", json.dumps(results.record | {"state": "stopped"}).encode())
+            Path(part).unlink()
+    Path(results.location, "run.json").write_text(json.dumps(results.record | {"state": "stopped"}))
     return optworkers.open_results(results.location)
 
 

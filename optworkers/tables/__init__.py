@@ -1,6 +1,12 @@
 """Users' tables: Parquet and CSV files in, Arrow batches and arrays out."""
 
-from optworkers.tables.cells import find_unreadable, read_levels, read_numbers
+from optworkers.tables.cells import (
+    complaint,
+    find_unreadable,
+    read_levels,
+    read_matrix,
+    read_numbers,
+)
 from optworkers.tables.columns import Columns, ColumnType
 from optworkers.tables.files import table_files
 from optworkers.tables.source import column_names, open_table
@@ -11,9 +17,11 @@ __all__ = [
     "Columns",
     "InputTable",
     "column_names",
+    "complaint",
     "find_unreadable",
     "open_table",
     "read_levels",
+    "read_matrix",
     "read_numbers",
     "table_files",
 ]

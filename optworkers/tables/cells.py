@@ -18,25 +18,27 @@ Faults = dict[int, str]  # a row's position in the batch -> a message naming col
 TENSOR_TYPES = (pa.float64(), pa.float32(), pa.int64())  # these mix without losing digits
 
 
-def read_numbers(rows: Rows, names: Sequence[str]) -> tuple[Floats, Faults]:
-    """A C-ordered (rows, names) matrix, and a fault for each row that is not all finite.
-
-    Empty and unreadable cells are NaN; infinities are kept.
-    """
+def read_matrix(rows: Rows, names: Sequence[str]) -> Floats:
+    """A C-ordered (rows, names) matrix. Empty and unreadable cells are NaN; infinities stay."""
     if not names or not rows.num_rows:
-        return np.empty((rows.num_rows, len(names))), {}
+        return np.empty((rows.num_rows, len(names)))
     selected = rows.select(names)
     batches = selected.to_batches() if isinstance(selected, pa.Table) else [selected]
     blocks = [_matrix(batch) for batch in batches if batch.num_rows]
-    values = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+
+def read_numbers(rows: Rows, names: Sequence[str]) -> tuple[Floats, Faults]:
+    """The matrix of `read_matrix`, and a fault for each row that is not all finite."""
+    values = read_matrix(rows, names)
     finite = np.isfinite(values)
     if finite.all():
         return values, {}
     faulty = np.flatnonzero(~finite.all(axis=1))
-    unreadable, columns = find_unreadable(rows), selected.columns
+    unreadable, columns = find_unreadable(rows), rows.select(names).columns
     return values, {
         row: unreadable.get(row)
-        or _complaint(names[position], columns[position][row].as_py(), "not a finite number")
+        or complaint(names[position], columns[position][row].as_py(), "not a finite number")
         for row, position in zip(
             faulty.tolist(), finite[faulty].argmin(axis=1).tolist(), strict=True
         )
@@ -56,7 +58,7 @@ def read_levels(rows: Rows, name: str, levels: Sequence[str]) -> tuple[Ints, Fau
     positions = distinct[codes]
     unreadable = find_unreadable(rows)
     return positions, {
-        row: unreadable.get(row) or _complaint(name, column[row].as_py(), "not one of its levels")
+        row: unreadable.get(row) or complaint(name, column[row].as_py(), "not one of its levels")
         for row in np.flatnonzero(positions < 0).tolist()
     }
 
@@ -113,5 +115,6 @@ def _meaning(text: str) -> str | Decimal:
     return folded
 
 
-def _complaint(name: str, cell: object, fault: str) -> str:
+def complaint(name: str, cell: object, fault: str) -> str:
+    """The message for a row with an unusable cell."""
     return f"{name} is empty" if cell is None else f"{name} is {cell!r:.80}, {fault}"
