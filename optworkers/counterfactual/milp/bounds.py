@@ -3,248 +3,245 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint64
 
 from optworkers.arrays import Floats, Ints
-from optworkers.compiled import REORDER_SUMS, kernel
 from optworkers.counterfactual.milp.region import Region, affordable_changes
-from optworkers.counterfactual.milp.task import MoveNetwork, Task
+from optworkers.counterfactual.milp.task import Task
+from optworkers.counterfactual.wiring import (
+    OUTPUT,
+    Pass,
+    Wiring,
+    add_scaled,
+    add_sources,
+    aligned_zeros,
+    copy_into,
+    dot,
+    feed_inputs,
+    new_pass,
+    step,
+    vector_step,
+)
 
 # The first rows of `Ranges.forms`; a row for each open move and each undecided ReLU follows.
-CORNER, PLAIN_LOW, PLAIN_HIGH, FIRST_MOVE = 0, 1, 2, 3
+PLAIN_LOW, PLAIN_HIGH, CORNER, FIRST_MOVE = range(4)
+GAIN, COST_RATE, PLACE_RATE = range(3)
 
 
 class Ranges(NamedTuple):
-    """Each node before its ReLU: `forms[CORNER]` plus a share in [0, 1] of each later row.
+    """Each neuron's level is `forms[CORNER]` plus a share in [0, 1] of each later row.
 
-    Rows PLAIN_LOW and PLAIN_HIGH hold interval arithmetic, which is at times the tighter.
+    The rows PLAIN_LOW and PLAIN_HIGH hold interval arithmetic, which is at times the tighter.
     """
 
     lower: Floats
     upper: Floats
     forms: Floats
     open_moves: Ints
-    weights: Floats  # what it costs to use all of each open move
-    items: Floats  # scratch for knapsacks: gains, and the cost and the places of a unit of each
+    costs: Floats  # of using all of each open move
+    items: Floats  # of a knapsack: gains, and the cost and the places that a unit of each takes
+    work: Pass
 
 
-def new_ranges(task: Task) -> Ranges:
-    n_moves, n_nodes = task.network.direct.shape
+def new_ranges(wiring: Wiring) -> Ranges:
+    n_moves, width = wiring.from_inputs.shape
     return Ranges(
-        np.empty(n_nodes),
-        np.empty(n_nodes),
-        np.empty((FIRST_MOVE + n_moves + n_nodes, n_nodes)),
+        np.zeros(width),
+        np.zeros(width),
+        aligned_zeros(FIRST_MOVE + n_moves + width, width),
         np.empty(n_moves, np.int64),
         np.empty(n_moves),
         np.empty((3, n_moves)),
+        new_pass(wiring),
     )
 
 
-@kernel(fastmath=REORDER_SUMS, inline="always")
-def _add_row(target: Floats, source: Floats, row: int, factor: float, start: int, end: int) -> None:
-    for node in range(uint64(start), uint64(end)):  # unsigned, so that the loop vectorizes
-        target[node] += factor * source[row, node]
-
-
-@kernel(fastmath=REORDER_SUMS, inline="always")
-def _dot_row(values: Floats, source: Floats, row: int, start: int, end: int) -> float:
-    total = 0.0
-    for node in range(uint64(start), uint64(end)):
-        total += values[node] * source[row, node]
-    return total
-
-
-@kernel(fastmath=REORDER_SUMS)
-def forward(network: MoveNetwork, amounts: Floats, values: Floats) -> float:
-    """The score; `values` receives each node before its ReLU."""
-    direct, links, bias, starts, feeds_until = network
-    for node in range(len(values)):
-        values[node] = bias[node]
-    for move in range(len(amounts)):
-        if amounts[move] != 0:
-            _add_row(values, direct, move, amounts[move], 0, len(values))
-    for layer in range(len(feeds_until) - 1):
-        for neuron in range(starts[layer], starts[layer + 1]):
-            if values[neuron] > 0:
-                _add_row(
-                    values, links, neuron, values[neuron], starts[layer + 1], feeds_until[layer]
-                )
-    return values[-1]
-
-
-@kernel(fastmath=REORDER_SUMS)
+@step
 def linear_bound(
-    network: MoveNetwork,
-    sign: float,
-    lower: Floats,
-    upper: Floats,
-    guide: Floats,
-    effects: Floats,
-    looseness: Floats,
+    wiring: Wiring, sign: float, lower: Floats, upper: Floats, work: Pass, looseness: Floats
 ) -> float:
-    """A bound on `sign` times the score: the result plus `effects . (direct' amounts)`.
+    """A bound on `sign` times the score: the result plus `work.sensitivity` . direct levels.
 
-    An undecided ReLU is replaced from above by its chord, and from below by the piece that `guide`
-    is on; `looseness` receives what each may add to the bound. With all three at one point's
-    values, this is the tangent there.
+    An undecided ReLU is replaced from above by its chord, and from below by the piece that
+    `work.levels` is on; `looseness` receives what each may add to the bound. Where both ends are
+    those levels, this is the tangent.
     """
-    _, links, bias, starts, feeds_until = network
-    effects[-1] = sign
-    constant = sign * bias[-1]
-    for layer in range(len(feeds_until) - 2, -1, -1):
-        for neuron in range(starts[layer], starts[layer + 1]):
+    effects, constant = work.sensitivity, 0.0
+    effects[OUTPUT] = sign
+    for layer in range(len(wiring.spans) - 1, -1, -1):
+        end = wiring.layer_starts[layer + 1]
+        fed = effects[end : end + wiring.spans[layer]]
+        for neuron in range(wiring.layer_starts[layer], end):
             low, high = lower[neuron], upper[neuron]
             effect = looseness[neuron] = 0.0
             if high > 0:
-                effect = _dot_row(effects, links, neuron, starts[layer + 1], feeds_until[layer])
+                effect = sign * wiring.to_output[neuron] + dot(fed, wiring.onward[neuron])
             if low < 0 < high:
                 slope = high / (high - low)
                 looseness[neuron] = abs(effect) * slope * -low
                 if effect > 0:
                     constant += looseness[neuron]
                     effect *= slope
-                elif guide[neuron] <= 0:
+                elif work.levels[neuron] <= 0:
                     effect = 0.0
             effects[neuron] = effect
-            constant += effect * bias[neuron]
-    return constant
+    return constant + dot(effects, wiring.bias)
 
 
-@kernel(fastmath=REORDER_SUMS)
-def slope_of(direct: Floats, move: int, effects: Floats) -> float:
-    return _dot_row(effects, direct, move, 0, len(effects))
-
-
-@kernel(fastmath=REORDER_SUMS)
-def bound_nodes(task: Task, region: Region, budget: float, ranges: Ranges) -> int:
+@step
+def bound_neurons(task: Task, region: Region, budget: float, ranges: Ranges) -> int:
     """Fill `ranges` for the points within `budget` of the region's least cost.
 
-    Returns the number of multiplications, roughly.
+    Returns about how many multiplications that took.
     """
-    _, links, _, starts, feeds_until = task.network
-    lower, upper, forms = ranges.lower, ranges.upper, ranges.forms
+    starts, spans = task.wiring.layer_starts, task.wiring.spans
     n_open = _start_forms(task, region, ranges)
     n_forms = FIRST_MOVE + n_open
     places = affordable_changes(task, region, budget)
-    work = n_forms * len(lower)
-    for layer in range(len(feeds_until)):
-        start, end, until = starts[layer], starts[layer + 1], feeds_until[layer]
-        _bound_layer(task, region, ranges, start, end, n_open, n_forms, budget, places)
-        earlier_forms = n_forms
+    multiplications = 0
+    for layer in range(len(spans)):
+        start, end = starts[layer], starts[layer + 1]
+        _add_up_forms(ranges, start, end, n_forms)
         for neuron in range(start, end):
-            low, high = lower[neuron], upper[neuron]
-            if high <= 0 or until == 0:
-                continue
-            for node in range(uint64(end), uint64(until)):
-                at_low, at_high = links[neuron, node] * max(low, 0.0), links[neuron, node] * high
-                forms[PLAIN_LOW, node] += min(at_low, at_high)
-                forms[PLAIN_HIGH, node] += max(at_low, at_high)
-            slope = high / (high - low) if low < 0 else 1.0
-            for row in range(earlier_forms):
-                if row != PLAIN_LOW and row != PLAIN_HIGH and forms[row, neuron] != 0:
-                    _add_row(forms[row], links, neuron, slope * forms[row, neuron], end, until)
-            work += earlier_forms * (until - end)
-            if low < 0:  # between two parallel lines, the chord and the one through the kink
-                forms[n_forms] = 0.0
-                _add_row(forms[n_forms], links, neuron, slope * -low, end, until)
-                n_forms += 1
-    return work
+            if ranges.lower[neuron] < 0 < ranges.upper[neuron]:
+                ranges.upper[neuron] -= _beyond(
+                    task, region, ranges, neuron, 1.0, n_open, budget, places
+                )
+                ranges.lower[neuron] += _beyond(
+                    task, region, ranges, neuron, -1.0, n_open, budget, places
+                )
+                multiplications += 100 * n_open
+            ranges.lower[neuron] = max(ranges.lower[neuron], ranges.forms[PLAIN_LOW, neuron])
+            ranges.upper[neuron] = min(ranges.upper[neuron], ranges.forms[PLAIN_HIGH, neuron])
+        multiplications += n_forms * (end - start) * (spans[layer] // 2 + 8)
+        if spans[layer] > 0:
+            n_forms = _pass_on(task.wiring, ranges, layer, n_forms)
+    return multiplications
 
 
-@kernel(fastmath=REORDER_SUMS)
+@step
 def _start_forms(task: Task, region: Region, ranges: Ranges) -> int:
-    direct, bias, forms = task.network.direct, task.network.bias, ranges.forms
-    n_nodes, n_open = len(bias), 0
-    for node in range(n_nodes):
-        forms[CORNER, node] = bias[node]
-    for move in range(len(region.low)):
-        if region.low[move] > 0:
-            _add_row(forms[CORNER], direct, move, region.low[move], 0, n_nodes)
-    for node in range(n_nodes):
-        forms[PLAIN_LOW, node] = forms[PLAIN_HIGH, node] = forms[CORNER, node]
+    """What the moves add directly to each level. Returns how many are open."""
+    forms, n_open = ranges.forms, 0
+    plain_low, plain_high = forms[PLAIN_LOW], forms[PLAIN_HIGH]
+    feed_inputs(task.wiring, ranges.work, region.low, forms[CORNER])
+    copy_into(plain_low, forms[CORNER])
+    copy_into(plain_high, forms[CORNER])
     for move in range(len(region.low)):
         width = region.high[move] - region.low[move]
         if width > 0:
-            for node in range(n_nodes):
-                change = forms[FIRST_MOVE + n_open, node] = width * direct[move, node]
-                forms[PLAIN_LOW, node] += min(change, 0.0)
-                forms[PLAIN_HIGH, node] += max(change, 0.0)
+            form, direct = forms[FIRST_MOVE + n_open], task.wiring.from_inputs[move]
+            for place in range(len(form)):
+                form[place] = width * direct[place]
+            _widen(plain_low, plain_high, form, 0.0, 1.0)
             fee = 0.0 if region.paid[move] else task.fee
             ranges.open_moves[n_open] = move
-            ranges.weights[n_open] = fee + width * task.moves.price[move]
+            ranges.costs[n_open] = fee + width * task.moves.price[move]
             n_open += 1
     return n_open
 
 
-@kernel(fastmath=REORDER_SUMS)
-def _bound_layer(
+@vector_step
+def _widen(lower: Floats, upper: Floats, weights: Floats, least: float, most: float) -> None:
+    """Add `weights` times a number in [least, most] to intervals."""
+    for place in range(len(lower)):
+        weight = weights[place]
+        lower[place] += weight * (least if weight > 0 else most)
+        upper[place] += weight * (most if weight > 0 else least)
+
+
+@step
+def _add_up_forms(ranges: Ranges, start: int, end: int, n_forms: int) -> None:
+    lower, upper = ranges.lower[start:end], ranges.upper[start:end]
+    copy_into(lower, ranges.forms[CORNER][start:end])
+    copy_into(upper, lower)
+    for row in range(FIRST_MOVE, n_forms):
+        _widen(lower, upper, ranges.forms[row][start:end], 0.0, 1.0)
+
+
+@step
+def _pass_on(wiring: Wiring, ranges: Ranges, layer: int, n_forms: int) -> int:
+    """Feed a layer's ReLUs to later layers, and return the new number of forms.
+
+    An undecided ReLU lies between its chord and the parallel through its kink: it passes on the
+    chord's slope, and adds a form for the gap.
+    """
+    forms, work, slopes = ranges.forms, ranges.work, ranges.work.levels
+    start, end = wiring.layer_starts[layer], wiring.layer_starts[layer + 1]
+    fed, earlier_forms = slice(end, end + wiring.spans[layer]), n_forms
+    for neuron in range(start, end):
+        low, high, onward = ranges.lower[neuron], ranges.upper[neuron], wiring.onward[neuron]
+        slopes[neuron] = 1.0 if high > 0 else 0.0
+        if high > 0:
+            _widen(forms[PLAIN_LOW][fed], forms[PLAIN_HIGH][fed], onward, max(low, 0.0), high)
+        if low < 0 < high:
+            slopes[neuron] = high / (high - low)
+            form = forms[n_forms]
+            for place in range(len(form)):
+                form[place] = 0.0
+            add_scaled(form[fed], onward, slopes[neuron] * -low)
+            n_forms += 1
+    for row in range(CORNER, earlier_forms):
+        count = 0
+        for neuron in range(start, end):
+            work.sources[count], work.amounts[count] = neuron, slopes[neuron] * forms[row, neuron]
+            count += work.amounts[count] != 0
+        add_sources(forms[row][fed], wiring.onward, work, count)
+    return n_forms
+
+
+@step
+def _beyond(
     task: Task,
     region: Region,
     ranges: Ranges,
-    start: int,
-    end: int,
+    neuron: int,
+    sign: float,
     n_open: int,
-    n_forms: int,
     budget: float,
     places: int,
-) -> None:
-    lower, upper, forms, open_moves, weights, items = ranges
-    feature, paid = task.moves.feature, region.paid
-    for node in range(start, end):
-        lower[node] = upper[node] = forms[CORNER, node]
-    for row in range(FIRST_MOVE, n_forms):
-        for node in range(uint64(start), uint64(end)):
-            lower[node] += min(forms[row, node], 0.0)
-            upper[node] += max(forms[row, node], 0.0)
-    for node in range(start, end):
-        for sign in (1.0, -1.0):
-            if not lower[node] < 0 < upper[node]:
-                break
-            # One item for each feature, with the gain of its best move and the best rate of any.
-            n_items, last_feature, counted, unpaid, spent = 0, -1, 0.0, 0, 0.0
-            for place in range(n_open):
-                gain, move = sign * forms[FIRST_MOVE + place, node], open_moves[place]
-                if gain <= 0:
-                    continue
-                counted += gain
-                cost_per_gain = weights[place] / gain
-                spent += weights[place]
-                if feature[move] == last_feature:
-                    n_items -= 1
-                    gain = max(gain, items[0, n_items])
-                    cost_per_gain = min(cost_per_gain, items[1, n_items])
-                else:
-                    unpaid += not paid[move]
-                items[0, n_items], items[1, n_items] = gain, cost_per_gain
-                items[2, n_items] = 0.0 if paid[move] else 1 / gain
-                n_items, last_feature = n_items + 1, feature[move]
-            reached = _knapsack(items, 1, n_items, budget, spent > budget)
-            if unpaid > places:
-                reached = min(reached, _knapsack(items, 2, n_items, float(places), True))
-            if sign > 0:
-                upper[node] -= counted - reached
-            else:
-                lower[node] += counted - reached
-        lower[node] = max(lower[node], forms[PLAIN_LOW, node])
-        upper[node] = min(upper[node], forms[PLAIN_HIGH, node])
+) -> float:
+    """How much of the moves' joint push on a level, up or down, the budget and places rule out.
+
+    Each feature is one knapsack item, with the gain of its best move and the best rate of any.
+    """
+    items, feature = ranges.items, task.moves.feature
+    n_items, n_unpaid, last_feature = 0, 0, -1
+    push = cost = 0.0
+    for column in range(n_open):
+        gain, move = sign * ranges.forms[FIRST_MOVE + column, neuron], ranges.open_moves[column]
+        if gain <= 0:
+            continue
+        push, cost, rate = push + gain, cost + ranges.costs[column], ranges.costs[column] / gain
+        if feature[move] == last_feature:
+            n_items -= 1
+            gain, rate = max(gain, items[GAIN, n_items]), min(rate, items[COST_RATE, n_items])
+        else:
+            n_unpaid += not region.paid[move]
+        items[GAIN, n_items], items[COST_RATE, n_items] = gain, rate
+        items[PLACE_RATE, n_items] = 0.0 if region.paid[move] else 1 / gain
+        n_items, last_feature = n_items + 1, feature[move]
+    gains, reached = items[GAIN][:n_items], 0.0
+    for gain in gains:
+        reached += gain
+    if cost > budget:
+        reached = _knapsack(gains, items[COST_RATE], budget)
+    if n_unpaid > places:
+        reached = min(reached, _knapsack(gains, items[PLACE_RATE], float(places)))
+    return push - reached
 
 
-@kernel(inline="always")
-def _knapsack(items: Floats, rates: int, count: int, capacity: float, is_tight: bool) -> float:
-    """The most gain, in fractions, when `items[rates]` is the capacity that a unit of gain uses."""
+@step
+def _knapsack(gains: Floats, rates: Floats, capacity: float) -> float:
+    """The most gain, in fractions, when a unit of each takes its rate of the capacity."""
     total = 0.0
-    if not is_tight:
-        for item in range(count):
-            total += items[0, item]
-        return total
-    for _ in range(count):
+    for _ in range(len(gains)):
         best, best_rate = 0, np.inf
-        for item in range(count):
-            if items[rates, item] < best_rate:
-                best, best_rate = item, items[rates, item]
-        if items[0, best] * best_rate > capacity:
+        for item in range(len(gains)):
+            if rates[item] < best_rate:
+                best, best_rate = item, rates[item]
+        if gains[best] * best_rate > capacity:
             return total + capacity / best_rate
-        total += items[0, best]
-        capacity -= items[0, best] * best_rate
-        items[rates, best] = np.inf
+        total += gains[best]
+        capacity -= gains[best] * best_rate
+        rates[best] = np.inf
     return total

@@ -5,8 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers.arrays import Floats
-from optworkers.compiled import kernel
-from optworkers.counterfactual.milp.bounds import forward
 from optworkers.counterfactual.milp.region import (
     Region,
     copy_region,
@@ -17,10 +15,12 @@ from optworkers.counterfactual.milp.region import (
 from optworkers.counterfactual.milp.relaxation import (
     Relaxation,
     add_cut,
+    score_at,
     solve_relaxation,
     start_relaxation,
 )
 from optworkers.counterfactual.milp.task import TOLERANCE, Task
+from optworkers.counterfactual.wiring import step
 
 MAX_STEPS = 24
 COST, CUTOFF, RELATIVE_GAP, ABSOLUTE_GAP = range(4)
@@ -33,7 +33,7 @@ class Incumbent(NamedTuple):
     figures: Floats
 
 
-@kernel
+@step
 def dive(
     task: Task, region: Region, start: Floats, trial: Region, lp: Relaxation, best: Incumbent
 ) -> None:
@@ -41,22 +41,22 @@ def dive(
 
     After each better answer, start again from its tangent with nothing kept, to trim it.
     """
-    values, point = lp.values, lp.point
+    levels, point = lp.work.levels, lp.point
     copy_region(region, trial)
-    forward(task.network, start, values)
+    score_at(task, start, lp.work)
     for _ in range(MAX_STEPS):
         start_relaxation(task, trial, best.figures[COST], lp)
         if task.floor > -np.inf:
-            add_cut(task, trial, lp, 1.0, values, values)
+            add_cut(task, trial, lp, 1.0, levels, levels)
         if task.top < np.inf:
-            add_cut(task, trial, lp, -1.0, values, values)
+            add_cut(task, trial, lp, -1.0, levels, levels)
         bound = solve_relaxation(task, trial, lp)
         if bound >= best.figures[COST] and best.figures[COST] < np.inf:
             return
         has_moved = _keep(task, trial, point, best.figures[COST])
         if not narrow(task, trial, best.figures[COST] * (1 - TOLERANCE)):
             return
-        score = forward(task.network, trial.low, values)
+        score = score_at(task, trial.low, lp.work)
         if _is_valid(task, trial.low, score):
             _record(task, trial, best)
             copy_region(region, trial)
@@ -64,7 +64,7 @@ def dive(
             return
 
 
-@kernel
+@step
 def _keep(task: Task, trial: Region, point: Floats, cost: float) -> bool:
     """Raise the region's low corner to a point, largest shares first, as far as the rules allow."""
     has_moved = False
@@ -83,7 +83,7 @@ def _keep(task: Task, trial: Region, point: Floats, cost: float) -> bool:
             return False
 
 
-@kernel
+@step
 def _is_valid(task: Task, amounts: Floats, score: float) -> bool:
     rules = task.rules
     for row in range(len(rules.least)):
@@ -96,7 +96,7 @@ def _is_valid(task: Task, amounts: Floats, score: float) -> bool:
     return task.floor - task.tolerance <= score <= task.top + task.tolerance
 
 
-@kernel
+@step
 def _record(task: Task, trial: Region, best: Incumbent) -> None:
     for move in range(len(trial.low)):
         best.amounts[move] = trial.low[move]

@@ -1,6 +1,5 @@
 """A task as a mixed-integer program, solved by HiGHS."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import highspy
@@ -11,6 +10,7 @@ from optworkers.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.milp.bounds import Ranges
 from optworkers.counterfactual.milp.region import Region
 from optworkers.counterfactual.milp.task import Task
+from optworkers.counterfactual.wiring import OUTPUT
 
 FEASIBILITY_TOLERANCE = 1e-7
 ENDED_WITH_A_BOUND = (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kTimeLimit)
@@ -62,15 +62,15 @@ class _Builder:
         every = np.arange(n_columns, dtype=np.int32)
         solver.changeColsCost(n_columns, every, np.array(self.costs) / cost_unit)
         solver.changeColsIntegrality(n_columns, every, np.array(self.is_whole, np.uint8))
-        sides = np.full(n_rows, -np.inf), np.array(self.row_highs)
+        lows, highs = np.full(n_rows, -np.inf), np.array(self.row_highs)
         csr = starts.astype(np.int32), columns[order].astype(np.int32), values[order]
-        solver.addRows(n_rows, *sides, len(values), *csr)
+        solver.addRows(n_rows, lows, highs, len(values), *csr)
 
 
 def solve_on_highs(
     task: Task, region: Region, ranges: Ranges, cutoff: float, gap: float, seconds: float
 ) -> HighsOutcome:
-    """The least cost in a region, whose nodes must be within `ranges` below the cutoff."""
+    """The least cost in a region, whose neurons must be within `ranges` below the cutoff."""
     builder = _Builder()
     movable = np.flatnonzero(region.high > region.low)
     widths = (region.high - region.low)[movable]
@@ -147,7 +147,7 @@ def _add_network(
     builder: _Builder, task: Task, region: Region, ranges: Ranges, movable: Ints, units: Floats
 ) -> None:
     """A column for each undecided ReLU, as a share of its upper bound, and the target's rows."""
-    undecided = np.flatnonzero((ranges.lower[:-1] < 0) & (ranges.upper[:-1] > 0))
+    undecided = np.flatnonzero((ranges.lower < 0) & (ranges.upper > 0))
     matrix, constants = _fold_decided(task, region, ranges, movable, units, undecided)
     lower, upper = ranges.lower[undecided], ranges.upper[undecided]
     neurons = builder.add_columns(np.ones(len(undecided)), 0.0, False)
@@ -172,14 +172,18 @@ def _fold_decided(
     task: Task, region: Region, ranges: Ranges, movable: Ints, units: Floats, undecided: Ints
 ) -> tuple[Floats, Floats]:
     """The undecided neurons' sums and the score, as affine in the moves and those neurons."""
-    network = task.network
-    from_neurons = network.links[undecided] * ranges.upper[undecided, None]
-    at_corner = network.bias + region.low @ network.direct
-    terms = np.vstack([network.direct[movable] * units[:, None], from_neurons, at_corner])
-    for start, end in pairwise(network.layer_starts[:-1]):
-        always_on = start + np.flatnonzero(ranges.lower[start:end] >= 0)
-        terms[:, end:] += terms[:, always_on] @ network.links[always_on, end:]
-    kept = terms[:, np.append(undecided, -1)]
+    wiring, n_moves = task.wiring, len(movable)
+    terms = np.zeros((n_moves + len(undecided) + 1, len(wiring.bias)))
+    terms[:n_moves] = wiring.from_inputs[movable] * units[:, None]
+    terms[-1] = wiring.bias + region.low @ wiring.from_inputs[:-1]
+    for layer, span in enumerate(wiring.spans):
+        start, end = wiring.layer_starts[layer : layer + 2]
+        outputs = terms[:, start:end] * (ranges.lower[start:end] >= 0)
+        own = np.flatnonzero((start <= undecided) & (undecided < end))
+        outputs[n_moves + own, undecided[own] - start] = ranges.upper[undecided[own]]
+        terms[:, end : end + span] += outputs @ wiring.onward[start:end, :span]
+        terms[:, OUTPUT] += outputs @ wiring.to_output[start:end]
+    kept = terms[:, np.append(undecided, OUTPUT)]
     return kept[:-1].T, kept[-1]
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers.arrays import Flags, Floats
-from optworkers.compiled import kernel
 from optworkers.counterfactual.milp.task import Moves, Rules, Task
+from optworkers.counterfactual.wiring import step
 
 WHOLE_TOLERANCE = 1e-9
 
@@ -23,7 +23,7 @@ def whole_region(moves: Moves) -> Region:
     return Region(np.zeros(len(moves.room)), moves.room.copy(), moves.forced.copy())
 
 
-@kernel
+@step
 def copy_region(source: Region, target: Region) -> None:
     for move in range(len(source.low)):
         target.low[move] = source.low[move]
@@ -31,7 +31,7 @@ def copy_region(source: Region, target: Region) -> None:
         target.paid[move] = source.paid[move]
 
 
-@kernel
+@step
 def raise_low(moves: Moves, region: Region, move: int, amount: float) -> None:
     """Put a move in use, by at least `amount`, which closes its feature's other moves."""
     if moves.whole[move]:
@@ -45,14 +45,14 @@ def raise_low(moves: Moves, region: Region, move: int, amount: float) -> None:
             other += direction
 
 
-@kernel
+@step
 def lower_high(moves: Moves, region: Region, move: int, amount: float) -> None:
     if moves.whole[move]:
         amount = np.floor(amount + WHOLE_TOLERANCE)
     region.high[move] = min(region.high[move], max(amount, region.low[move]))
 
 
-@kernel
+@step
 def least_cost(task: Task, region: Region) -> float:
     cost = task.base_cost
     for move in range(len(region.low)):
@@ -61,7 +61,7 @@ def least_cost(task: Task, region: Region) -> float:
     return cost
 
 
-@kernel
+@step
 def places_left(rules: Rules, region: Region, group: int) -> int:
     places = rules.limits[group]
     for move in range(len(region.low)):
@@ -69,7 +69,7 @@ def places_left(rules: Rules, region: Region, group: int) -> int:
     return places
 
 
-@kernel
+@step
 def narrow(task: Task, region: Region, cutoff: float) -> bool:
     """Cut off what costs `cutoff` or more, or overfills a group. False if nothing is left."""
     moves, rules = task.moves, task.rules
@@ -95,7 +95,7 @@ def narrow(task: Task, region: Region, cutoff: float) -> bool:
     return True
 
 
-@kernel
+@step
 def affordable_changes(task: Task, region: Region, budget: float) -> int:
     """How many more moves can come into use."""
     places = places_left(task.rules, region, 0)

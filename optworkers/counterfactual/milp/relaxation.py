@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers.arrays import Floats, Ints
-from optworkers.compiled import kernel
-from optworkers.counterfactual.milp.bounds import linear_bound, slope_of
+from optworkers.counterfactual.milp.bounds import linear_bound
 from optworkers.counterfactual.milp.region import (
     Region,
     affordable_changes,
@@ -17,6 +16,7 @@ from optworkers.counterfactual.milp.region import (
 )
 from optworkers.counterfactual.milp.simplex import Program, new_program, solve_program
 from optworkers.counterfactual.milp.task import Task
+from optworkers.counterfactual.wiring import Pass, dot, feed_inputs, forward, new_pass, step
 
 MAX_CUTS = 6
 COUNT_TOLERANCE = 1e-9
@@ -30,28 +30,32 @@ class Relaxation(NamedTuple):
     size: Ints
     moves: Ints  # of the columns
     point: Floats  # the solution, as amounts
-    values: Floats  # the nodes at some point
-    effects: Floats
+    work: Pass
     looseness: Floats
     bound: Floats  # one number: the bound of the last solution
 
 
 def new_relaxation(task: Task) -> Relaxation:
-    n_moves, n_nodes = task.network.direct.shape
+    n_moves = len(task.moves.room)
     n_rows = len(task.rules.least) + len(task.rules.limits) + MAX_CUTS
     return Relaxation(
         new_program(n_rows, n_moves),
         np.zeros(2, np.int64),
         np.empty(n_moves, np.int64),
         np.empty(n_moves),
-        np.empty(n_nodes),
-        np.empty(n_nodes),
-        np.zeros(n_nodes),
+        new_pass(task.wiring),
+        np.zeros(len(task.wiring.bias)),
         np.zeros(1),
     )
 
 
-@kernel
+@step
+def score_at(task: Task, amounts: Floats, work: Pass) -> float:
+    feed_inputs(task.wiring, work, amounts, work.levels)
+    return forward(task.wiring, work)
+
+
+@step
 def start_relaxation(task: Task, region: Region, cutoff: float, relaxation: Relaxation) -> None:
     """Write the columns, and the rows of the rules."""
     program, moves, rules = relaxation.program, relaxation.moves, task.rules
@@ -86,21 +90,21 @@ def start_relaxation(task: Task, region: Region, cutoff: float, relaxation: Rela
     relaxation.size[ROWS], relaxation.size[COLUMNS] = row, n_columns
 
 
-@kernel
+@step
 def add_cut(
     task: Task, region: Region, relaxation: Relaxation, sign: float, lower: Floats, upper: Floats
 ) -> None:
     """Require a linear bound on the score to reach the floor (sign 1) or the top (sign -1).
 
-    The bound holds where nodes are within `lower` and `upper`, and leans on `relaxation.values`.
+    The bound holds where levels are within `lower` and `upper`, and leans on the last point scored.
     """
-    program, size, _, _, guide, effects, looseness, _ = relaxation
-    constant = linear_bound(task.network, sign, lower, upper, guide, effects, looseness)
+    program, size, work = relaxation.program, relaxation.size, relaxation.work
+    constant = linear_bound(task.wiring, sign, lower, upper, work, relaxation.looseness)
     row, column = size[ROWS], 0
     for move in range(len(region.low)):
         low, high = region.low[move], region.high[move]
         if high > 0:
-            slope = slope_of(task.network.direct, move, effects)
+            slope = dot(work.sensitivity, task.wiring.from_inputs[move])
             constant += slope * low
             if high > low:
                 program.matrix[row, column] = slope * (high - low)
@@ -110,7 +114,7 @@ def add_cut(
     size[ROWS] += 1
 
 
-@kernel
+@step
 def solve_relaxation(task: Task, region: Region, relaxation: Relaxation) -> float:
     """A lower bound on the cost in the region; the solution goes to `point`."""
     program, size, point = relaxation.program, relaxation.size, relaxation.point
@@ -125,7 +129,7 @@ def solve_relaxation(task: Task, region: Region, relaxation: Relaxation) -> floa
     return relaxation.bound[0]
 
 
-@kernel
+@step
 def fix_by_reduced_cost(task: Task, region: Region, relaxation: Relaxation, slack: float) -> None:
     """Cut off the amounts that would raise the solved LP's bound by more than `slack`."""
     for column in range(relaxation.size[COLUMNS]):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers.arrays import Floats, Ints
-from optworkers.compiled import REORDER_SUMS, kernel
+from optworkers.counterfactual.wiring import step
 
 SMALLEST_PIVOT = 1e-13
 AT_ZERO, BASIC, AT_ONE = 1, 0, -1  # also the direction in which a variable can move
@@ -47,7 +47,7 @@ def new_program(n_rows: int, n_columns: int) -> Program:
     )
 
 
-@kernel
+@step
 def solve_program(program: Program, n_rows: int, n_columns: int) -> float:
     """A lower bound on the cost; infinite if infeasible, when `shares` is as far as it got."""
     tableau, values, basis, states = program.tableau, program.values, program.basis, program.states
@@ -74,7 +74,7 @@ def solve_program(program: Program, n_rows: int, n_columns: int) -> float:
     return _lagrangian(program, n_rows, n_columns, tableau[n_rows], 1.0, 1.0)
 
 
-@kernel(inline="always")
+@step
 def _start(program: Program, n_rows: int, n_columns: int) -> None:
     tableau, matrix = program.tableau, program.matrix
     for row in range(n_rows + 1):
@@ -95,7 +95,7 @@ def _start(program: Program, n_rows: int, n_columns: int) -> None:
         program.states[column] = AT_ZERO
 
 
-@kernel(inline="always")
+@step
 def _most_violated(program: Program, n_rows: int, n_columns: int) -> tuple[int, float]:
     """A row, or -1, and how far its variable is above one (positive) or below zero (negative)."""
     worst, worst_excess = -1, 0.0
@@ -111,7 +111,7 @@ def _most_violated(program: Program, n_rows: int, n_columns: int) -> tuple[int, 
     return worst, worst_excess
 
 
-@kernel(inline="always")
+@step
 def _flip_to_entering(
     program: Program, n_rows: int, n_columns: int, row: int, excess: float
 ) -> int:
@@ -134,16 +134,16 @@ def _flip_to_entering(
         remaining -= best_rate
 
 
-@kernel(fastmath=REORDER_SUMS, inline="always")
+@step
 def _pivot(
     program: Program, n_rows: int, n_columns: int, row: int, column: int, leaves_at_one: bool
 ) -> None:
     tableau, states, values = program.tableau, program.states, program.values
     inverse = 1 / tableau[row, column]
-    step = (values[row] - leaves_at_one) * inverse
+    change = (values[row] - leaves_at_one) * inverse
     for other in range(n_rows):
-        values[other] -= step * tableau[other, column]
-    values[row] = step + (states[column] == AT_ONE)
+        values[other] -= change * tableau[other, column]
+    values[row] = change + (states[column] == AT_ONE)
     states[program.basis[row]] = AT_ONE if leaves_at_one else AT_ZERO
     states[column], program.basis[row] = BASIC, column
     for entry in range(n_columns + n_rows):
@@ -155,7 +155,7 @@ def _pivot(
                 tableau[other, entry] -= factor * tableau[row, entry]
 
 
-@kernel(fastmath=REORDER_SUMS)
+@step
 def _lagrangian(
     program: Program, n_rows: int, n_columns: int, entries: Floats, sign: float, cost_weight: float
 ) -> float:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers.arrays import Floats
-from optworkers.counterfactual.milp.bounds import bound_nodes, forward
-from optworkers.counterfactual.milp.dive import COST, CUTOFF, Incumbent, dive
-from optworkers.counterfactual.milp.region import Region, least_cost, narrow, whole_region
+from optworkers.counterfactual.milp.bounds import new_ranges
+from optworkers.counterfactual.milp.dive import COST, CUTOFF, Incumbent
+from optworkers.counterfactual.milp.region import Region, whole_region
 from optworkers.counterfactual.milp.task import (
     Task,
     amounts_of,
@@ -18,9 +18,10 @@ from optworkers.counterfactual.milp.task import (
     make_task,
     with_shortfall,
 )
-from optworkers.counterfactual.milp.tree import MAX_DEPTH, explore, new_tree, plant
+from optworkers.counterfactual.milp.tree import MAX_DEPTH, bound_region, explore, new_tree, plant
 from optworkers.counterfactual.network import Layer, Network
 from optworkers.counterfactual.problem import Numeric, Problem
+from optworkers.counterfactual.wiring import OUTPUT
 
 # The search's turn is counted in work, not time, so that proved answers are the same everywhere.
 WORK_PER_SECOND = 2e9
@@ -76,17 +77,23 @@ def reach(problem: Problem, row: Floats, *, highest: bool, seconds: float) -> fl
     task = make_task(problem, row, -np.inf, np.inf, ())
     if task is None:
         return -sign * np.inf
-    compile_kernels()
-    ranges = new_tree(task).ranges
-    bound_nodes(task, whole_region(task.moves), np.inf, ranges)
-    least, ceiling = sorted((sign * ranges.lower[-1], sign * ranges.upper[-1]))
-    score = forward(task.network, np.zeros(len(task.moves.room)), ranges.lower)
-    gap = REACH_GAP * (abs(score) + min(ceiling - least, 1e9 * task.tolerance)) + task.tolerance
-    task = with_shortfall(task, sign, ceiling, 2 * (ceiling - least) + gap)
-    task = task._replace(tolerance=task.tolerance + 1e-14 * (ceiling - least))
-    solver = _RowSolver(task, 0.0, gap, seconds)
+    least, most = _score_interval(task)
+    span, goal = most - least, most if highest else least
+    score = problem.score(task.base[None])[0]
+    gap = REACH_GAP * (abs(score) + min(span, 1e9 * task.tolerance)) + task.tolerance
+    task = with_shortfall(task, sign, goal, 2 * span + gap)
+    solver = _RowSolver(task._replace(tolerance=task.tolerance + 1e-14 * span), 0.0, gap, seconds)
     solver.solve(_search_allowance(problem, highest, not highest), rounds=(1.0,))
-    return float(sign * (ceiling - min(solver.lower_bound, solver.cost)))
+    return float(goal - sign * min(solver.lower_bound, solver.cost))
+
+
+def _score_interval(task: Task) -> tuple[float, float]:
+    wiring, ranges = task.wiring, new_ranges(task.wiring)
+    bound_region(task, whole_region(task.moves), np.inf, ranges)
+    from_neurons = np.maximum([ranges.lower, ranges.upper], 0) * wiring.to_output
+    from_moves = np.outer([0, 1], task.moves.room * wiring.from_inputs[:-1, OUTPUT])
+    ends = np.sort(np.hstack([from_neurons, from_moves]), axis=0).sum(axis=1) + wiring.bias[OUTPUT]
+    return float(ends[0]), float(ends[1])
 
 
 @cache
@@ -96,9 +103,9 @@ def compile_kernels() -> None:
     task = make_task(Problem(network, (Numeric("x", 0, 1),)), np.zeros(1), 0.5, np.inf, ())
     assert task is not None
     tree, region = new_tree(task), whole_region(task.moves)
-    best = Incumbent(region.low.copy(), np.zeros(4))
-    explore(task, tree, best, 0)
-    dive(task, region, region.low, tree.trial, tree.dive_relaxation, best)
+    plant(tree, region)
+    explore(task, tree, Incumbent(region.low.copy(), np.zeros(4)), 0)
+    bound_region(task, region, np.inf, tree.ranges)
 
 
 def _search_allowance(problem: Problem, must_rise: bool, must_fall: bool) -> float:
@@ -136,10 +143,8 @@ class _RowSolver:
 
     def solve(self, allowance: float, rounds: Sequence[float] = ROUNDS) -> None:
         region = whole_region(self.task.moves)
-        if not narrow(self.task, region, np.inf):
-            self.lower_bound = np.inf
-            return
-        dive(self.task, region, region.low, self.tree.trial, self.tree.dive_relaxation, self.best)
+        plant(self.tree, region)
+        explore(self.task, self.tree, self.best, 0)
         self._search_in_rounds(region, allowance, rounds)
         if not self.is_proved and self.seconds_left > 0:
             self._ask_highs()
@@ -168,10 +173,10 @@ class _RowSolver:
 
         task, cutoff, ranges = self.task, self.cutoff(0.9), self.tree.ranges
         region = whole_region(task.moves)
-        if not narrow(task, region, cutoff):
-            self.lower_bound = cutoff
+        # The best answer stays well inside the region: on its edge, HiGHS's tolerances clash.
+        if not bound_region(task, region, 1.001 * self.cost, ranges):
+            self.lower_bound = self.cost
             return
-        bound_nodes(task, region, cutoff - least_cost(task, region), ranges)
         seconds = max(0.98 * self.seconds_left, 0)
         outcome = solve_on_highs(task, region, ranges, cutoff, self.relative_gap / 2, seconds)
         self.lower_bound = max(self.lower_bound, min(outcome.lower_bound, cutoff))

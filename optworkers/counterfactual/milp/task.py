@@ -11,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers.arrays import Flags, Floats, Ints
+from optworkers.counterfactual.network import Network
 from optworkers.counterfactual.problem import Categorical, Problem
+from optworkers.counterfactual.wiring import OUTPUT, Wiring, aligned_zeros
 
 # How far a score or a constraint may miss its edge, relative to the terms that make it up.
 TOLERANCE = 1e-12
@@ -28,16 +30,6 @@ class Moves(NamedTuple):
     forced: Flags  # the feature starts out of bounds, so it changes whatever the amount
 
 
-class MoveNetwork(NamedTuple):
-    """The network as a function of the amounts. Its nodes are the neurons, then the score."""
-
-    direct: Floats  # (moves, nodes)
-    links: Floats  # (neurons, nodes)
-    bias: Floats
-    layer_starts: Ints  # the last layer is the score alone; ends with the number of nodes
-    feeds_until: Ints  # for each layer, one past the last node that reads it
-
-
 class Rules(NamedTuple):
     """`terms . amounts >= least`, and at most `limits` moves in use from each group."""
 
@@ -49,7 +41,7 @@ class Rules(NamedTuple):
 
 
 class Task(NamedTuple):
-    network: MoveNetwork
+    wiring: Wiring  # of the network with the amounts as its inputs
     moves: Moves
     rules: Rules
     base: Floats  # the row, moved into its box
@@ -71,18 +63,20 @@ def make_task(
     base = np.clip(row, low, high)
     moves, chosen = _moves(problem, shared, row, base, low, high)
     inputs = problem.encode(base[None])[0]
-    bias = shared.bias + inputs @ shared.from_inputs[:-1]
-    direct = shared.from_inputs[shared.input[chosen]]
+    wiring = problem.network.wiring
+    bias = wiring.bias + inputs @ wiring.from_inputs[:-1]
+    direct = aligned_zeros(len(chosen) + 1, len(bias))
     is_switch = problem.is_categorical[moves.feature]
-    direct[~is_switch] *= moves.step[~is_switch, None]
+    signs = np.where(is_switch, 1, moves.step)[:, None]
+    np.multiply(wiring.from_inputs[shared.input[chosen]], signs, out=direct[:-1])
     if is_switch.any():
         own = np.flatnonzero(shared.level == base[shared.feature])
         own_of_move = own[np.searchsorted(shared.feature[own], moves.feature[is_switch])]
-        direct[is_switch] -= shared.from_inputs[shared.input[own_of_move]]
+        direct[np.flatnonzero(is_switch)] -= wiring.from_inputs[shared.input[own_of_move]]
     edges = [abs(edge) for edge in (floor, top) if np.isfinite(edge)]
     size = min(edges, default=0) + shared.constant_size + np.abs(inputs) @ shared.input_sizes
     return Task(
-        MoveNetwork(direct, shared.links, bias, shared.layer_starts, shared.feeds_until),
+        wiring._replace(from_inputs=direct, bias=bias),
         moves,
         _rules(problem, moves, base, excluded),
         base,
@@ -106,45 +100,38 @@ def amounts_of(problem: Problem, task: Task, answer: Floats) -> Floats:
     return np.where(problem.is_categorical[moves.feature], units == 1, np.maximum(units, 0))
 
 
-def with_shortfall(task: Task, sign: float, ceiling: float, room: float) -> Task:
-    """The task whose least cost is how far `sign` times the score must stay below `ceiling`.
+def with_shortfall(task: Task, sign: float, goal: float, room: float) -> Task:
+    """The task whose least cost is how far the score must stay from a goal above or below it.
 
-    All moves are free, and one more adds straight to the score at a price of one.
+    All moves are free, and one more adds `sign` straight to the score at a price of one.
     """
-    network, moves, rules = task.network, task.moves, task.rules
-    signs = np.append(np.ones(len(network.bias) - 1), sign)
-    direct = np.vstack([network.direct * signs, np.arange(len(signs)) == len(signs) - 1])
+    moves, rules = task.moves, task.rules
+    direct = aligned_zeros(len(moves.room) + 2, len(task.wiring.bias))
+    direct[:-1], direct[-2, OUTPUT] = task.wiring.from_inputs, sign
     free = moves._replace(price=np.zeros_like(moves.price))
     shortfall = (len(task.base), 1.0, room, 1.0, False, False)
     one_more = ((0, 0), (0, 1))
     return task._replace(
-        network=network._replace(
-            direct=direct, links=network.links * signs, bias=network.bias * signs
-        ),
+        wiring=task.wiring._replace(from_inputs=direct),
         moves=Moves(*map(np.append, free, shortfall)),
         rules=rules._replace(
             terms=np.pad(rules.terms, one_more), groups=np.pad(rules.groups, one_more)
         ),
         base_cost=0.0,
         fee=0.0,
-        floor=ceiling,
-        top=np.inf,
+        floor=goal if sign > 0 else -np.inf,
+        top=goal if sign < 0 else np.inf,
     )
 
 
 class _Shared(NamedTuple):
-    """Each possible move (both directions, or every level), and the network by source."""
+    """Each possible move: both directions, or every level."""
 
     feature: Ints
     direction: Floats  # 0 for a level
     level: Floats  # NaN for a direction
-    input: Ints  # -1, a row of zeros in `from_inputs`, for a dropped first level
+    input: Ints  # -1, the wiring's row of zeros, for a dropped first level
     is_allowed: Flags
-    from_inputs: Floats
-    links: Floats
-    bias: Floats
-    layer_starts: Ints
-    feeds_until: Ints
     input_sizes: Floats  # with the next, about how large the terms behind the score are
     constant_size: float
 
@@ -161,24 +148,17 @@ def _shared_by_rows(problem: Problem) -> _Shared:
                 table.append((position, 0.0, float(level), column, level in destinations))
         else:
             table += [(position, direction, np.nan, first, True) for direction in (1.0, -1.0)]
-    network = problem.network
-    layers = (*network.hidden, network.output)
-    starts = np.cumsum([0] + [len(layer.bias) for layer in layers], dtype=np.int64)
-    weights = np.zeros((network.n_inputs + network.n_neurons, starts[-1]))
-    for layer, start in zip(layers, starts, strict=False):
-        weights[: layer.weights.shape[1], start : start + len(layer.bias)] = layer.weights.T
-    from_inputs = np.vstack([weights[: network.n_inputs], np.zeros(starts[-1])])
-    links, bias = weights[network.n_inputs :], np.concatenate([layer.bias for layer in layers])
-    feeds_until = np.zeros(len(layers), np.int64)
-    effects = np.append(np.zeros(network.n_neurons), 1.0)
-    for index in reversed(range(len(network.hidden))):
-        own = slice(starts[index], starts[index + 1])
-        feeds_until[index] = np.flatnonzero(links[own].any(axis=0)).max(initial=-1) + 1
-        effects[own] = np.sqrt(links[own] ** 2 @ effects**2)
-    sizes = np.sqrt(from_inputs[:-1] ** 2 @ effects**2), float(np.abs(bias) @ effects)
     features, directions, levels, inputs, allowed = map(np.array, zip(*table, strict=True))
-    possible = features, directions, levels, inputs, allowed
-    return _Shared(*possible, from_inputs, links, bias, starts, feeds_until, *sizes)
+    return _Shared(features, directions, levels, inputs, allowed, *_term_sizes(problem.network))
+
+
+def _term_sizes(network: Network) -> tuple[Floats, float]:
+    squares, constant_size = network.output.weights[0] ** 2, abs(network.output.bias[0])
+    for weights, bias in reversed(network.hidden):
+        own = squares[weights.shape[1] :]
+        constant_size += np.abs(bias) @ np.sqrt(own)
+        squares = squares[: weights.shape[1]] + own @ weights**2
+    return np.sqrt(squares), float(constant_size)
 
 
 def _moves(

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers.arrays import Flags, Floats, Ints
-from optworkers.compiled import REORDER_SUMS, kernel
+from optworkers.compiled import kernel
 from optworkers.counterfactual.milp.bounds import (
     FIRST_MOVE,
     Ranges,
-    bound_nodes,
-    forward,
+    bound_neurons,
     new_ranges,
 )
 from optworkers.counterfactual.milp.dive import CUTOFF, Incumbent, dive
@@ -35,10 +34,12 @@ from optworkers.counterfactual.milp.relaxation import (
     add_cut,
     fix_by_reduced_cost,
     new_relaxation,
+    score_at,
     solve_relaxation,
     start_relaxation,
 )
 from optworkers.counterfactual.milp.task import Task
+from optworkers.counterfactual.wiring import step, vector_step
 
 MAX_DEPTH = 1024
 NARROWEST = 1e-13  # an interval is not split below this, relative to its ends
@@ -64,7 +65,12 @@ class Tree(NamedTuple):
 def new_tree(task: Task) -> Tree:
     shape = (MAX_DEPTH, len(task.moves.room))
     stack = np.empty(shape), np.empty(shape), np.empty(shape, np.bool_), np.empty(MAX_DEPTH)
-    room = whole_region(task.moves), new_ranges(task), new_relaxation(task), new_relaxation(task)
+    room = (
+        whole_region(task.moves),
+        new_ranges(task.wiring),
+        new_relaxation(task),
+        new_relaxation(task),
+    )
     return Tree(*stack, np.zeros(1, np.int64), *room)
 
 
@@ -73,20 +79,26 @@ def plant(tree: Tree, region: Region) -> None:
     tree.bounds[0], tree.depth[0] = 0, 1
 
 
-@kernel
+@kernel(_nrt=False)
 def explore(task: Task, tree: Tree, best: Incumbent, allowance: int) -> int:
-    """Examine regions until none is left, the stack is full, or the work reaches `allowance`."""
+    """Examine regions until none is left, the stack is full, or the work reaches `allowance`.
+
+    With no allowance, it only dives from the corner of the next region.
+    """
     work, depth, lp = 0, tree.depth, tree.relaxation
+    region = _region(tree, depth[0] - 1)
+    if allowance == 0 and narrow(task, region, np.inf):
+        dive(task, region, region.low, tree.trial, tree.dive_relaxation, best)
     while 0 < depth[0] < MAX_DEPTH and work < allowance:
         depth[0] -= 1
         top = depth[0]
-        region = Region(tree.lows[top], tree.highs[top], tree.paids[top])
+        region = _region(tree, top)
         cutoff = best.figures[CUTOFF]
         if tree.bounds[top] >= cutoff or not narrow(task, region, cutoff):
             continue
-        work += bound_nodes(task, region, cutoff - least_cost(task, region), tree.ranges)
+        work += bound_neurons(task, region, cutoff - least_cost(task, region), tree.ranges)
         bound = max(tree.bounds[top], _bound_cost(task, region, cutoff, tree.ranges, lp))
-        work += WORK_PER_REGION + WORK_PER_BOUND * lp.size[COLUMNS] * len(lp.values) // 32
+        work += WORK_PER_REGION + WORK_PER_BOUND * lp.size[COLUMNS] * len(lp.work.levels) // 32
         if bound >= cutoff:
             continue
         dive(task, region, lp.point, tree.trial, tree.dive_relaxation, best)
@@ -97,14 +109,28 @@ def explore(task: Task, tree: Tree, best: Incumbent, allowance: int) -> int:
     return work
 
 
-@kernel
+@kernel(_nrt=False)
+def bound_region(task: Task, region: Region, cutoff: float, ranges: Ranges) -> bool:
+    """Narrow a region to the cutoff and bound its neurons. False if nothing is left."""
+    if not narrow(task, region, cutoff):
+        return False
+    bound_neurons(task, region, cutoff - least_cost(task, region), ranges)
+    return True
+
+
+@step
+def _region(tree: Tree, index: int) -> Region:
+    return Region(tree.lows[index], tree.highs[index], tree.paids[index])
+
+
+@step
 def _bound_cost(task: Task, region: Region, cutoff: float, ranges: Ranges, lp: Relaxation) -> float:
     """Solve the region's LP, with a new cut at each solution that misses the target."""
     start_relaxation(task, region, cutoff, lp)
     last_row = lp.size[ROWS] + MAX_CUTS
-    score = forward(task.network, region.low, lp.values)
-    for node in range(len(lp.values)):
-        lp.values[node] = ranges.lower[node] + ranges.upper[node]
+    score = score_at(task, region.low, lp.work)
+    for place in range(len(lp.work.levels)):
+        lp.work.levels[place] = ranges.lower[place] + ranges.upper[place]
     sign = 1.0 if task.top == np.inf or score < task.floor else -1.0
     bound = -np.inf
     while True:
@@ -112,7 +138,7 @@ def _bound_cost(task: Task, region: Region, cutoff: float, ranges: Ranges, lp: R
         previous, bound = bound, solve_relaxation(task, region, lp)
         if bound >= cutoff or lp.size[ROWS] == last_row:
             return bound
-        score = forward(task.network, lp.point, lp.values)
+        score = score_at(task, lp.point, lp.work)
         if task.floor - task.tolerance <= score <= task.top + task.tolerance:
             return bound
         if bound - previous < 0.1 * (cutoff - bound) and (score < task.floor) == (sign > 0):
@@ -120,7 +146,7 @@ def _bound_cost(task: Task, region: Region, cutoff: float, ranges: Ranges, lp: R
         sign = 1.0 if score < task.floor else -1.0
 
 
-@kernel
+@step
 def _branch(task: Task, region: Region, tree: Tree, top: int, cutoff: float) -> int:
     """Narrow the region by its LP and replace it by its parts; returns how many there are."""
     moves, lp = task.moves, tree.relaxation
@@ -132,7 +158,7 @@ def _branch(task: Task, region: Region, tree: Tree, top: int, cutoff: float) -> 
     low, high = region.low[move], region.high[move]
     if high - low < width / 2:
         return 1
-    upper = Region(tree.lows[top + 1], tree.highs[top + 1], tree.paids[top + 1])
+    upper = _region(tree, top + 1)
     copy_region(region, upper)
     if not region.paid[move] and (is_fractional or _is_worth_deciding(task, move, high)):
         cut = 0.0
@@ -150,7 +176,7 @@ def _branch(task: Task, region: Region, tree: Tree, top: int, cutoff: float) -> 
     return 2
 
 
-@kernel(inline="always")
+@step
 def _is_worth_deciding(task: Task, move: int, high: float) -> bool:
     """Whether putting a move in use costs enough, in fee or in places, to make a branch."""
     return task.fee >= 0.1 * task.moves.price[move] * high and (
@@ -158,16 +184,21 @@ def _is_worth_deciding(task: Task, move: int, high: float) -> bool:
     )
 
 
-@kernel(fastmath=REORDER_SUMS)
+@vector_step
 def _choose_move(
     task: Task, region: Region, ranges: Ranges, lp: Relaxation, cutoff: float
 ) -> tuple[int, bool]:
     """The move to split, or -1, and whether that is because the LP uses a fraction of it."""
-    n_columns, lower, upper, blame = lp.size[COLUMNS], ranges.lower, ranges.upper, lp.effects
-    for node in range(len(blame)):
-        is_loose = lp.looseness[node] > 0
-        blame[node] = lp.looseness[node] / (upper[node] - lower[node]) if is_loose else 0.0
-    score = forward(task.network, lp.point, lp.values)
+    n_columns, lower, upper, blame = (
+        lp.size[COLUMNS],
+        ranges.lower,
+        ranges.upper,
+        ranges.work.levels,
+    )
+    for place in range(len(blame)):
+        is_loose = lp.looseness[place] > 0
+        blame[place] = lp.looseness[place] / (upper[place] - lower[place]) if is_loose else 0.0
+    score = score_at(task, lp.point, lp.work)
     miss = max(task.floor - score, score - task.top)
     loosest, most_blame, fractional, most_owed = -1, -1.0, -1, -1.0
     for column in range(n_columns):
@@ -175,8 +206,8 @@ def _choose_move(
         if region.high[move] - region.low[move] <= NARROWEST * region.high[move]:
             continue
         total = 0.0
-        for node in range(len(blame)):
-            total += blame[node] * abs(ranges.forms[FIRST_MOVE + column, node])
+        for place in range(len(blame)):
+            total += blame[place] * abs(ranges.forms[FIRST_MOVE + column, place])
         if total > most_blame:
             loosest, most_blame = move, total
         owed = -1.0

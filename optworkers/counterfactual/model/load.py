@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from os import PathLike, fspath
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -19,8 +20,9 @@ from optworkers.errors import InputError
 PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".joblib")
 
 
-def load_model(location: str, output: str | int | None = None) -> Model:
+def load_model(location: str | PathLike[str], output: str | int | None = None) -> Model:
     """Read an ONNX or .npz file. `output` is a class, name or index, if the model has several."""
+    location = fspath(location)
     with _naming(location):
         graph = read_npz(location) if _is_npz(location) else read_onnx(location)
         check_size(graph.n_inputs, MAX_INPUTS, "inputs")

@@ -17,7 +17,6 @@ DEVIATIONS = 8.0
 ROUNDING_VARIANCE = 0.2
 # Roundings besides those within a sum: the cast of an input, scalers, a bias, a skip.
 OTHER_ROUNDINGS = 4
-ROWS_AT_ONCE = 256  # keeps the activations in the cache
 
 
 class Rounding(NamedTuple):
@@ -31,12 +30,8 @@ class Rounding(NamedTuple):
 
     def measure(self, inputs: Floats) -> tuple[Floats, Floats]:
         """The score of each row, and the bound on its error."""
-        scores, variances = np.empty(len(inputs)), np.empty(len(inputs))
-        for first in range(0, len(inputs), ROWS_AT_ONCE):
-            rows = slice(first, first + ROWS_AT_ONCE)
-            values = _all_values(self.network, inputs[rows])
-            scores[rows] = values[-1]
-            variances[rows] = self.squared_weights @ np.square(values, out=values)
+        scores, variances = self.network.measure(inputs, self.squared_weights[:-1])
+        variances += self.squared_weights[-1] * scores**2
         return scores, np.sqrt(variances + self.squared_constant)
 
     def of_score(self, scores: Floats) -> Floats:
@@ -60,24 +55,9 @@ def analyse_rounding(network: Network, bulk: Floats, dtype: np.dtype) -> Roundin
         constant += float(variances[own] @ constants)
     roundoff = float(np.finfo(dtype).eps) / 2
     # In float64 the solvers' own tolerances are larger than the model's rounding.
-    factor = ROUNDING_VARIANCE * (DEVIATIONS * max(roundoff, 1e-10)) ** 2
+    factor = ROUNDING_VARIANCE * (DEVIATIONS * max(roundoff, 1e-9)) ** 2
     slopes = _slopes(network, factor * variances)
     return Rounding(network, roundoff, factor * variances, factor * constant, slopes)
-
-
-def _all_values(network: Network, inputs: Floats) -> Floats:
-    """The inputs, neurons and score, with a column for each row."""
-    values = np.empty((network.n_inputs + network.n_neurons + 1, len(inputs)))
-    values[: network.n_inputs] = inputs.T
-    for layer in (*network.hidden, network.output):
-        first = layer.weights.shape[1]
-        own = values[first : first + len(layer.bias)]
-        unread = int(layer.weights.any(axis=0).argmax())  # without skips, most columns
-        np.matmul(layer.weights[:, unread:], values[unread:first], out=own)
-        own += layer.bias[:, None]
-        if layer is not network.output:
-            np.maximum(own, 0, out=own)
-    return values
 
 
 def _effects_on_score(network: Network) -> Floats:
