@@ -1,0 +1,86 @@
+"""Compact Jacobians, and what can be made of them."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from optworkers.arrays import Flags
+from optworkers.errors import InputError
+from optworkers.projection.arguments import as_floats
+from optworkers.projection.backward import TILE_COUNT, dense_jacobians, vector_jacobian_products
+from optworkers.projection.lanes import tile_memory
+from optworkers.projection.layout import Layout
+from optworkers.projection.masks import FOLLOWS, FREE, Bits
+
+
+@dataclass(slots=True, eq=False)
+class Derivatives:
+    """The derivatives of a batch of allocations by their proposals and totals."""
+
+    layout: Layout
+    joint: bool
+    proposals: int
+    masks: Bits
+    batch_shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def free(self) -> Flags:
+        """(..., nodes but the root): whether a node lies strictly inside its range."""
+        return self._unpacked(FREE)
+
+    @property
+    def follows(self) -> Flags:
+        """(..., nodes but the root): whether a node takes part of a change in the total."""
+        return self._unpacked(FOLLOWS)
+
+    def vjp(self, upstream: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The gradients by the proposals and by the totals, given that by the allocations."""
+        upstream = as_floats(upstream, "upstream").astype(self.dtype, copy=False)
+        shape = (*self.batch_shape, self._leaves)
+        if upstream.shape != shape:
+            raise InputError(f"`upstream` has shape {upstream.shape}, not the allocation's {shape}")
+        upstream = upstream.reshape(-1, shape[-1])
+        by_proposal = np.empty((len(upstream), self.proposals), self.dtype)
+        by_total = np.empty((len(upstream), 1), self.dtype)
+        memory = tile_memory(TILE_COUNT, self.masks.shape[2])
+        vector_jacobian_products(
+            self.layout, self.joint, self.masks, upstream, by_proposal, by_total, memory
+        )
+        return (
+            by_proposal.reshape(*self.batch_shape, self.proposals),
+            by_total.reshape(self.batch_shape),
+        )
+
+    def dense(self) -> NDArray[Any]:
+        """(..., proposals + 1, leaves): a row for each proposal, then the total's."""
+        shape = (math.prod(self.batch_shape), self.proposals + 1, self._leaves)
+        _refuse_too_large(shape, self.dtype)
+        jacobians = np.empty(shape, self.dtype)
+        row_masks = np.empty(self.masks.shape[1:], np.uint8)
+        memory = tile_memory(TILE_COUNT, self.masks.shape[2])
+        dense_jacobians(self.layout, self.joint, self.masks, jacobians, row_masks, memory)
+        return jacobians.reshape(*self.batch_shape, *shape[1:])
+
+    @property
+    def _leaves(self) -> int:
+        return len(self.layout.low) - len(self.layout.groups)
+
+    def _unpacked(self, kind: int) -> Flags:
+        packed = self.masks[:, kind, :-1]
+        flags = np.unpackbits(packed, axis=0, bitorder="little")[: math.prod(self.batch_shape)]
+        return flags.view(np.bool_).reshape(*self.batch_shape, packed.shape[1])
+
+
+def _refuse_too_large(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    size = math.prod(shape) * dtype.itemsize
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if size > memory / 2:
+        raise InputError(
+            f"dense Jacobians of shape {shape} take {size / 1e9:,.1f} GB, more than half of this "
+            "machine's memory; use `vjp`, or fewer rows at a time"
+        )

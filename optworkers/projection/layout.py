@@ -1,0 +1,28 @@
+"""A tree as the arrays that kernels walk.
+
+Nodes are numbered as users see them: the leaves in their order, the groups depth first, and the
+root last.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optworkers.arrays import Floats
+
+# Proposals, bounds and totals stay within this size, so that their sums cannot overflow.
+LARGEST_NUMBER = 1e100
+
+# A group's children, and the leaves under it, are each a slice of `Layout.members`.
+GROUP = np.dtype(
+    [(name, np.int64) for name in ("node", "first_child", "end_child", "first_leaf", "end_leaf")]
+)
+Nodes = NDArray[np.uint32]
+
+
+class Layout(NamedTuple):
+    groups: NDArray[Any]  # a `GROUP` record for the root and each group, parents first
+    members: Nodes
+    low: Floats  # each node's range, cut to what its children can hold
+    high: Floats

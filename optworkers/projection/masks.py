@@ -1,0 +1,89 @@
+"""The compact Jacobian: two truth values for each node of each row.
+
+`free`     The node lies strictly inside its range, so that proposals move it.
+`follows`  The node takes an equal part of a change in its parent's share (`greedy`), or the leaf
+           takes an equal part of a change in the total (`joint`).
+
+Both are stored as `lanes.pack` gives them, in an array of shape (rows / 8, 2, nodes).
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optworkers.projection.lanes import (
+    Mask,
+    Numbers,
+    any_lane,
+    lane_helper,
+    lanes,
+    minimum,
+    pack,
+    unpack,
+    where,
+)
+from optworkers.projection.layout import Layout, Nodes
+from optworkers.projection.spread import rounding_error
+from optworkers.projection.tiles import Box, Tiles, children, leaves_under
+
+Bits = NDArray[np.uint8]
+FREE, FOLLOWS = 0, 1
+ALL_LANES = 0xFF
+
+
+@lane_helper
+def mark(layout: Layout, tiles: Tiles, joint: bool, size: Numbers, masks: Bits) -> None:
+    """Fill in one tile's masks. `size` is the sum of the magnitudes of the leaves' shares."""
+    free, follows = masks[FREE], masks[FOLLOWS]
+    root = layout.groups[0]
+    leaves = leaves_under(layout, root)
+    margin = 2 * rounding_error(len(leaves), size)
+    rising = tiles.share[root.node] < tiles.bounds.high[root.node] - margin
+    for node in range(root.node):
+        free[node] = pack(_inside(node, tiles, tiles.bounds, margin))
+        follows[node] = 0
+    free[root.node], follows[root.node] = 0, ALL_LANES
+
+    for group in layout.groups[:1] if joint else layout.groups:
+        members = leaves if joint else children(layout, group)
+        box = tiles.narrowed if joint else tiles.bounds
+        stuck = unpack(free[group.node] | follows[group.node])
+        for node in members:
+            inside = _inside(node, tiles, box, margin)
+            follows[node] = pack(inside)
+            stuck &= ~inside
+        if any_lane(stuck):
+            _mark_first_to_move(members, tiles, box, margin, rising, stuck, follows)
+
+
+@lane_helper
+def _inside(node: int, tiles: Tiles, box: Box, margin: Numbers) -> Mask:
+    share = tiles.share[node]
+    return (share > box.low[node] + margin) & (share < box.high[node] - margin)
+
+
+@lane_helper
+def _mark_first_to_move(
+    members: Nodes,
+    tiles: Tiles,
+    box: Box,
+    margin: Numbers,
+    rising: Mask,
+    stuck: Mask,
+    follows: Bits,
+) -> None:
+    """Where every member sits on a bound, find those that a change in their total moves first."""
+    nearest = lanes(np.inf)
+    for node in members:
+        nearest = minimum(_shift_to_move(node, tiles, box, margin, rising), nearest)
+    stuck &= nearest < np.inf
+    tied = nearest + margin + rounding_error(1, abs(nearest))
+    for node in members:
+        follows[node] |= pack(stuck & (_shift_to_move(node, tiles, box, margin, rising) <= tied))
+
+
+@lane_helper
+def _shift_to_move(node: int, tiles: Tiles, box: Box, margin: Numbers, rising: Mask) -> Numbers:
+    """How far the shift must go, up or down, for a node to leave its bound; inf if it cannot."""
+    share, proposal = tiles.share[node], tiles.proposal[node]
+    room = where(rising, box.high[node] - share, share - box.low[node])
+    return where(room > margin, where(rising, share - proposal, proposal - share), np.inf)

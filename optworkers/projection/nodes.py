@@ -1,0 +1,147 @@
+"""Reads the nested form of a tree, checking each node on its own."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from optworkers.errors import InputError, did_you_mean
+from optworkers.projection.layout import LARGEST_NUMBER
+
+MOST_LEVELS = 200
+KEYS = ("name", "min", "max", "equals", "zone_id", "children")
+TOO_DEEP = f"the tree has more than {MOST_LEVELS} levels below its root; merge some groups"
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A node as its author wrote it."""
+
+    name: str
+    parent: "Node | None" = field(repr=False)
+    low: float = 0.0
+    high: float = math.inf
+    equals: float | None = None
+    zone_id: int | None = None
+    children: "list[Node]" = field(default_factory=list, repr=False)
+
+    @property
+    def path(self) -> str:
+        return f"{self.parent.path}/{self.name}" if self.parent else self.name
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"node {self.path!r}: {problem}")
+
+    def depth_first(self) -> Iterator["Node"]:
+        waiting = [self]
+        while waiting:
+            node = waiting.pop()
+            yield node
+            waiting.extend(reversed(node.children))
+
+
+def parse_json(content: bytes) -> Any:
+    try:
+        return json.loads(content, object_pairs_hook=_without_repeated_keys)
+    except json.JSONDecodeError as error:
+        raise InputError(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} is not UTF-8; save the file in that encoding") from None
+    except RecursionError:
+        raise InputError(TOO_DEEP) from None
+
+
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entry: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in entry:
+            raise InputError(f"node {dict(pairs).get('name')!r} has the key {key!r} twice")
+        entry[key] = value
+    return entry
+
+
+def read_nodes(entry: Any) -> Node:
+    """The root of a tree whose every node is well formed and has a name of its own."""
+    root = _read_node(entry, None, "the root", 0, {})
+    if not root.children:
+        raise root.error("the root needs `children`")
+    return root
+
+
+def _read_node(
+    entry: Any, parent: Node | None, place: str, level: int, named: dict[str, Node]
+) -> Node:
+    if level > MOST_LEVELS:
+        raise InputError(TOO_DEEP)
+    name = entry.get("name") if isinstance(entry, Mapping) else None
+    if isinstance(name, bool) or not isinstance(name, str | Integral) or name == "":
+        where = f"{place} of {parent.path!r}" if parent else place
+        raise InputError(f'{where} must be an object with a name, like {{"name": "a", "max": 4}}')
+    node = Node(str(name), parent)
+    if named.setdefault(node.name, node) is not node:
+        raise node.error(f"its name is also that of {named[node.name].path!r}; rename one")
+    for key in entry:
+        if key not in KEYS:
+            hint = did_you_mean(str(key), KEYS) or f" The keys are {', '.join(KEYS)}."
+            raise node.error(f"unknown key {key!r}.{hint}")
+    _read_range(entry, node)
+    if (zone_id := entry.get("zone_id")) is not None:
+        if not isinstance(zone_id, Real) or zone_id % 1:
+            raise node.error(f"`zone_id` is {zone_id!r}; it must be a whole number")
+        node.zone_id = math.floor(zone_id)
+
+    children = entry.get("children")
+    if not isinstance(children, list | tuple | None):
+        raise node.error("`children` must be a list of nodes")
+    for position, child in enumerate(children or (), start=1):
+        node.children.append(_read_node(child, node, f"child {position}", level + 1, named))
+    return node
+
+
+def _read_range(entry: Mapping[str, Any], node: Node) -> None:
+    if (low := _read_number(entry, "min", node, no_limit=-math.inf)) is not None:
+        node.low = low
+    if (high := _read_number(entry, "max", node, no_limit=math.inf)) is not None:
+        node.high = high
+    node.equals = _read_number(entry, "equals", node, no_limit=None)
+    if node.low > node.high:
+        default = "" if low is not None else " (the default)"
+        raise node.error(f"its min, {node.low:.15g}{default}, is above its max, {node.high:.15g}")
+    if node.equals is not None and not node.low <= node.equals <= node.high:
+        raise node.error(
+            f"`equals` is {node.equals:.15g}, outside its own min and max, "
+            f"{node.low:.15g} to {node.high:.15g}"
+        )
+    if node.equals is not None and node.parent:
+        node.low = node.high = node.equals
+
+
+def _read_number(
+    entry: Mapping[str, Any], key: str, node: Node, no_limit: float | None
+) -> float | None:
+    value = entry.get(key)
+    if value is None:
+        return None
+    if no_limit and isinstance(value, str | float) and str(value) == str(no_limit):
+        return no_limit  # also as text, since JSON has no infinity
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise node.error(f"`{key}` is {value!r}; it must be a number, without quotes")
+    if not abs(value) <= LARGEST_NUMBER:
+        raise node.error(f"`{key}` is {value}; it must lie within ±{LARGEST_NUMBER:g}")
+    return float(value)
+
+
+def write_node(node: Node) -> dict[str, Any]:
+    """The nested form again, as strict JSON."""
+    entry = {
+        "name": node.name,
+        "min": node.low if math.isfinite(node.low) else str(node.low),
+        "max": node.high if math.isfinite(node.high) else None,
+        "equals": node.equals,
+        "zone_id": node.zone_id,
+        "children": list(map(write_node, node.children)) or None,
+    }
+    return {key: value for key, value in entry.items() if value is not None}

@@ -1,0 +1,174 @@
+"""`project`: checks and shapes its arguments, and calls the kernels."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from optworkers.arrays import Floats
+from optworkers.errors import InputError, did_you_mean
+from optworkers.projection.arguments import as_floats, broadcast, columns_by_name
+from optworkers.projection.derivatives import Derivatives
+from optworkers.projection.faults import Faults
+from optworkers.projection.forward import DISTANCE, Settings, project_rows
+from optworkers.projection.lanes import LANES, tile_memory
+from optworkers.projection.tiles import TILE_COUNT
+from optworkers.projection.tree import DECIMAL_SLACK, Tree
+
+Method = Literal["greedy", "joint"]
+METHODS = ("greedy", "joint")
+
+# By the bytes of a float: the largest rounded allocation, and the relative error of an input.
+MOST_UNITS = {4: 2.0**24, 8: 1e12}
+SLACK = {4: 2.0**-22, 8: DECIMAL_SLACK}
+
+_NO_ROW_BOUNDS = np.empty((2, 0, 0))
+
+
+@dataclass(slots=True, eq=False)
+class Projected:
+    """Feasible allocations and their derivatives. Leading axes are those of the proposals."""
+
+    allocation: NDArray[Any]  # (..., k)
+    distance: Floats  # (...): L1, from the leaves' proposals
+    derivatives: Derivatives = field(repr=False)
+
+    def jacobian(self) -> NDArray[Any]:
+        """(..., k + 1, k): the allocation's derivatives by each proposal, then by the total."""
+        return self.derivatives.dense()
+
+    def vjp(self, upstream: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
+        """A loss's gradients by `y` and by the total, from its gradient by the allocation."""
+        return self.derivatives.vjp(upstream)
+
+
+def project(
+    y: ArrayLike,
+    tree: Tree,
+    total: ArrayLike | None = None,
+    method: Method = "greedy",
+    *,
+    low: ArrayLike | None = None,
+    high: ArrayLike | None = None,
+    group_columns: bool = False,
+    round: bool = False,
+) -> Projected:
+    """Make proposals feasible: within every bound of the tree, and summing to the total.
+
+    Args:
+        y: Proposals, (..., k), in the order of `tree.leaf_names`; or a data frame with a column
+            for each. float32 stays float32.
+        tree: The bounds.
+        total: One number, or one for each row. The default is the root's `equals`.
+        method: "greedy" shares out from the root down; "joint" finds the nearest point overall.
+        low: Further lower bounds on the leaves, (k,) or (..., k). The tree's still hold.
+        high: Further upper bounds, likewise.
+        group_columns: `y` goes on with a proposal for each of `tree.group_names`.
+        round: Give whole numbers. The derivatives are those of the point before rounding.
+
+    Raises:
+        InputError: An argument is unusable, or a row is; the message then names the row.
+    """
+    return Projector(tree, method, group_columns, round)(y, total, low, high)
+
+
+class Projector:
+    """A tree and the options of `project`, checked against each other."""
+
+    def __init__(self, tree: Tree, method: Method, group_columns: bool, round: bool) -> None:
+        if not isinstance(tree, Tree):
+            raise InputError("`tree` must be a Tree: see Tree.from_json, from_dict and from_bounds")
+        if method not in METHODS:
+            hint = did_you_mean(str(method), METHODS)
+            raise InputError(f"`method` must be 'greedy' or 'joint', not {method!r}.{hint}")
+        if group_columns and method == "joint":
+            raise InputError("`group_columns` needs the method 'greedy'")
+        self.tree = tree
+        self.joint = method == "joint"
+        self.round = round
+        self.layout = tree.layout(whole=round)
+        self.proposal_names = tree.proposal_names(group_columns)
+        self.width = len(self.proposal_names)
+
+    def __call__(
+        self, y: ArrayLike, total: ArrayLike | None, low: ArrayLike | None, high: ArrayLike | None
+    ) -> Projected:
+        projected, faults = self.attempt(y, total, low, high)
+        if faults is not None:
+            row = int(np.flatnonzero(faults.codes)[0])
+            index = tuple(map(int, np.unravel_index(row, projected.distance.shape or (1,))))
+            raise InputError(f"row {index if len(index) > 1 else row}: {faults.message(row)}")
+        return projected
+
+    def attempt(
+        self,
+        y: ArrayLike,
+        total: ArrayLike | None,
+        low: ArrayLike | None = None,
+        high: ArrayLike | None = None,
+    ) -> tuple[Projected, Faults | None]:
+        """Project the rows that can be. What is returned for the others has no meaning."""
+        y = self._proposals(y)
+        batch_shape, leaves, nodes = y.shape[:-1], len(self.tree.leaf_names), len(self.tree.names)
+        proposals = y.reshape(-1, self.width)
+        rows = len(proposals)
+        totals = self._totals(total, batch_shape)
+        row_bounds = self._row_bounds(low, high, batch_shape)
+
+        if self.round:
+            settings = Settings(self.joint, MOST_UNITS[y.itemsize], 0.0)
+        else:
+            settings = Settings(self.joint, 0.0, SLACK[y.itemsize])
+        allocation = np.empty((rows, leaves), y.dtype)
+        masks = np.empty((-(-rows // LANES), 2, nodes), np.uint8)
+        notes = np.empty((rows, 4))
+        memory = tile_memory(TILE_COUNT, nodes)
+        any_fault = project_rows(
+            self.layout, settings, proposals, totals, row_bounds, allocation, masks, notes, memory
+        )
+        derivatives = Derivatives(self.layout, self.joint, self.width, masks, batch_shape, y.dtype)
+        projected = Projected(
+            allocation.reshape(*batch_shape, leaves),
+            notes[:, DISTANCE].reshape(batch_shape),
+            derivatives,
+        )
+        faults = Faults(self.tree, settings, proposals, totals, notes) if any_fault else None
+        return projected, faults
+
+    def _proposals(self, y: Any) -> NDArray[Any]:
+        if hasattr(y, "columns"):
+            y = columns_by_name(y, self.proposal_names)
+        y = as_floats(y, "y")
+        if y.shape[-1:] != (self.width,):
+            each = "leaf" if self.width == len(self.tree.leaf_names) else "leaf and each group"
+            raise InputError(
+                f"`y` has shape {y.shape}, but its last axis must have {self.width} proposals, "
+                f"one for each {each}"
+            )
+        return y
+
+    def _totals(self, total: ArrayLike | None, batch_shape: tuple[int, ...]) -> Floats:
+        """A column with each row's total, or with one total for all."""
+        total = self.tree.total if total is None else total
+        if total is None:
+            raise InputError("there is no total: pass `total`, or give the tree's root an `equals`")
+        totals = as_floats(total, "total").astype(np.float64)
+        if totals.size != 1 and totals.shape not in (batch_shape, (*batch_shape, 1)):
+            totals = broadcast(totals, batch_shape, "total").copy()
+        return totals.reshape(-1, 1)
+
+    def _row_bounds(
+        self, low: ArrayLike | None, high: ArrayLike | None, batch_shape: tuple[int, ...]
+    ) -> Floats:
+        if low is None and high is None:
+            return _NO_ROW_BOUNDS
+        shape = (*batch_shape, len(self.tree.leaf_names))
+        bounds = np.empty((2, *shape))
+        bounds[0] = -np.inf if low is None else broadcast(as_floats(low, "low"), shape, "low")
+        bounds[1] = np.inf if high is None else broadcast(as_floats(high, "high"), shape, "high")
+        bounds = bounds.reshape(2, -1, shape[-1])
+        if self.round:
+            np.ceil(bounds[0], out=bounds[0])
+            np.floor(bounds[1], out=bounds[1])
+        return bounds

@@ -1,0 +1,111 @@
+"""Answers a batch of a job's rows: Arrow columns in, Arrow records out."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from optworkers.arrays import Flags, Floats
+from optworkers.engine.protocol import Answers
+from optworkers.projection.faults import Faults
+from optworkers.projection.forward import TOTAL_OUT_OF_RANGE
+from optworkers.projection.job import ProjectionJob
+from optworkers.projection.letters import to_letters
+from optworkers.projection.projector import Projected, Projector
+from optworkers.projection.tree import Tree
+from optworkers.tables import read_numbers
+
+Outcomes = dict[int, tuple[str, str]]  # the status and message of each row that has no answer
+
+
+class ProjectionSolver:
+    def __init__(self, job: ProjectionJob, tree: Tree, schema: pa.Schema) -> None:
+        self._job = job
+        self._projector = Projector(tree, job.method, job.group_columns, job.round)
+        self._names = ["status", "message", *schema.names]
+
+    def warm_up(self) -> None:
+        projected, _ = self._projector.attempt(np.zeros((1, self._projector.width)), 0.0)
+        self._answer_columns(projected, np.ones(1, np.bool_))
+
+    def solve(self, rows: pa.RecordBatch, seconds: float) -> Answers:
+        proposals, unreadable = read_numbers(rows, self._projector.proposal_names)
+        total: Floats | float | None
+        if isinstance(self._job.total, str):
+            total, unreadable_totals = read_numbers(rows, [self._job.total])
+            unreadable = unreadable_totals | unreadable
+        else:
+            total = self._job.total
+        projected, faults = self._projector.attempt(proposals, total)
+
+        outcomes = {row: ("invalid_input", message) for row, message in unreadable.items()}
+        if faults:
+            outcomes |= self._explain(faults, known=outcomes)
+        answered = np.ones(rows.num_rows, np.bool_)
+        answered[list(outcomes)] = False
+        columns = _outcome_columns(outcomes, answered) + self._answer_columns(projected, answered)
+        return Answers(rows.num_rows, pa.RecordBatch.from_arrays(columns, self._names))
+
+    def better_of(self, old: pa.Table, new: pa.Table) -> pa.Table:
+        return new
+
+    def _explain(self, faults: Faults, known: Outcomes) -> Outcomes:
+        total_name = self._job.total if isinstance(self._job.total, str) else "the total"
+        out_of_range = faults.codes == TOTAL_OUT_OF_RANGE
+        return {
+            row: (
+                "infeasible" if out_of_range[row] else "invalid_input",
+                faults.message(row, total_name),
+            )
+            for row in np.flatnonzero(faults.codes).tolist()
+            if row not in known
+        }
+
+    def _answer_columns(self, projected: Projected, answered: Flags) -> list[pa.Array]:
+        rows = len(answered)
+        distance = pa.py_buffer(np.ascontiguousarray(projected.distance))
+        columns = [
+            _lists(projected.allocation, answered),
+            pa.Array.from_buffers(pa.float64(), rows, [_validity(answered), distance]),
+        ]
+        if self._job.jacobian == "compact":
+            columns.append(_strings(to_letters(projected.derivatives.masks, rows), answered))
+        elif self._job.jacobian == "dense":
+            columns.append(_lists(projected.jacobian().reshape(rows, -1), answered))
+        return columns
+
+
+def _outcome_columns(outcomes: Outcomes, answered: Flags) -> list[pa.Array]:
+    rows = len(answered)
+    if not outcomes:
+        optimal = np.tile(np.frombuffer(b"optimal", np.uint8), (rows, 1))
+        return [_strings(optimal, answered), pa.nulls(rows, pa.string())]
+    by_row = [outcomes.get(row, ("optimal", None)) for row in range(rows)]
+    return [pa.array(column, pa.string()) for column in zip(*by_row, strict=True)]
+
+
+# Arrays are built on NumPy's own memory. `pa.array` would also spend a while importing pandas.
+
+
+def _lists(matrix: Floats, present: Flags) -> pa.Array:
+    validity, offsets, content = _ragged(matrix, present)
+    numbers = pa.Array.from_buffers(pa.float64(), content.size // 8, [None, content])
+    kind = pa.list_(pa.float64())
+    return pa.Array.from_buffers(kind, len(present), [validity, offsets], children=[numbers])
+
+
+def _strings(letters: NDArray[np.uint8], present: Flags) -> pa.Array:
+    return pa.Array.from_buffers(pa.string(), len(present), _ragged(letters, present))
+
+
+def _ragged(matrix: NDArray[Any], present: Flags) -> list[pa.Buffer]:
+    """The validity, offsets and content of a column whose cells are a matrix's present rows."""
+    offsets = np.zeros(len(present) + 1, np.int32)
+    np.cumsum(present * matrix.shape[1], out=offsets[1:])
+    content = matrix if present.all() else matrix[present]
+    return [_validity(present), pa.py_buffer(offsets), pa.py_buffer(content.ravel())]
+
+
+def _validity(present: Flags) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(present, bitorder="little"))

@@ -1,0 +1,114 @@
+"""One node's problem: the point nearest to the proposals that lies in a box and has a given sum.
+
+That point is `clip(proposal + shift, low, high)` for one scalar shift. Its sum rises with the
+shift, piecewise linearly, so Newton's method ends on the exact answer in a few passes.
+"""
+
+import numpy as np
+
+from optworkers.projection.lanes import (
+    Mask,
+    Numbers,
+    Tile,
+    any_lane,
+    clip,
+    lane_helper,
+    lanes,
+    minimum,
+    where,
+)
+from optworkers.projection.layout import LARGEST_NUMBER, Nodes
+from optworkers.projection.tiles import Box
+
+EPSILON = float(np.finfo(np.float64).eps)
+TINY = 1e-300  # keeps tolerances clear of the subnormal numbers
+
+
+@lane_helper
+def rounding_error(terms: int, size: Numbers) -> Numbers:
+    """A bound on the error of a sum, from the number of its terms and their summed magnitudes."""
+    return (terms + 64) * EPSILON * size + TINY
+
+
+@lane_helper
+def spread(total: Numbers, members: Nodes, proposal: Tile, box: Box, share: Tile) -> None:
+    """Set the members' shares. A total that the box cannot hold gets the box's nearer corner."""
+    proposed = least = most = lanes(0.0)
+    for node in members:
+        share[node] = proposal[node]
+        proposed += proposal[node]
+        least += box.low[node]
+        most += box.high[node]
+    error = rounding_error(len(members), minimum(abs(total), LARGEST_NUMBER))
+    empty, full = total <= least + error, total >= most - error
+
+    shortfall = total - proposed
+    shift = where(abs(shortfall) > error, shortfall / len(members), 0.0)
+    shift = where(empty, -np.inf, where(full, np.inf, shift))
+    if any_lane(~(empty | full)):
+        shift = _find_shift(total, members, share, box, shift, ~(empty | full))
+    for node in members:
+        share[node] = clip(share[node] + shift, box.low[node], box.high[node])
+
+
+@lane_helper
+def _find_shift(
+    total: Numbers, members: Nodes, point: Tile, box: Box, shift: Numbers, searching: Mask
+) -> Numbers:
+    """Newton's method, kept inside a bracket. May move `point`, to which the shift then applies."""
+    below, above = lanes(-np.inf), lanes(np.inf)
+    for _ in range(1000 + 4 * len(members)):
+        placed, size, slope = _try_shift(members, point, box, shift)
+        searching &= abs(placed - total) > rounding_error(len(members), size)
+        if not any_lane(searching):
+            return shift
+        below = where(placed < total, shift, below)
+        above = where(placed > total, shift, above)
+
+        guess = shift + (total - placed) / slope
+        astray = searching & ~((below < guess) & (guess < above))
+        if any_lane(astray):
+            guess = where(astray, _relaxed_shift(total, members, point, box, below, above), guess)
+            # Only rounding puts this guess outside: the proposals dwarf the answer, and no float
+            # is the right shift. Moving them by the nearest one makes room for the lost digits.
+            stalled = astray & ~((below < guess) & (guess < above))
+            if any_lane(stalled):
+                origin = where(stalled, clip(guess, below, above), 0.0)
+                for node in members:
+                    point[node] += origin
+                guess = where(stalled, 0.0, guess)
+                below, above = where(stalled, -np.inf, below), where(stalled, np.inf, above)
+        shift = where(searching, guess, shift)
+    raise ArithmeticError("the search for a projection's shift did not converge")
+
+
+@lane_helper
+def _try_shift(
+    members: Nodes, point: Tile, box: Box, shift: Numbers
+) -> tuple[Numbers, Numbers, Numbers]:
+    """The sum of the shares at a shift, the sum of their magnitudes, and the first's slope."""
+    placed = size = slope = lanes(0.0)
+    for node in members:
+        wanted = point[node] + shift
+        share = clip(wanted, box.low[node], box.high[node])
+        placed += share
+        size += abs(share)
+        slope += where((share <= wanted) & (share >= wanted), 1.0, 0.0)
+    return placed, size, slope
+
+
+@lane_helper
+def _relaxed_shift(
+    total: Numbers, members: Nodes, point: Tile, box: Box, below: Numbers, above: Numbers
+) -> Numbers:
+    """The shift if members on a bound all through the bracket stay, and the rest have no bounds.
+
+    It lies inside the bracket, and is either the answer or pins one more member.
+    """
+    placed = moving = lanes(0.0)
+    for node in members:
+        at_low = point[node] + above <= box.low[node]
+        at_high = point[node] + below >= box.high[node]
+        placed += where(at_low, box.low[node], where(at_high, box.high[node], point[node]))
+        moving += where(at_low | at_high, 0.0, 1.0)
+    return (total - placed) / moving

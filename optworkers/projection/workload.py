@@ -1,0 +1,96 @@
+"""A projection job as the engine sees it."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+from optworkers.engine.protocol import Preparation, Solver, Workload
+from optworkers.errors import InputError
+from optworkers.projection.job import ProjectionJob
+from optworkers.projection.tree import Tree
+from optworkers.tables import ColumnType, InputTable
+
+MOST_DENSE_ENTRIES = 1 << 25  # in one row's Jacobian: 256 MiB
+SECONDS_PER_NUMBER = 1.5e-8  # nearly all of it goes to reading and writing Parquet
+
+_NUMBERS = pa.list_(pa.float64())
+_JACOBIAN_FIELDS = {
+    "compact": [pa.field("jacobian_mask", pa.string())],
+    "dense": [pa.field("jacobian", _NUMBERS)],
+    "none": [],
+}
+
+
+class ProjectionWorkload(Workload):
+    uses_actors = False
+    statuses = ("optimal", "infeasible")
+
+    def __init__(self, job: ProjectionJob) -> None:
+        self.job = job
+        self.tree = tree = Tree.from_json(job.tree)
+        self.proposal_names = tree.proposal_names(job.group_columns)
+        try:
+            self.total_range = tree.total_range(whole=job.round)
+            self._check_total()
+        except InputError as error:
+            raise InputError(f"{job.tree}: {error}") from None
+
+        total_column = [job.total] if isinstance(job.total, str) else []
+        self.columns = dict.fromkeys([*self.proposal_names, *total_column], ColumnType.NUMBER)
+        self.schema = pa.schema(
+            [("allocation", _NUMBERS), ("distance", pa.float64()), *_JACOBIAN_FIELDS[job.jacobian]],
+            {"leaf_names": json.dumps(tree.leaf_names)},
+        )
+        numbers_out = len(tree.leaf_names) + self._dense_entries()
+        self.bytes_per_row = 8 * numbers_out + len(tree.names) + 32
+        self.seconds_per_row = SECONDS_PER_NUMBER * (len(self.columns) + numbers_out)
+
+    def _check_total(self) -> None:
+        total = self.tree.total if self.job.total is None else self.job.total
+        if total is None:
+            raise InputError(
+                "the root has no `equals`; add one, or give the job a `total`: a number or a column"
+            )
+        if total in self.proposal_names:
+            raise InputError(f"the job's `total` names {total!r}, which is a node's own column")
+        if not isinstance(total, str):
+            self.tree.check_total(total, whole=self.job.round)
+
+    def _dense_entries(self) -> int:
+        if self.job.jacobian != "dense":
+            return 0
+        entries = (len(self.proposal_names) + 1) * len(self.tree.leaf_names)
+        if entries > MOST_DENSE_ENTRIES:
+            raise InputError(
+                f"A dense Jacobian of {self.job.tree} has {entries:,} entries a row, and the "
+                f'limit is {MOST_DENSE_ENTRIES:,}. Set `jacobian = "compact"`: it holds the same '
+                "derivatives, and `open_results` expands them."
+            )
+        return entries
+
+    def describe(self) -> dict[str, str]:
+        job, tree = self.job, self.tree
+        total = tree.total if job.total is None else job.total
+        source = f"the column {total!r}" if isinstance(total, str) else f"{total:.15g}"
+        least, most = self.total_range
+        shape = f"{len(self.proposal_names) + 1:,} x {len(tree.leaf_names):,}"
+        return {
+            "Tree": f"leaves: {len(tree.leaf_names):,}, groups: {len(tree.group_names):,}",
+            "Total": f"{source}; the tree holds {least:.15g} to {most:.15g}",
+            "Method": job.method
+            + (", with a column for each group" if job.group_columns else "")
+            + (", rounded to whole units" if job.round else ""),
+            "Jacobian": "none" if job.jacobian == "none" else f"{job.jacobian}, {shape}",
+        }
+
+    def details(self) -> dict[str, Any]:
+        return {"leaf_names": list(self.tree.leaf_names), "tree": self.tree.to_dict()}
+
+    def solver(self, table: InputTable, preparation: Preparation) -> Solver:
+        from optworkers.projection.solver import ProjectionSolver
+
+        return ProjectionSolver(self.job, self.tree, self.schema)
+
+
+WORKLOAD = ProjectionWorkload
