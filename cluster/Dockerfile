@@ -16,6 +16,8 @@ USER 1000
 WORKDIR /home/ray
 
 ENV NUMBA_CPU_NAME=$CPU NUMBA_CPU_FEATURES="" NUMBA_CACHE_DIR=/home/ray/kernels
-RUN optworkers compile
+RUN for kind in counterfactual projection anomaly; do \
+      optworkers demo "$kind" --workers 0 --out demo && rm -r demo || exit; \
+    done
 
 CMD ["optworkers", "--help"]

@@ -13,6 +13,7 @@ pip:
   - numpy
   - onnx
   - platformdirs
+  - psutil
   - protobuf
   - pyarrow
   - pydantic
@@ -22,3 +23,4 @@ pip:
   - threadpoolctl
   - tomli-w
   - typer
+  - xxhash

@@ -112,6 +112,31 @@ def run(
 
 
 @app.command()
+def submit(
+    job: JobFile,
+    address: Annotated[
+        str, typer.Option(metavar="URL", help="The cluster's Jobs API, e.g. http://HOST:8265.")
+    ],
+    out: Annotated[
+        str, typer.Option(metavar="URI|/DIR", help="The run folder, which every node must reach.")
+    ],
+    workers: Workers = None,
+    retry: Retry = "",
+    runtime_env: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A Ray runtime environment, in YAML.")
+    ] = None,
+    no_wait: Annotated[
+        bool, typer.Option("--no-wait", help="Return as soon as the cluster has the job.")
+    ] = False,
+) -> None:
+    """Run a job on a cluster, and follow its log. Ctrl-C stops the job."""
+    from optworkers.submit import submit_job
+
+    run_options = [f"--retry={retry}"] + ([] if workers is None else [f"--workers={workers}"])
+    raise typer.Exit(submit_job(job, address, out, run_options, runtime_env, wait=not no_wait))
+
+
+@app.command()
 def status(
     location: RunLocation,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,

@@ -210,6 +210,9 @@ class ObjectStore:
 
     def stop(self):
         self._server.kill()
+        for port in self._ports.values():
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                leftover.unlink()
 
     def _stores_a_file(self):
         self.filesystem.create_dir(self.bucket)
