@@ -7,8 +7,9 @@ import os
 import signal
 import sys
 import time
+from importlib.abc import MetaPathFinder
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -179,9 +180,18 @@ def main() -> None:
         gc.freeze()  # spares the interpreter's exit a walk over every object
 
 
+class _HidePandas(MetaPathFinder):
+    """No command needs pandas, but pyarrow spends 0.3 s importing it wherever it is installed."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("pandas is hidden from optworkers' commands", name=name)
+
+
 def _tune_process() -> None:
     """Shorten start-up, in ways that a library must not impose on its caller's process."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.meta_path.insert(0, _HidePandas())
     gc.set_threshold(200_000)  # imports make many objects and no garbage
 
 

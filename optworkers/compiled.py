@@ -28,7 +28,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Lets sums vectorize and fuse, while comparisons with inf and NaN keep their meaning.
 REORDER_SUMS = {"reassoc", "contract", "nsz"}
 
-_DEFAULTS = {"nogil": True, "error_model": "numpy"}
+_DEFAULTS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 
 
 @overload
@@ -41,7 +41,7 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
         return partial(kernel, **options)
     cached = options.pop("cache", True)
     dispatcher = numba.njit(**(_DEFAULTS | options))(function)
-    if cached and not numba.config.DISABLE_JIT:
+    if cached and hasattr(dispatcher, "compile"):  # not under NUMBA_DISABLE_JIT
         dispatcher._cache = _SharedCache(function)
         dispatcher.compile = partial(dispatcher._cache.compile_once, dispatcher.compile)
     return dispatcher
@@ -61,7 +61,7 @@ class _DigestLocator(UserProvidedCacheLocator):
 
 
 class _DigestCacheImpl(CompileResultCacheImpl):
-    _locator_classes = (_DigestLocator,)
+    _locator_classes = [_DigestLocator]  # noqa: RUF012
 
 
 class _SharedCache(FunctionCache):

@@ -104,9 +104,15 @@ def patiently(filesystem: fs.FileSystem, action: Callable[[], Result]) -> Result
     while True:
         try:
             return action()
-        except OSError as error:
-            lasting = isinstance(error, FileNotFoundError) or _LASTING_REFUSAL.search(str(error))
-            if lasting or time.monotonic() >= deadline:
+        except (OSError, InputError) as error:
+            if not _may_pass(error) or time.monotonic() >= deadline:
                 raise
         time.sleep(pause)
         pause = min(2 * pause, 4)
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    if isinstance(error, InputError):
+        return _may_pass(error.__cause__)
+    is_lasting = isinstance(error, FileNotFoundError) or _LASTING_REFUSAL.search(str(error))
+    return isinstance(error, OSError) and not is_lasting

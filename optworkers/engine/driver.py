@@ -1,5 +1,6 @@
 """Runs a job into a run folder, from the first check to the finished record."""
 
+import base64
 import logging
 import time
 from collections.abc import Iterable, Iterator, Set
@@ -10,7 +11,7 @@ from typing import Any
 
 from optworkers.engine.admission import record_to_resume, refuse_unsafe_output
 from optworkers.engine.folder import PIECES, RESULTS, RunFolder
-from optworkers.engine.identity import Identity, data_files, fingerprint, identify
+from optworkers.engine.identity import Identity, fingerprint, identify
 from optworkers.engine.lease import Lease
 from optworkers.engine.placement import Placement
 from optworkers.engine.plan import Plan, plan_run
@@ -24,6 +25,7 @@ from optworkers.errors import InputError, RunStoppedError, did_you_mean
 from optworkers.job import Job, load_job
 from optworkers.results import Results, open_results
 from optworkers.storage import without_credentials
+from optworkers.tables import table_files
 
 CRASHES_BEFORE_RAY = 2  # of the driver; on Ray, a row that crashes takes only its worker down
 
@@ -107,6 +109,8 @@ def _begin(plan: Plan, identity: Identity, folder: RunFolder) -> tuple[Record, l
         folder.delete(name)
     record["driver_crashes"] += record["state"] == "running"
     record["job"] = plan.job.model_dump(mode="json")
+    record["columns"] = plan.columns
+    record["schema"] = base64.b64encode(plan.schema.serialize()).decode()
     record.setdefault("details", plan.workload.details())
     write_record(folder, record := record | {"state": "running", "stop_reason": None})
     folder.make(RESULTS)
@@ -132,7 +136,7 @@ def _complete(session: Session, record: Record, parts: list[Part], retry: Set[st
 
 
 def _stamps(location: str) -> list[tuple[Any, ...]]:
-    return [(file.path, file.size, file.mtime_ns) for file in data_files(location)]
+    return [(file.path, file.size, file.mtime_ns) for file in table_files(location)]
 
 
 def _require_same_input(job: Job, record: Record) -> None:

@@ -36,7 +36,7 @@ class Feed:
 
     def _is_near(self, start: int) -> bool:
         """Whether reading on to `start` is no slower than opening the table there."""
-        row_group = getattr(self._table, "largest_row_group", None)
+        row_group = self._table.largest_row_group
         return start >= self._position and (row_group is None or start - self._position < row_group)
 
     def _take(self, batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:

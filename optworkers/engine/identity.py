@@ -11,6 +11,7 @@ from pyarrow import fs
 from optworkers.errors import InputError
 from optworkers.job import Job
 from optworkers.storage import is_object_store, locate
+from optworkers.tables import table_files
 
 
 class Identity(NamedTuple):
@@ -43,34 +44,13 @@ def identify(job: Job) -> Identity:
 def fingerprint(location: str) -> str:
     """A digest of a file's bytes, or of the names and bytes of a folder's data files."""
     filesystem, path = locate(location)
-    files = data_files(location)
+    files = table_files(location)
     with ThreadPoolExecutor(8) as readers:
         digests = readers.map(partial(_digest, filesystem), (file.path for file in files))
         names = (file.path.removeprefix(path) for file in files)
         return xxhash.xxh3_128_hexdigest(
             json.dumps(list(zip(names, digests, strict=True))).encode()
         )
-
-
-def data_files(location: str) -> list[fs.FileInfo]:
-    """The file itself, or a folder's files less markers such as `_SUCCESS`."""
-    filesystem, path = locate(location)
-    info = filesystem.get_file_info(path)
-    if info.type != fs.FileType.Directory:
-        return [info]
-    return sorted(
-        (
-            file
-            for file in filesystem.get_file_info(fs.FileSelector(path, recursive=True))
-            if file.is_file and not _is_marker(file.path.removeprefix(path))
-        ),
-        key=lambda file: file.path,
-    )
-
-
-def _is_marker(relative_path: str) -> bool:
-    names = relative_path.split("/")
-    return any(name.startswith((".", "_")) and "=" not in name for name in names)
 
 
 def _digest(filesystem: fs.FileSystem, path: str) -> str:

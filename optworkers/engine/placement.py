@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from optworkers.engine.on_ray.embedded import embedded_environment
 from optworkers.engine.pool import LocalPool, Pool
 from optworkers.errors import InputError
 
@@ -61,8 +60,6 @@ class Placement(ExitStack):
     def _connect(self) -> None:
         if self._is_connected:
             return
-        if self._address is None:
-            self.enter_context(embedded_environment())  # Ray reads it on import
         from optworkers.engine.on_ray.connection import connection
 
         self.enter_context(connection(self._address, self._workers or usable_cores()))

@@ -8,7 +8,7 @@ from optworkers.engine.protocol import Workload
 from optworkers.errors import InputError
 from optworkers.job import Job
 from optworkers.kinds import kind_module
-from optworkers.tables import ColumnType, InputTable, open_table
+from optworkers.tables import Columns, ColumnType, InputTable, open_table
 
 PART_SECONDS = 1.0
 PART_BYTES = 32 << 20  # input and results together, in memory
@@ -23,6 +23,7 @@ _OUTCOME = [pa.field("status", pa.string()), pa.field("message", pa.string())]
 class Plan:
     job: Job
     workload: Workload
+    columns: Columns
     table: InputTable
     rows: int
     schema: pa.Schema  # of the results
@@ -45,7 +46,7 @@ def plan_run(job: Job) -> Plan:
     table = open_table(job.input, columns, job.csv)
     rows = table.count_rows()
     fields = [_ROW, *map(table.schema.field, copied), *_OUTCOME, *workload.schema]
-    return Plan(job, workload, table, rows, pa.schema(fields, workload.schema.metadata))
+    return Plan(job, workload, columns, table, rows, pa.schema(fields, workload.schema.metadata))
 
 
 def _refuse_clashes(job: Job, copied: list[str], own_columns: pa.Schema) -> None:

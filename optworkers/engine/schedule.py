@@ -1,5 +1,6 @@
 """Decides which rows a worker gets next, and what follows from each outcome."""
 
+import logging
 import math
 from collections import Counter, deque
 from collections.abc import Set
@@ -20,6 +21,8 @@ SECONDS_PER_NEW_WORKER = 10.0  # of remaining work, to ask a cluster to grow by 
 MOST_HELD_BYTES = 1 << 30  # of input that the driver keeps for parts under way
 CRASH_SPLIT = 16  # a new worker costs far more than a piece, so search widely, not by halves
 HOPELESS_ROWS = 8  # given up on while no row has been answered
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,7 @@ class Schedule:
 
     def _after_loss(self, step: Step, loss: Lost) -> list[Step]:
         """Narrow a crash down to one row, and give up on that row if it keeps crashing."""
+        _log.warning("A worker was lost: %s Its rows go to another.", loss.reason)
         if not loss.crashed:
             return [step]
         if step.span is not None and step.span.rows > 1:

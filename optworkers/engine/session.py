@@ -9,7 +9,6 @@ from typing import Any
 
 from optworkers.engine.feed import Feed
 from optworkers.engine.folder import RunFolder
-from optworkers.engine.identity import data_files
 from optworkers.engine.lease import Lease, require_shared
 from optworkers.engine.placement import Placement
 from optworkers.engine.plan import Plan
@@ -19,10 +18,11 @@ from optworkers.engine.protocol import Solver, Workers
 from optworkers.engine.schedule import Schedule
 from optworkers.engine.worker import Worker
 from optworkers.errors import InputError
+from optworkers.tables import table_files
 
 TRIAL_SECONDS = 1.0  # of work in this process before its pace is believed
 DRIVER_FED_BYTES = 256 << 20  # a smaller input need not be visible to the workers
-MOST_PARTS_PER_ROW_GROUP = 4  # beyond that, workers would decode each row too many times
+MOST_GROUP_CELLS = 1 << 25  # a worker may have to decode a whole row group to reach its rows
 
 Sizes = dict[str, int]
 
@@ -108,8 +108,8 @@ class Session:
 
     def _sizes_if_workers_read(self) -> Sizes | None:
         """Workers read a large input themselves if its row groups let them do so cheaply."""
-        row_group = getattr(self.plan.table, "largest_row_group", None)
-        if row_group is None or row_group > MOST_PARTS_PER_ROW_GROUP * self.plan.part_rows:
+        row_group = self.plan.table.largest_row_group
+        if row_group is None or row_group * len(self.plan.table.schema) > MOST_GROUP_CELLS:
             return None
         sizes = _file_sizes(self.plan.job.input)
         return sizes if sum(sizes.values()) > DRIVER_FED_BYTES else None
@@ -134,4 +134,4 @@ def _build_if_shared(
 
 
 def _file_sizes(location: str) -> Sizes:
-    return {file.path: file.size for file in data_files(location)}
+    return {file.path: file.size for file in table_files(location)}

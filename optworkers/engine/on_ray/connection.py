@@ -2,18 +2,17 @@
 
 import logging
 import signal
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import pyarrow as pa
 import ray
 from ray import exceptions
 
-from optworkers.engine.on_ray.embedded import private_home
+from optworkers.engine.on_ray.embedded import embedded_ray
 from optworkers.errors import InputError
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
@@ -24,29 +23,31 @@ def connection(address: str | None, cores: int) -> Iterator[None]:
     """Join a cluster, or start an embedded Ray. A caller's own connection is used as it is."""
     with ExitStack() as stack:
         if not ray.is_initialized():
-            home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="optworkers-")))
-            stack.callback(ray.shutdown)
+            # Ray's notes on lost workers and waiting requests describe what is routine here.
+            stack.enter_context(
+                patch("ray._private.worker._worker_logs_enabled", False, create=True)
+            )
             with _keeping_sigterm_handler():
-                _join(address) if address else _start(home, cores)
+                stack.enter_context(_joined(address) if address else embedded_ray(cores, **_QUIET))
         _send_only_the_slice()
         yield
 
 
-def _start(home: Path, cores: int) -> None:
-    with private_home(home):
-        ray.init("local", num_cpus=cores, num_gpus=0, include_dashboard=False, **_QUIET)
-
-
-def _join(address: str) -> None:
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
     try:
         ray.init(address, **_QUIET)
     except exceptions.AuthenticationError as error:
         raise InputError(
-            f"The Ray cluster at {address} refused the token. "
-            "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to the cluster's."
+            f"The Ray cluster at {address} needs another token. "
+            "Set RAY_AUTH_TOKEN to the cluster's, or RAY_AUTH_MODE=disabled if it has none."
         ) from error
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 @contextmanager

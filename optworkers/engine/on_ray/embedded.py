@@ -1,36 +1,43 @@
-"""The environment that keeps an embedded Ray private to this machine and this user."""
+"""Starts a Ray that is private to this machine and this user."""
 
 import os
 import secrets
 import site
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
+
+from optworkers.errors import RunStoppedError
 
 _USERS_HOME = "OPTWORKERS_USERS_HOME"
-
-
-def embedded_environment() -> AbstractContextManager[None]:
-    """Loopback only, no usage reports, and a token so that other users cannot run code on it."""
-    return _environment(
-        {
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "disabled",
-            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        }
-    )
+_LONGEST_TEMP_FOLDER = 30  # Ray's sockets go below it, and their paths are limited
 
 
 @contextmanager
-def private_home(folder: Path) -> Iterator[None]:
-    """Without a cluster file in HOME, a Ray head asks cloud metadata addresses where it is."""
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    users_home = os.path.expanduser("~")  # noqa: PTH111 (pathlib raises if there is none)
-    settings = {"HOME": str(folder), _USERS_HOME: users_home, "PYTHONUSERBASE": site.getuserbase()}
-    with _environment(settings):
+def embedded_ray(cores: int, **options: Any) -> Iterator[None]:
+    """Listens on loopback only, demands a token, and reports nothing to anyone."""
+    with ExitStack() as stack:
+        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="optworkers-"))
+        stack.enter_context(patch.dict(os.environ, _settings()))
+        # Ray read these two settings when it was imported.
+        stack.enter_context(
+            patch.multiple(
+                ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
+            )
+        )
+        forget_token = AuthenticationTokenLoader.instance().reset_cache
+        forget_token()
+        stack.callback(forget_token)
+        stack.callback(ray.shutdown, wait_for_processes=True)
+        with patch.dict(os.environ, _private_home(Path(home))):
+            _start(cores, options)
         yield
 
 
@@ -40,13 +47,33 @@ def restore_home() -> None:
         os.environ["HOME"] = os.environ[_USERS_HOME]
 
 
-@contextmanager
-def _environment(settings: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
+def _start(cores: int, options: dict[str, Any]) -> None:
     try:
-        yield
-    finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(before)
+        ray.init("local", num_cpus=cores, num_gpus=0, include_dashboard=False, **options)
+    except Exception as error:
+        raise RunStoppedError(
+            f"Ray did not start: {error}\n`--workers 0` runs the job without Ray."
+        ) from error
+
+
+def _settings() -> dict[str, str]:
+    settings = {
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_raylet_start_wait_time_s": "120",
+    }
+    if len(tempfile.gettempdir()) > _LONGEST_TEMP_FOLDER:
+        settings["RAY_TMPDIR"] = os.environ.get("RAY_TMPDIR", "/tmp")
+    return settings
+
+
+def _private_home(folder: Path) -> dict[str, str]:
+    """Without a cluster file in HOME, a Ray head asks cloud metadata addresses where it is."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(folder),
+        _USERS_HOME: os.path.expanduser("~"),  # noqa: PTH111 (pathlib raises if there is none)
+        "PYTHONUSERBASE": site.getuserbase(),
+    }

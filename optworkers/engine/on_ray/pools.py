@@ -19,17 +19,21 @@ WAIT_SECONDS = 0.25
 IDLE_SECONDS = 5.0  # before a spare actor is released; a slice under way may yet leave it work
 FEWEST_PENDING = 16  # requests beyond the present nodes, which make an autoscaler add more
 
+_NODE_LOST = Lost("its node was lost.", crashed=False)
+
 
 class _Host:
     """Holds a worker inside a Ray process."""
 
-    def start(self, recipe: list[ray.ObjectRef]) -> None:
+    def start(self, recipe: list[ray.ObjectRef]) -> str:
+        """Build the worker, and return the id of its node."""
         restore_home()
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
         pa.set_cpu_count(1)
         factory, shared = ray.get(recipe[0])  # only now, as unpickling imports the kernels
         self._worker = factory(*shared)
         threadpool_limits(1)
+        return ray.get_runtime_context().get_node_id()
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         return getattr(self._worker, method)(*arguments)
@@ -106,6 +110,7 @@ class TaskPool(_RayPool):
 @dataclass
 class _Actor:
     handle: Any
+    node: str | None = None
     call: Call | None = None  # None while it starts
     idle_since: float = 0.0
 
@@ -152,25 +157,32 @@ class ActorPool(_RayPool):
             result = _result(ref)
             actor = self._busy.pop(ref, None) or self._starting.pop(ref)
             if actor.call is None:
-                self._note_start(result)
+                self._note_start(actor, result)
             else:
+                if isinstance(result, Lost) and not _is_alive(actor.node):
+                    result = _NODE_LOST
                 ended.append((actor.call, result))
             if isinstance(result, Lost):
                 ray.kill(actor.handle)
             else:
-                self._idle.append(_Actor(actor.handle, idle_since=time.monotonic()))
+                actor.idle_since = time.monotonic()
+                self._idle.append(actor)
         return ended
 
     def close(self) -> None:
         for actor in (*self._idle, *self._busy.values(), *self._starting.values()):
             ray.kill(actor.handle)
 
-    def _note_start(self, result: Any) -> None:
+    def _note_start(self, actor: _Actor, result: Any) -> None:
         if not isinstance(result, Lost):
-            self._failed_starts = 0
+            actor.node, self._failed_starts = result, 0
         elif not self.size:
             self._failed_starts += result.crashed
             require_few_crashes(self._failed_starts // self.capacity, result)
+
+
+def _is_alive(node_id: str | None) -> bool:
+    return any(node["Alive"] and node["NodeID"] == node_id for node in ray.nodes())
 
 
 def _ended(refs: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
@@ -196,13 +208,13 @@ def _result(ref: ray.ObjectRef) -> Any:
     except exceptions.ActorDiedError as error:
         if error.actor_init_failed:
             raise RunStoppedError(f"A worker could not start: {error}") from error
-        return Lost("its process died.", crashed=not error.preempted and "node" not in str(error))
+        return _NODE_LOST if error.preempted else Lost("its process died.", crashed=True)
     except (
         exceptions.ActorUnavailableError,
         exceptions.NodeDiedError,
         exceptions.LocalRayletDiedError,
         exceptions.ObjectLostError,
     ):
-        return Lost("its node was lost.", crashed=False)
+        return _NODE_LOST
     except exceptions.RayError as error:
         raise RunStoppedError(f"Ray failed: {error}") from error
