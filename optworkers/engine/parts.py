@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 from optworkers.engine.folder import PIECES, RESULTS, RunFolder
 from optworkers.engine.spans import Span
 
+_MAGIC = b"PAR1"
 _FOOTER_KEY = b"optworkers.part"
 _SPAN_IN_NAME = re.compile(r"(?:part|piece-\d+)-(\d+)-(\d+)\.parquet")
 
@@ -62,6 +63,8 @@ def read_footer(folder: RunFolder, name: str) -> Stored | None:
     def read_once() -> Stored | None:
         try:
             with folder.filesystem.open_input_file(folder.path(name)) as file:
+                if file.read(len(_MAGIC)) != _MAGIC:
+                    return None
                 footer = json.loads(pq.read_metadata(file).metadata[_FOOTER_KEY])
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None

@@ -25,7 +25,7 @@ RECORDS = pa.schema([("status", pa.string()), ("message", pa.string()), *SCHEMA]
 
 
 class ToyJob(Job):
-    """Multiplies `x` by `factor`. The column `act` may hold `raise`, `crash` or `hard`."""
+    """Multiplies `x` by `factor`. The column `act` may hold `raise`, `crash`, `hang` or `hard`."""
 
     factor: float = 2.0
     answers: int = 1
@@ -59,6 +59,9 @@ class ToySolver:
     def _act(self, row):
         if row["sleep"]:
             time.sleep(row["sleep"])
+        while row["act"] == "hang" and not (self.switches / "mended").exists():
+            (self.switches / f"hanging-{os.getpid()}").touch()
+            time.sleep(0.05)
         if not row["act"] or (self.switches / "mended").exists():
             return "solved"
         if row["act"] == "crash":

@@ -1,0 +1,71 @@
+"""One driver at a time."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import optworkers
+from optworkers import InputError, RunStoppedError
+from optworkers.engine import lease
+from optworkers.engine.folder import RunFolder
+from optworkers.engine.lease import Lease
+from tests.engine.harness import assert_all_solved
+from tests.engine.toy import write_job
+from tests.services import wait_until
+
+
+@pytest.fixture(autouse=True)
+def quick_heart(monkeypatch):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
+
+
+def test_of_drivers_that_start_together_one_holds_the_folder(out):
+    together = threading.Barrier(4, timeout=60)
+
+    def contend(_):
+        together.wait()
+        try:
+            with Lease(RunFolder(str(out)), dict):
+                together.wait()
+                return "held"
+        except InputError:
+            together.wait()
+            return "refused"
+
+    with ThreadPoolExecutor(4) as threads:
+        assert sorted(threads.map(contend, range(4))) == ["held", *["refused"] * 3]
+
+
+def test_a_live_driver_on_another_machine_is_known_by_its_heartbeat(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(lease.Claim, "holds_its_lock", lambda _: None)
+    with Lease(RunFolder(str(out)), dict), pytest.raises(InputError, match="in use by process"):
+        optworkers.run(write_job(tmp_path), out)
+
+
+@pytest.mark.parametrize("clock_offset", [-3600, 0, 3600])
+def test_a_dead_driver_on_another_machine_is_outlasted(tmp_path, out, monkeypatch, clock_offset):
+    monkeypatch.setattr(lease, "STALE_SECONDS", 0.3)
+    claim = {"host": "gone", "pid": 1, "time": time.time() + clock_offset, "progress": {}}
+    (out / "work/drivers").mkdir(parents=True)
+    (out / "work/drivers/abc.json").write_text(json.dumps(claim))
+    optworkers.run(write_job(tmp_path, 10), out)
+    assert_all_solved(out, 10)
+
+
+def test_a_driver_that_was_taken_for_dead_stops(tmp_path, out):
+    job = write_job(tmp_path, 2000, sleep=0.01)
+    with ThreadPoolExecutor(1) as threads:
+        running = threads.submit(optworkers.run, job, out, workers=0)
+        wait_until(lambda: list(out.glob("results/*")), "a part")
+
+        def evict():
+            for claim in out.glob("work/drivers/*"):
+                claim.unlink()
+            return running.done()
+
+        wait_until(evict, "the driver to stop")
+    with pytest.raises(RunStoppedError, match="Another driver took over"):
+        running.result()
