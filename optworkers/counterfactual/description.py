@@ -1,27 +1,31 @@
 """Describes a resolved job: to the user for `check`, and to readers of run.json."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from optworkers.counterfactual.explainer import Explainer
-from optworkers.counterfactual.margins import Aims
+from optworkers.counterfactual.explainer import Explainer, Sample
 from optworkers.counterfactual.problem import Categorical, Feature, Numeric, Problem
 from optworkers.counterfactual.solver import describe_method
 from optworkers.counterfactual.targets import target_in_words
 from optworkers.counterfactual.wording import counted, listed, number
 
-SCALE_NAMES = {"range": "its range", "mad": "its median absolute deviation", "none": "1"}
+SCALE_NAMES = {
+    "range": "as a share of the feature's range",
+    "mad": "in the feature's median absolute deviations",
+    "none": "in raw units",
+}
 
 
-def describe(explainer: Explainer, sample: Aims, scale: str) -> dict[str, str]:
-    problem, model = explainer.problem, explainer.model
+def describe(explainer: Explainer, sample: Sample, scale: str) -> dict[str, str]:
+    problem = explainer.problem
     lines = {
         "Model": _model_in_words(explainer),
         "Target": f"a prediction {target_in_words(explainer.target)}",
         "Features": _features_in_words(problem),
         "Cost": (
-            f"each change, in units of {SCALE_NAMES[scale]}, plus {number(problem.sparsity)} "
+            f"each change {SCALE_NAMES[scale]}, plus {number(problem.sparsity)} "
             "for each changed feature"
         ),
         "Rules": _rules_in_words(problem),
@@ -30,25 +34,19 @@ def describe(explainer: Explainer, sample: Aims, scale: str) -> dict[str, str]:
             f"{counted(problem.alternatives, 'answer')} a row, to a gap of {problem.gap:g}, "
             f"within {problem.time_limit:g} s"
         ),
+        "First rows": "; ".join(_sample_in_words(explainer, sample)),
     }
-    if len(sample.rows):
-        predictions = model.to_output(sample.scores)
-        inside = (sample.bands.floor <= sample.scores) & (sample.scores <= sample.bands.top)
-        lines["First rows"] = (
-            f"{counted(len(predictions), 'valid row')} predicted from {number(predictions.min())} "
-            f"to {number(predictions.max())}; {inside.sum():,} already on target"
-        )
     return {label: line for label, line in lines.items() if line}
 
 
-def details(explainer: Explainer, sample: Aims) -> dict[str, Any]:
+def details(explainer: Explainer, sample: Sample) -> dict[str, Any]:
     problem = explainer.problem
     return {
         "target": target_in_words(explainer.target),
         "output": explainer.model.output_name,
         "method": _method(explainer),
         "gap": problem.gap,
-        "margin": float(np.median(sample.margin)) if len(sample.rows) else None,
+        "margin": float(np.median(sample.aims.margin)) if len(sample.aims.rows) else None,
         "features": [feature.name for feature in problem.features],
         "resolved_features": described_features(problem),
     }
@@ -67,6 +65,18 @@ def _method(explainer: Explainer) -> str:
     return describe_method(explainer.problem, keys != {"at_most"}, keys != {"at_least"})
 
 
+def _sample_in_words(explainer: Explainer, sample: Sample) -> Iterator[str]:
+    scores, bands = sample.aims.scores, sample.aims.bands
+    if len(scores):
+        lowest, highest = explainer.model.to_output([scores.min(), scores.max()])
+        on_target = np.count_nonzero((bands.floor <= scores) & (scores <= bands.top))
+        yield f"{len(scores):,} predicted from {number(lowest)} to {number(highest)}"
+        yield f"{on_target:,} on target already"
+    if sample.faults:
+        row = min(sample.faults)
+        yield f"{len(sample.faults):,} invalid, such as row {row}: {sample.faults[row]}"
+
+
 def _model_in_words(explainer: Explainer) -> str:
     network = explainer.model.network
     shape = (
@@ -77,8 +87,8 @@ def _model_in_words(explainer: Explainer) -> str:
         else "non-convex"
     )
     return (
-        f"{counted(network.n_inputs, 'input')}, {counted(network.n_neurons, 'neuron')} after "
-        f"simplifying, {shape}; explaining {explainer.model.output_name}"
+        f"{counted(network.n_inputs, 'input')}, {counted(network.n_neurons, 'neuron')}, "
+        f"{shape}; output: {explainer.model.output_name}"
     )
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,13 @@ SAMPLE_ROWS = 256  # looked at before any work, to check and describe the target
 Piece = tuple[Ints, pa.RecordBatch]  # records, and the row of the batch that each belongs to
 
 
+class Sample(NamedTuple):
+    """The first rows of the input: the aims of the valid ones, and the faults of the rest."""
+
+    aims: Aims
+    faults: dict[int, str]
+
+
 @dataclass(frozen=True)
 class Explainer:
     """The engine's `Solver` for counterfactuals."""
@@ -40,15 +48,15 @@ class Explainer:
     def warm_up(self) -> None:
         self._solver.warm_up()
 
-    def check_target(self, sample: pa.RecordBatch) -> Aims:
-        """Refuse a target that no row could have; return the aims of the sample's valid rows."""
+    def check_target(self, first_rows: pa.RecordBatch) -> Sample:
+        """Refuse a target that no row could have, judging by the first rows."""
         check_within_model(self.target, self.model)
-        _, aims, _ = self._aim(sample)
+        _, aims, faults = self._aim(first_rows)
         too_narrow = aims.is_too_narrow
         has_room = ~too_narrow & (aims.margin > 0)
         if not self.target.columns and too_narrow.any() and not has_room.any():
             raise InputError(f"[target]: {self._narrowness(aims, int(too_narrow.argmax()))}")
-        return aims
+        return Sample(aims, faults)
 
     def solve(self, rows: pa.RecordBatch, seconds: float) -> Answers:
         positions, aims, faults = self._aim(rows)

@@ -113,7 +113,7 @@ def _bounds(
     if low > high:
         raise InputError(
             f"Feature {name!r} has its `min` ({number(low)}) above its `max` ({number(high)}), "
-            f"one of them from [features]. Give both under [feature.{name}]."
+            f"one of them from [features] or `ranges_from`. Give both under [feature.{name}]."
         )
     if own.integer and np.ceil(low) > high:
         raise InputError(
@@ -189,7 +189,7 @@ def _formula(constraint: ConstraintSettings) -> str:
         f"{'-' if factor < 0 else '+'} {'' if abs(factor) == 1 else f'{abs(factor):g} * '}{name}"
         for name, factor in constraint.terms.items()
     )
-    total = " ".join(terms).removeprefix("+ ")
+    total = listed(terms, " ").removeprefix("+ ")
     sides = {">=": constraint.at_least, "<=": constraint.at_most, "=": constraint.equals}
     limits = (f"{sign} {number(side)}" for sign, side in sides.items() if side is not None)
     return f"{total} {' and '.join(limits)}"

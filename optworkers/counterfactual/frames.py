@@ -18,6 +18,8 @@ def column_names_of(data: Any) -> list[str] | None:
 
 def select(data: Any, names: Sequence[str], features: Sequence[str], what: str) -> pa.RecordBatch:
     """The named columns as one batch. An array's columns are the `features`, in order."""
+    if hasattr(data, "reset_index") and set(data.index.names) & (set(names) - set(data.keys())):
+        data = data.reset_index()  # a pandas frame that holds a wanted column as its index
     if _is_list_of_rows(data):
         data = {label: [row.get(label) for row in data] for label in data[0]}
     labels = _labels(data)

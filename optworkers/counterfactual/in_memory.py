@@ -57,7 +57,7 @@ def explain(
 
     Raises `InputError` for bad settings. A bad row gets the status `invalid_input`.
     """
-    features = dict(features or {})
+    features, keep = dict(features or {}), [keep] if isinstance(keep, str) else keep
     order_table = features.pop("order") if _is_frame(features.get("order")) else None
     ranges_table = (
         None if _is_path(features.get("ranges_from")) else features.pop("ranges_from", None)

@@ -20,12 +20,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(items: Iterable[str]) -> str:
-    """The items with commas between them; of a long list, only its ends."""
+def listed(items: Iterable[str], separator: str = ", ") -> str:
+    """The items in a line; of a long list, only its ends."""
     items = list(items)
     if len(items) > MOST_LISTED:
         items = [*items[: MOST_LISTED - 2], "...", items[-1]]
-    return ", ".join(items)
+    return separator.join(items)
 
 
 def change_in_words(change: Mapping[str, Any]) -> str:

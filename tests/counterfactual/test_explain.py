@@ -276,6 +276,11 @@ def test_every_kind_of_table_gives_the_same_answers(convert):
     assert without_times(ask(convert(loans.ROWS))) == without_times(ask(loans.ROWS))
 
 
+def test_the_id_may_be_the_index():
+    found = ask(pd.DataFrame(loans.ROWS).set_index("name"), id="name")
+    assert [record["name"] for record in found] == loans.ROWS["name"]
+
+
 def test_one_row_of_a_frame():
     assert without_times(ask(pd.DataFrame(loans.ROWS).iloc[0])) == without_times(ask())
 

@@ -159,8 +159,9 @@ def test_weights_in_a_side_file_are_part_of_the_job(tmp_path):
 
 
 def test_check_names_the_method_and_why(tmp_path):
-    ended = command("check", loans.write_job(tmp_path, **RULES))
+    ended = command("check", loans.write_job(tmp_path, MIXED_ROWS, **RULES))
     assert ended.returncode == 0
+    assert "1 invalid, such as row 3: debt is empty" in ended.stdout
     for part in ("Method", "is convex", "at most 0.05", "at most 1 change", "categorical (job)"):
         assert part in ended.stdout
 
