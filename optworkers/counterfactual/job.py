@@ -16,7 +16,7 @@ class CounterfactualJob(Settings, Job):
         from optworkers.counterfactual.model import side_files
 
         weights = enumerate(side_files(self.model))
-        return super().files() | {f"model.data[{at}]": Location(file) for at, file in weights}
+        return super().files() | {f"model_data[{at}]": Location(file) for at, file in weights}
 
     def definition(self) -> dict[str, Any]:
         settings = super().definition()

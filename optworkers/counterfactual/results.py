@@ -10,6 +10,7 @@ from optworkers.results import Results
 from optworkers.tables import ColumnType
 
 HIGHLIGHT_RECORDS = 10_000
+RETRY_HINT = "For rows that ran out of time: raise `time_limit`, and add --retry feasible,unknown."
 
 
 class CounterfactualResults(Results):
@@ -19,9 +20,11 @@ class CounterfactualResults(Results):
         return super().summary() | findings.figures(self.batches(findings.FIGURE_COLUMNS))
 
     def highlights(self) -> list[str]:
-        return findings.highlights(
-            self.dataset().head(HIGHLIGHT_RECORDS), self.record["job"]["id"], self.record["rows"]
-        )
+        first = self.head(HIGHLIGHT_RECORDS)
+        lines = findings.highlights(first, self.job["id"], self.record["rows"])
+        if self.record["counts"].keys() & {"feasible", "unknown"}:
+            lines.append(RETRY_HINT)
+        return lines
 
     def changes(self) -> pa.Table:
         """One line for each change of each answer."""

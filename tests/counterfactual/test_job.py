@@ -155,7 +155,11 @@ def test_weights_in_a_side_file_are_part_of_the_job(tmp_path):
     job = write_demo(tmp_path)
     model = onnx.load(tmp_path / "model.onnx")
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights.data")
-    assert str(tmp_path / "weights.data") in load_job(job).files().values()
+    assert export(run(job), str(tmp_path / "flat.parquet")) == 300
+    weights = tmp_path / "weights.data"
+    weights.write_bytes(bytes(4) + weights.read_bytes()[4:])
+    with pytest.raises(InputError, match="model_data"):
+        run(job)
 
 
 def test_check_names_the_method_and_why(tmp_path):
