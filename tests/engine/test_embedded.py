@@ -1,0 +1,74 @@
+"""The Ray that `run` starts by itself."""
+
+import ipaddress
+import os
+import signal
+
+import psutil
+import pytest
+
+import optworkers
+from optworkers.engine import placement, session
+from optworkers.engine.status import read_status
+from tests.engine.harness import assert_all_solved, background, parts, records
+from tests.engine.toy import write_job
+from tests.services import wait_until
+
+
+def running(processes):
+    return [each for each in processes if each.is_running() and each.status() != "zombie"]
+
+
+def listening_addresses(processes):
+    sockets = [found for each in processes for found in each.net_connections()]
+    hosts = {
+        found.laddr.ip.removeprefix("::ffff:") for found in sockets if found.status == "LISTEN"
+    }
+    return set(map(ipaddress.ip_address, hosts))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_it_is_private_and_ends_with_its_driver(tmp_path, out, stop):
+    job = write_job(tmp_path, 100, acts={40: "hang"})
+    with background(tmp_path / "log", "run", job, "--out", out, "--workers", 1) as driver:
+        (hanging,) = driver.wait_until(lambda: list(tmp_path.glob("hanging-*")), "row 40")
+        started = driver.popen.children(recursive=True)
+        assert int(hanging.name.removeprefix("hanging-")) in [each.pid for each in started]
+        addresses = listening_addresses([driver.popen, *started])
+        assert addresses and all(address.is_loopback for address in addresses)
+        (head,) = (each for each in started if each.name() == "gcs_server")
+        assert os.path.exists(head.environ()["HOME"] + "/ray_bootstrap_config.yaml")  # noqa: PTH110
+        assert head.environ()["RAY_AUTH_TOKEN"]
+        driver.popen.send_signal(stop)
+        assert driver.popen.wait(60) == (1 if stop == signal.SIGTERM else -stop)
+        if stop == signal.SIGTERM:
+            assert not running(started)
+        wait_until(lambda: not running(started), "Ray to end", seconds=60)
+    assert "Traceback" not in driver.output()
+    assert (read_status(str(out))["state"], len(parts(out))) == ("stopped", 2)
+
+
+def test_ctrl_c_while_it_starts_leaves_no_process(tmp_path, out):
+    words = ["run", write_job(tmp_path), "--out", out, "--workers", 1]
+    with background(tmp_path / "log", *words) as driver:
+        driver.wait_until(lambda: len(driver.popen.children()) >= 2, "Ray's first processes")
+        started = driver.popen.children(recursive=True)
+        driver.popen.send_signal(signal.SIGINT)
+        assert driver.popen.wait(60) == 1
+        assert not running(started)
+    assert "Traceback" not in driver.output()
+
+
+def test_a_job_that_proves_long_moves_to_it(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(placement, "usable_cores", lambda: 2)
+    monkeypatch.setattr(placement, "RAY_START_SECONDS", 0.1)
+    monkeypatch.setattr(session, "TRIAL_SECONDS", 0.1)
+    before = dict(os.environ), signal.getsignal(signal.SIGTERM), psutil.Process().children()
+    optworkers.run(write_job(tmp_path, 100, sleep=0.01), out)
+    assert_all_solved(out, 100)
+    assert [pid == os.getpid() for pid in records(out)["pid"].to_pylist()[::99]] == [True, False]
+    assert (
+        dict(os.environ),
+        signal.getsignal(signal.SIGTERM),
+        psutil.Process().children(),
+    ) == before
