@@ -49,6 +49,7 @@ class Tasks(NamedTuple):
     """Rows for a method to solve, each towards its own band on the score."""
 
     rows: Floats
+    score: Floats
     floor: Floats
     top: Floats
     tolerance: Floats  # by how much an answer may miss the band

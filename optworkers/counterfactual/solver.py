@@ -51,13 +51,15 @@ class BatchSolver:
         return Methods(self.problem)
 
     def warm_up(self) -> None:
-        self._methods.warm_up()
+        """Compile or load the kernels, so that no row's time limit pays for it."""
+        nothing = np.empty(0)
+        rows = np.empty((0, len(self.problem.features)))
+        self.solve(rows, Targets(nothing, nothing, nothing), np.inf)
 
     def solve(
         self, rows: Floats, targets: Targets, seconds: float, scores: Floats | None = None
     ) -> Solutions:
         """Solve the rows in order, at least one, and start no more after `seconds`."""
-        self.warm_up()
         deadline = time.monotonic() + seconds
         scores = self.problem.score(rows) if scores is None else scores
         if self._is_mirrored:
@@ -119,7 +121,8 @@ class _Chunk:
         inset = 0 if as_written else margin + 2 * tolerance
         seconds = self.problem.time_limit - self.spent[which]
         excluded = np.zeros((len(which), 0, self.rows.shape[1]), bool)
-        return Tasks(self.rows[which], floor + inset, top - inset, tolerance, seconds, excluded)
+        rows, scores = self.rows[which], self.scores[which]
+        return Tasks(rows, scores, floor + inset, top - inset, tolerance, seconds, excluded)
 
     def _record(self, records: Solutions, slots: Ints, attempts: Attempts) -> None:
         which = records.position[slots]

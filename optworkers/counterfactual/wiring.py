@@ -14,6 +14,7 @@ from optworkers.compiled import REORDER_SUMS, kernel
 # Kernels that only other kernels call. They allocate nothing, so they need no reference counts.
 _INNER = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 step = kernel(**_INNER)
+view = kernel(inline="always")  # without reference counts, only inlined code can return an array
 vector_step = kernel(**_INNER, fastmath=REORDER_SUMS)
 
 _CACHE_LINE = 8  # doubles

@@ -49,7 +49,11 @@ def test_the_cheapest_change_comes_with_its_proof():
         ({"debt": FIXED, "income": FIXED}, {"job": "nurse"}, 0.6),
         ({"cost": {"scale": "none"}}, {"job": "nurse"}, 0.6),
         ({"cost": {"scale": "none"}, "job": {"allowed": ["cook"]}}, {"debt": near(4)}, 2.1),
-        ({"cost": {"sparsity": 0}, "debt": {"min": 5.01, "scale": 10}}, {"debt": near(5.2), "income": 26}, 0.32),
+        (
+            {"cost": {"sparsity": 0}, "debt": {"min": 5.01, "scale": 10}},
+            {"debt": near(5.2), "income": 26},
+            0.32,
+        ),
         ({"debt": {"max": 3, "scale": 10}}, {"debt": 3}, 0.4),
         ({"debt": {"max": 3} | FIXED}, {"income": 31}, 0.54),
         ({"constraint": [{"terms": {"debt": 1}, "at_least": 5.5}]}, {"income": 31}, 0.54),

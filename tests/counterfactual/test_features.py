@@ -58,4 +58,4 @@ def test_statistics_do_not_depend_on_the_blocks(sizes, seed):
     found = observe(np.split(table, np.cumsum(sizes)), 3, with_deviations=True)
     deviations = np.nanmedian(np.abs(table - np.nanmedian(table, axis=0)), axis=0)
     expected = [np.nanmin(table, axis=0), np.nanmax(table, axis=0), deviations]
-    assert np.array(found).T == approx(np.array(expected))
+    assert approx(np.array(expected)) == np.array(found).T

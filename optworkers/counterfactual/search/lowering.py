@@ -1,0 +1,17 @@
+"""Lowering the score: a convex function lies above its tangents, so each tangent is a cut."""
+
+from optworkers.arrays import Floats
+from optworkers.counterfactual.search.cuts import blank_cut, push_cut
+from optworkers.counterfactual.search.state import SHORTFALL, Cuts, Node, Row, live_moves
+from optworkers.counterfactual.wiring import step
+
+
+@step
+def tangent_cut(row: Row, node: Node, cuts: Cuts, score: float, slopes: Floats) -> None:
+    """`score + slopes . (moves - relaxed answer) <= top`."""
+    coefficients, least = blank_cut(cuts, node), score - row.goal.top
+    coefficients[SHORTFALL] = row.goal.shortfall_unit
+    for move in live_moves(node):
+        coefficients[move] = -slopes[move]
+        least -= slopes[move] * node.value[move]
+    push_cut(cuts, node, least, row.goal.tolerance / 2, False)

@@ -1,0 +1,167 @@
+"""Finds incumbents: completes a relaxed answer greedily, and ends on the edge by Newton steps."""
+
+import numpy as np
+
+from optworkers.arrays import Floats
+from optworkers.counterfactual.search.points import (
+    constraint_surplus,
+    cost_of,
+    find_slopes,
+    offer,
+    set_levels,
+    shift_levels,
+    slope_of,
+)
+from optworkers.counterfactual.search.state import (
+    COUNT,
+    ON,
+    Moves,
+    Node,
+    Row,
+    Scratch,
+    find_support,
+    live_moves,
+    used_moves,
+)
+from optworkers.counterfactual.wiring import Pass, Wiring, backward, copy_into, forward, step
+
+NEWTON_STEPS = 12
+
+
+@step
+def repair(
+    wiring: Wiring, work: Pass, moves: Moves, row: Row, node: Node, scratch: Scratch, way: float
+) -> bool:
+    """Whether a better answer was found. `way` is 1 to raise and -1 to lower; slopes are given."""
+    _keep_decided_moves(moves, node, scratch.trial)
+    improved = False
+    while _complete(wiring, work, moves, row, node, scratch, way):
+        improved = True
+        if way < 0:
+            break
+        # A tangent underestimates, so planning again by the new answer's slopes can only gain.
+        find_support(node, row.best)
+        set_levels(wiring, work, moves, row, node, row.best, work.levels)
+        forward(wiring, work)
+        backward(wiring, work)
+        find_slopes(wiring, work, moves, node, scratch.slopes)
+        for move in live_moves(node):
+            scratch.trial[move] = node.low[move]
+    return improved
+
+
+@step
+def _keep_decided_moves(moves: Moves, node: Node, trial: Floats) -> None:
+    for move in live_moves(node):
+        value = node.value[move]
+        is_free = node.state[move] == ON or not moves.counted[move]
+        value = value if is_free or value == node.high[move] else 0.0
+        trial[move] = np.floor(value) if moves.whole[move] else value
+
+
+@step
+def _complete(
+    wiring: Wiring, work: Pass, moves: Moves, row: Row, node: Node, scratch: Scratch, way: float
+) -> bool:
+    """Add the moves of best gain per cost to `trial`, trying at each turn to finish with one."""
+    goal, trial, improved = row.goal, scratch.trial, False
+    edge = goal.floor if way > 0 else goal.top
+    find_support(node, trial)
+    set_levels(wiring, work, moves, row, node, trial, scratch.levels)
+    for _ in range(node.at.n_live):
+        copy_into(work.levels, scratch.levels)
+        score = forward(wiring, work)
+        improved |= offer(moves, row, node, trial, score)
+        miss, budget = way * (edge - score), goal.cutoff - cost_of(moves, row, node, trial)
+        if miss <= goal.tolerance or budget <= 0:
+            break
+        last, last_limit, best, best_limit = _choose_moves(
+            moves, row, node, scratch, way, miss, budget
+        )
+        if last >= 0:
+            before = trial[last]
+            score = _step_to_edge(wiring, work, moves, row, scratch, last, last_limit, score, edge)
+            find_support(node, trial)
+            improved |= offer(moves, row, node, trial, score)
+            trial[last] = before
+        if best < 0:
+            break
+        shift_levels(wiring, moves, best, best_limit - trial[best], scratch.levels)
+        trial[best] = best_limit
+        find_support(node, trial)
+    return improved
+
+
+@step
+def _choose_moves(
+    moves: Moves, row: Row, node: Node, scratch: Scratch, way: float, miss: float, budget: float
+) -> tuple[int, float, int, float]:
+    """The cheapest move that covers `miss` alone, and the most efficient that does not.
+
+    Each is -1 if there is none worth trying, and comes with the value that it may run to.
+    """
+    trial, changes = scratch.trial, 0
+    for move in used_moves(node):
+        changes += moves.counted[move]
+        scratch.taken[moves.feature[move]] = True
+    for constraint in range(len(row.least)):
+        scratch.surplus[constraint] = max(constraint_surplus(row, node, trial, constraint), 0.0)
+    last, last_limit, last_cost = -1, 0.0, budget
+    best, best_limit, best_efficiency = -1, 0.0, 0.0 if row.goal.shortfall_unit else miss / budget
+    for move in live_moves(node):
+        slope, is_new = way * scratch.slopes[move], trial[move] == 0
+        is_counted = is_new and moves.counted[move]
+        if slope <= 0 or (is_new and scratch.taken[moves.feature[move]]):
+            continue
+        room = node.high[move] - trial[move]
+        for constraint in range(len(row.least)):
+            if row.terms[constraint, move] < 0:
+                room = min(
+                    room, (1 - 1e-9) * scratch.surplus[constraint] / -row.terms[constraint, move]
+                )
+        room = np.floor(room + 1e-6) if moves.whole[move] else room
+        if room <= 1e-9 or (is_counted and changes >= node.high[COUNT]):
+            continue
+        amount = min(room, np.ceil(miss / slope) if moves.whole[move] else miss / slope)
+        cost = moves.cost[move] * amount + moves.cost[COUNT] * is_counted
+        if slope * room >= miss:
+            if cost < last_cost:
+                last, last_limit, last_cost = move, trial[move] + room, cost
+        elif slope * room > best_efficiency * (cost + 1e-12):
+            best, best_limit = move, trial[move] + room
+            best_efficiency = slope * room / (cost + 1e-12)
+    for move in used_moves(node):
+        scratch.taken[moves.feature[move]] = False
+    return last, last_limit, best, best_limit
+
+
+@step
+def _step_to_edge(
+    wiring: Wiring,
+    work: Pass,
+    moves: Moves,
+    row: Row,
+    scratch: Scratch,
+    move: int,
+    limit: float,
+    score: float,
+    edge: float,
+) -> float:
+    """Advance one move of `trial` until the score meets the edge, and return that score."""
+    trial, before, slope = scratch.trial, scratch.trial[move], scratch.slopes[move]
+    for _ in range(NEWTON_STEPS):
+        value = trial[move] + (edge - score) / slope
+        value = min(max(np.ceil(value - 1e-9) if moves.whole[move] else value, before), limit)
+        if value == trial[move]:
+            break
+        trial[move] = value
+        copy_into(work.levels, scratch.levels)
+        shift_levels(wiring, moves, move, value - before, work.levels)
+        score = forward(wiring, work)
+        if abs(edge - score) <= row.goal.tolerance:
+            break
+        backward(wiring, work)
+        slope = slope_of(wiring, work, moves, move)
+        if slope * scratch.slopes[move] <= 0:
+            break
+    return score

@@ -1,0 +1,75 @@
+"""The search, as Python calls it."""
+
+import time
+
+import numpy as np
+
+from optworkers.counterfactual.problem import Problem
+from optworkers.counterfactual.search.rows import Batch, search_rows
+from optworkers.counterfactual.search.state import new_record
+from optworkers.counterfactual.search.tree import PROVED
+from optworkers.counterfactual.search.workspace import new_search
+from optworkers.counterfactual.solution import Attempts, Reach, Tasks
+
+# The kernel hands back this often, so that Ctrl-C is heard.
+PAUSE_SECONDS = 0.05
+
+
+class Searcher:
+    """Searches rows of one problem with a convex network. Not for two threads at once."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._search = new_search(problem)
+
+    def cheapest(self, tasks: Tasks, deadline: float = np.inf) -> Attempts:
+        """Unchecked attempts for the first tasks: at least one, and none begun after `deadline`."""
+        batch = self._run(tasks, deadline, seeks_reach=False)
+        done = slice(batch.progress["row"])
+        return Attempts(
+            answer=batch.answer[done],
+            achieved=np.full(done.stop, np.nan),
+            cost=np.full(done.stop, np.nan),
+            lower_bound=batch.lower_bound[done],
+            proved=batch.outcome[done] == PROVED,
+            seconds=batch.seconds[done],
+        )
+
+    def reach(self, tasks: Tasks) -> Reach:
+        """How near each task gets to its one finite edge."""
+        rises = tasks.floor > -np.inf
+        edge, way = np.where(rises, tasks.floor, tasks.top), np.where(rises, 1, -1)
+        batch = self._run(tasks._replace(seconds=np.full(len(edge), np.inf)), np.inf, True)
+        is_short = batch.lower_bound > tasks.tolerance
+        attained = self._problem.score(np.where(np.isnan(batch.answer), tasks.rows, batch.answer))
+        with np.errstate(invalid="ignore"):
+            bound = np.where(is_short, edge - way * batch.lower_bound, way * np.inf)
+        bound = np.where(np.isinf(batch.lower_bound), -way * np.inf, bound)
+        return Reach(np.where(np.isinf(batch.cost), np.nan, attained), bound, batch.seconds)
+
+    def _run(self, tasks: Tasks, deadline: float, seeks_reach: bool) -> Batch:
+        count = len(tasks.rows)
+        progress = new_record(row=np.int64, is_within_row=bool, row_began=float, seeks_reach=bool)
+        progress["seeks_reach"] = seeks_reach
+        batch = Batch(
+            tasks.rows,
+            *self._problem.box(tasks.rows),
+            tasks.floor,
+            tasks.top,
+            tasks.tolerance,
+            tasks.seconds,
+            tasks.excluded,
+            answer=np.empty_like(tasks.rows),
+            cost=np.empty(count),
+            lower_bound=np.empty(count),
+            outcome=np.empty(count, np.int64),
+            seconds=np.empty(count),
+            rounds=np.empty(count, np.int64),
+            clock=np.zeros(2, np.int64),
+            progress=progress,
+        )
+        while True:
+            search_rows(self._search, batch, PAUSE_SECONDS, deadline - time.monotonic())
+            is_late = time.monotonic() >= deadline and not progress["is_within_row"]
+            if progress["row"] == count or is_late:
+                return batch
