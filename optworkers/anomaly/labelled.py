@@ -5,14 +5,14 @@ import numpy as np
 from optworkers.anomaly.detector import HeldOut
 from optworkers.anomaly.precision import AveragePrecision, average_precision
 from optworkers.anomaly.search.restart import Restart
-from optworkers.anomaly.search.space import TAU_RANGE, normalised, towards_equal
+from optworkers.anomaly.search.space import TAU_RANGE, towards_equal
 from optworkers.anomaly.tiles import is_impossible, scores_of, shuffled
 from optworkers.arrays import Floats
 
 FEWEST_LABELS = 3  # of each class, to tune on them at all
 FEWEST_LABELS_FOR_TAU = 20
 MOST_FOLDS = 5
-_HALF_TRUST_LABELS = 5  # with this many, the tuned weights and equal weights count alike
+_HALF_TRUST_LABELS = 2  # with this many, the tuned weights and equal weights count alike
 
 
 class Labels:
@@ -42,9 +42,10 @@ class Labels:
 
     def weights(self, restarts: list[Restart], objective: int = 0) -> Floats:
         """The mean of an objective's winners, nearer to equal weights the fewer the labels."""
-        winners = [each.best()[0] for each in restarts if each.plan.objective == objective]
+        its_restarts = [each for each in restarts if each.plan.objective == objective]
+        winners = [each.space.weights(each.best()[0]) for each in its_restarts]
         trust = self.scarcer / (self.scarcer + _HALF_TRUST_LABELS)
-        return towards_equal(normalised(np.array(winners)).mean(axis=0), trust)
+        return towards_equal(np.mean(winners, axis=0), trust)
 
 
 class CrossValidation:

@@ -1,10 +1,12 @@
 """Average precision of weighted scores on labelled rows, as an objective for the search."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from optworkers.anomaly.search.space import Space, normalised
+from optworkers.anomaly.lanes import LANES
+from optworkers.anomaly.search.space import Space
 from optworkers.anomaly.tiles import (
-    TILE_ROWS,
     Tiles,
     aligned_empty,
     pass_seconds,
@@ -20,26 +22,42 @@ from optworkers.compiled import kernel
 # Beyond these the objective is estimated from a sample: more rows no longer move the weights.
 MOST_ANOMALIES = 2048
 MOST_NORMALS = 16_384
+_POWER = 3  # labels often single out a few groups, and cubes let the search silence the rest
+_DAMPING = 0.3
+
+
+class _Rows(NamedTuple):
+    anomalies: Tiles
+    normals: Tiles
+    stands_for: Floats  # how many false alerts each normal row counts as
+    imaginary: float
 
 
 class AveragePrecision:
-    """The objective for these anomalous and normal rows of a matrix, all of them finite."""
+    """The objective for these anomalous and normal rows of a matrix, all of them finite.
 
-    outcome_names: tuple[str, ...] = ("average_precision",)
+    It is damped by imaginary false alerts above every row, the more the fewer the anomalies.
+    Otherwise a search gains most by lifting two or three of them to the very top, which is luck.
+    """
+
+    outcome_names: tuple[str, ...] = ("damped_average_precision",)
 
     def __init__(self, log_likelihood: Floats, anomalies: Ints, normals: Ints) -> None:
-        self.space = Space(log_likelihood.shape[1], has_tau=False)
+        self.space = Space(log_likelihood.shape[1], has_tau=False, power=_POWER)
         sampled_anomalies = shuffled(anomalies)[:MOST_ANOMALIES]
         sampled_normals, stands_for = _sample_normals(log_likelihood, normals)
-        self._anomalies = tile(log_likelihood, sampled_anomalies)
-        self._normals = tile(log_likelihood, sampled_normals)
-        self._stands_for = read_only(stands_for * len(sampled_anomalies) / len(anomalies))
+        sampled_share = len(sampled_anomalies) / len(anomalies)
+        self._rows = _Rows(
+            anomalies=tile(log_likelihood, sampled_anomalies),
+            normals=tile(log_likelihood, sampled_normals),
+            stands_for=read_only(stands_for * sampled_share),
+            imaginary=_DAMPING * len(normals) / len(anomalies) * sampled_share,
+        )
         self.seconds_per_candidate = precision_seconds(len(normals), self.space.groups)
 
     def outcomes(self, candidates: Floats) -> Floats:
         values = np.empty(len(candidates))
-        weights = normalised(candidates)
-        _average_precisions(self._anomalies, self._normals, self._stands_for, weights, values)
+        _average_precisions(self._rows, self.space.weights(candidates), values)
         return values[:, None]
 
 
@@ -69,28 +87,27 @@ def _sample_normals(log_likelihood: Floats, normals: Ints) -> tuple[Ints, Floats
 
 
 @kernel
-def _average_precisions(
-    anomalies: Tiles, normals: Tiles, stands_for: Floats, weights: Floats, values: Floats
-) -> None:
-    anomaly_scores = aligned_empty(len(anomalies.values) * TILE_ROWS)
-    normal_scores = aligned_empty(len(normals.values) * TILE_ROWS)
+def _average_precisions(rows: _Rows, weights: Floats, values: Floats) -> None:
+    anomalies, normals = rows.anomalies, rows.normals
+    anomaly_scores = aligned_empty(len(anomalies.values) * LANES)
+    normal_scores = aligned_empty(len(normals.values) * LANES)
     for candidate in range(len(weights)):
         score_tiles(anomalies.values, weights[candidate], anomaly_scores)
         score_tiles(normals.values, weights[candidate], normal_scores)
         ranked = anomaly_scores[: anomalies.rows]
         ranked.sort()
-        values[candidate] = _mean_precision(ranked, normal_scores, stands_for)
+        values[candidate] = _mean_precision(ranked, normal_scores, rows)
 
 
 @kernel
-def _mean_precision(ranked: Floats, normal_scores: Floats, stands_for: Floats) -> float:
+def _mean_precision(ranked: Floats, normal_scores: Floats, rows: _Rows) -> float:
     """Average precision, given the anomalies' scores in rising order."""
     reaching = np.zeros(len(ranked))  # normal rows that reach this anomaly, and no higher one
+    stands_for = rows.stands_for
     for row in range(len(stands_for)):
         if normal_scores[row] >= ranked[0]:
             reaching[_last_reached(ranked, normal_scores[row])] += stands_for[row]
-    total = false_alerts = 0.0
-    tied = 0
+    total, false_alerts, tied = 0.0, rows.imaginary, 0
     for position in range(len(ranked) - 1, -1, -1):
         false_alerts += reaching[position]
         tied += 1

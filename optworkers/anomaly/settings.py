@@ -1,8 +1,8 @@
 """What a user can say about the search. The defaults are the published settings."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -24,6 +24,12 @@ class GeneticSettings(Record):
     gene_mutation: Share = 0.2
     weight_sd: float = Field(default=0.1, ge=0)
     tau_sd: float = Field(default=0.5, ge=0)
+
+    @model_validator(mode="after")
+    def _room_for_children(self) -> Self:
+        if self.elite >= self.population:
+            raise ValueError("`elite` should be less than `population`")
+        return self
 
 
 class CmaSettings(Record):

@@ -8,16 +8,32 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
-from optworkers.anomaly.tiles import TILE_ROWS, Tiles, aligned_empty, score_tile, score_tiles
+from optworkers.anomaly.lanes import (
+    LANES,
+    above,
+    add,
+    at_least,
+    count_bits,
+    larger,
+    load,
+    lowest_bit,
+    multiply,
+    store,
+    subtract,
+    total,
+)
+from optworkers.anomaly.tiles import Tiles, aligned_empty, score_tile, score_tiles
 from optworkers.arrays import Floats
-from optworkers.compiled import REORDER_SUMS, kernel
+from optworkers.compiled import kernel
 
 SD_GUARD = 1e-8  # the published standardisation divides by sd + 1e-8
 MISSED = -1
 _MARGIN = 3.5  # a bracket's allowance for sampling error, in standard deviations
 _MOST_BAND_VALUES = 2**22  # kept at once, over all the candidates of a pass
+_BLOCK_BYTES = 30_000  # stay in the first-level cache
+_SURE_COPIES = 4
+_NEARLY_ONE = 1 - 1e-6
 
 # What the pass learns of one candidate's scores.
 _TALLY = np.dtype(
@@ -26,7 +42,7 @@ _TALLY = np.dtype(
         ("low", "f8"),
         ("high", "f8"),
         ("squares", "f8"),  # of all deviations from the mean
-        ("excess", "f8"),  # the sum of the deviations of scores above `high`
+        ("excess", "f8"),  # by how much the scores above `high` exceed it, in all
         ("above_high", "i8"),
         ("from_high", "i8"),  # `from` includes scores equal to the end
         ("from_low", "i8"),
@@ -52,23 +68,23 @@ def measure_tails(
 ) -> Tails:
     """Measure each candidate; those whose bracket misses are measured again with a wider one."""
     tails = Tails(np.empty_like(ranks.above), np.empty(len(weights)))
-    sample_tiles = min(len(tiles.values), math.ceil(3 * tiles.rows ** (2 / 3) / TILE_ROWS))
-    sample_rows = min(tiles.rows, sample_tiles * TILE_ROWS)
+    sample_tiles = min(len(tiles.values), math.ceil(3 * tiles.rows ** (2 / 3) / LANES))
+    sample_rows = min(tiles.rows, sample_tiles * LANES)
     shares = ranks.above * (sample_rows / tiles.rows)
     least, most = shares.min(axis=1), shares.max(axis=1)
     ends = np.column_stack(
         [least - margin * np.sqrt(least + 1), most + margin * np.sqrt(most + 1)]
     ).astype(np.int64)
     widest = (ends[:, 1] - ends[:, 0]).max() / sample_rows
-    capacity = math.ceil(min(1, 2 * widest) * tiles.rows) + TILE_ROWS
+    capacity = LANES * (math.ceil(min(1, 2 * widest) * len(tiles.values)) + _block_tiles(tiles) + 1)
     at_once = max(1, min(len(weights), 64, _MOST_BAND_VALUES // capacity))
-    bands = np.empty((at_once, capacity))
+    bands = aligned_empty(at_once * capacity).reshape(at_once, capacity)
     tallies = np.zeros(len(weights), _TALLY)
     tallies["centre"] = means
     for start in range(0, len(weights), at_once):
         part = slice(start, start + at_once)
         _bracket(tiles.values, sample_rows, weights[part], ends[part], tallies[part])
-        _tally(tiles.values, tiles.rows, weights[part], tallies[part], bands)
+        _tally(tiles.values, _block_tiles(tiles), weights[part], tallies[part], bands)
         _settle(
             tiles.rows,
             tallies[part],
@@ -84,15 +100,20 @@ def measure_tails(
     return tails
 
 
-@kernel
+def _block_tiles(tiles: Tiles) -> int:
+    return min(16, max(4, _BLOCK_BYTES // tiles.values[0].nbytes))
+
+
+@kernel(_nrt=False)
 def _count_above(values: Floats, level: float) -> int:
+    """Here and below, `values` is padded with NaN to a whole number of lanes."""
     count = 0
-    for position in range(len(values)):
-        count += values[position] > level
+    for start in range(0, len(values), LANES):
+        count += count_bits(above(load(values, start), level))
     return count
 
 
-@kernel
+@kernel(_nrt=False)
 def _select(values: Floats, fewest: int, most: int) -> float:
     """A value with `fewest` to `most` others above it or, where ties forbid that, the next one up.
 
@@ -100,9 +121,11 @@ def _select(values: Floats, fewest: int, most: int) -> float:
     vector compares, so this beats a quickselect although it reads each value about 2 ln n times.
     """
     too_low, high_enough = -np.inf, np.inf
-    for position in range(len(values)):
-        pivot = values[position]
-        if (pivot > too_low) & (pivot < high_enough):
+    for start in range(0, len(values), LANES):
+        lanes = load(values, start)
+        open_lanes = above(lanes, too_low) & above(high_enough, lanes)
+        while open_lanes:
+            pivot = values[start + lowest_bit(open_lanes)]
             count = _count_above(values, pivot)
             if count > most:
                 too_low = pivot
@@ -110,6 +133,7 @@ def _select(values: Floats, fewest: int, most: int) -> float:
                 return pivot
             else:
                 high_enough = pivot
+            open_lanes = above(lanes, too_low) & above(high_enough, lanes)
     return high_enough
 
 
@@ -118,66 +142,74 @@ def _bracket(
     values: Floats, sample_rows: int, weights: Floats, ends: np.ndarray, tallies: np.ndarray
 ) -> None:
     """Set each bracket to the sample's scores at about the ranks in `ends`."""
-    scores = aligned_empty(-(-sample_rows // TILE_ROWS) * TILE_ROWS)
-    sample = scores[:sample_rows]
+    scores = aligned_empty(-(-sample_rows // LANES) * LANES)
     for candidate in range(len(weights)):
         score_tiles(values, weights[candidate], scores)
         top, bottom = ends[candidate, 0], ends[candidate, 1]
         slack = (bottom - top) // 12
         tally = tallies[candidate]
-        tally.high = _select(sample, top - slack, top) if top >= 0 else np.inf
-        tally.low = _select(sample, bottom, bottom + slack) if bottom < sample_rows else -np.inf
+        tally.high = _select(scores, top - slack, top) if top >= 0 else np.inf
+        tally.low = _select(scores, bottom, bottom + slack) if bottom < sample_rows else -np.inf
 
 
 @kernel
-def _tally(values: Floats, rows: int, weights: Floats, tallies: np.ndarray, bands: Floats) -> None:
-    """The pass: each tile is read from memory once, and scored for every candidate."""
-    scores = aligned_empty(TILE_ROWS)
-    for index in range(len(values)):
-        filled = min(TILE_ROWS, rows - index * TILE_ROWS)
+def _tally(values: Floats, block: int, weights: Floats, tallies: np.ndarray, bands: Floats) -> None:
+    """The pass: each block of tiles is read from memory once, and scored for every candidate."""
+    scores = aligned_empty(LANES + 1)
+    for first in range(0, len(values), block):
+        stop = min(first + block, len(values))
         for candidate in range(len(weights)):
-            score_tile(values, index, weights[candidate], scores)
-            _add_up(scores, filled, tallies[candidate])
-            _keep_inside(scores, tallies[candidate], bands[candidate])
+            tally, band = tallies[candidate], bands[candidate]
+            if tally.inside + block * LANES + _SURE_COPIES > len(band):
+                tally.inside = len(band) + 1
+            else:
+                _tally_block(values, first, stop, weights[candidate], tally, band, scores)
 
 
-@kernel(fastmath=REORDER_SUMS)
-def _add_up(scores: Floats, filled: int, tally: np.record) -> None:
-    mean, low, high = tally.centre, tally.low, tally.high
-    squares = excess = 0.0
+@kernel(_nrt=False)
+def _tally_block(
+    values: Floats,
+    first: int,
+    stop: int,
+    weights: Floats,
+    tally: np.record,
+    band: Floats,
+    scratch: Floats,
+) -> None:
+    """Padding is NaN, which fails every comparison and which `larger` drops."""
+    mean, low, high, inside = tally.centre, tally.low, tally.high, tally.inside
+    squares = excess = multiply(0.0, 0.0)
     above_high = from_high = from_low = 0
-    for row in range(filled):
-        score = scores[row]
-        deviation = score - mean
-        squares += deviation * deviation
-        excess += deviation if score > high else 0.0
-        above_high += score > high
-        from_high += score >= high
-        from_low += score >= low
-    tally.squares += squares
-    tally.excess += excess
+    for index in range(first, stop):
+        scores = score_tile(values, index, weights)
+        deviations = subtract(scores, mean)
+        squares = add(squares, larger(multiply(deviations, deviations), 0.0))
+        excess = add(excess, larger(subtract(scores, high), 0.0))
+        reach_high = at_least(scores, high)
+        above_high += count_bits(above(scores, high))
+        from_high += count_bits(reach_high)
+        from_low += count_bits(at_least(scores, low))
+        store(scratch, 0, scores)
+        inside = _append(band, inside, scratch, above(scores, low) & ~reach_high)
+    tally.squares += total(squares)
+    tally.excess += total(excess)
     tally.above_high += above_high
     tally.from_high += from_high
     tally.from_low += from_low
+    tally.inside = inside
 
 
 @kernel(inline="always")
-def _keep_inside(scores: Floats, tally: np.record, band: Floats) -> None:
-    """Append the scores strictly inside the bracket. A bit mask spares a branch for each row."""
-    low, high, inside = tally.low, tally.high, tally.inside
-    if inside + TILE_ROWS > len(band):
-        tally.inside = len(band) + 1
-        return
-    for word in range(TILE_ROWS // 64):
-        mask = 0
-        for bit in range(64):
-            score = scores[64 * word + bit]
-            mask |= np.int64((score > low) & (score < high)) << bit
-        while mask:
-            band[inside] = scores[64 * word + trailing_zeros(mask)]
-            inside += 1
+def _append(band: Floats, length: int, scores: Floats, mask: int) -> int:
+    """Copy the scores that a mask picks. Copying a few too many beats a mispredicted branch."""
+    end = length + count_bits(mask)
+    while True:
+        for _ in range(_SURE_COPIES):
+            band[np.uint64(length)] = scores[np.uint64(lowest_bit(mask))]
+            length += 1
             mask &= mask - 1
-    tally.inside = inside
+        if not mask:
+            return end
 
 
 @kernel
@@ -185,65 +217,64 @@ def _settle(rows: int, tallies: np.ndarray, bands: Floats, ranks: Ranks, tails: 
     """Turn each tally into counts and Cohen's d, or mark it as missed."""
     for candidate in range(len(tallies)):
         tally = tallies[candidate]
-        band = bands[candidate, : tally.inside]
+        if tally.inside > bands.shape[1]:
+            tails.counts[candidate, 0] = MISSED
+            continue
+        band = bands[candidate, : -(-tally.inside // LANES) * LANES]
+        for position in range(tally.inside, len(band)):
+            band[position] = np.nan
         for which in range(3):
-            above, fraction = ranks.above[candidate, which], ranks.fraction[candidate, which]
-            cut = _cut(tally, band, rows, above, fraction) if tally.inside == len(band) else np.nan
+            rank, fraction = ranks.above[candidate, which], ranks.fraction[candidate, which]
+            cut = _cut(tally, band, rows, rank, fraction)
             count = MISSED if np.isnan(cut) else _rows_above(tally, band, cut)
             tails.counts[candidate, which] = count
             if which == 1:
-                excess = _excess_above(tally, band, cut)
+                excess = _excess_over(tally, band, cut) + count * (cut - tally.centre)
                 tails.cohens_d[candidate] = _cohens_d(rows, count, excess, tally.squares)
 
 
-@kernel
-def _cut(tally: np.record, band: Floats, rows: int, above: int, fraction: float) -> float:
+@kernel(_nrt=False)
+def _cut(tally: np.record, band: Floats, rows: int, rank: int, fraction: float) -> float:
     """The greatest score that is not above a percentile; NaN if the bracket does not hold it."""
-    lower = _score_at(tally, band, above)
-    if above == 0 or np.isnan(lower):
+    lower = _score_at(tally, band, rank)
+    if rank == 0 or fraction < _NEARLY_ONE or np.isnan(lower):
         return lower
-    if _rows_above(tally, band, lower) < above:  # the upper neighbour ties with the lower
-        return lower
-    if lower == tally.high:
-        return np.nan
-    upper = tally.high
-    for position in range(len(band)):
-        upper = min(upper, band[position] if band[position] > lower else np.inf)
     # NumPy interpolates between standardised scores, and may round up to the upper one.
+    upper = _score_at(tally, band, rank - 1)
     scale = math.sqrt(tally.squares / rows) + SD_GUARD
     start, end = (lower - tally.centre) / scale, (upper - tally.centre) / scale
-    return upper if end - (end - start) * (1 - fraction) >= end else lower
+    return lower if end - (end - start) * (1 - fraction) < end else upper
 
 
-@kernel
-def _score_at(tally: np.record, band: Floats, above: int) -> float:
-    """The sorted score that `above` others follow."""
-    if above < tally.above_high or above >= tally.from_low:
+@kernel(_nrt=False)
+def _score_at(tally: np.record, band: Floats, rank: int) -> float:
+    """The sorted score that `rank` others follow; NaN if it lies outside the bracket."""
+    if rank < tally.above_high or rank >= tally.from_low:
         return np.nan
-    if above < tally.from_high:
+    if rank < tally.from_high:
         return tally.high
-    within = above - tally.from_high
-    return _select(band, within, within) if within < len(band) else tally.low
+    within = rank - tally.from_high
+    return _select(band, within, within) if within < tally.inside else tally.low
 
 
-@kernel
+@kernel(inline="always")
 def _rows_above(tally: np.record, band: Floats, cut: float) -> int:
     return tally.above_high if cut == tally.high else tally.from_high + _count_above(band, cut)
 
 
-@kernel(fastmath=REORDER_SUMS)
-def _excess_above(tally: np.record, band: Floats, cut: float) -> float:
-    mean, excess = tally.centre, tally.excess
-    if cut < tally.high and tally.from_high > tally.above_high:
-        excess += (tally.from_high - tally.above_high) * (tally.high - mean)
-    for position in range(len(band)):
-        excess += band[position] - mean if band[position] > cut else 0.0
-    return excess
+@kernel(_nrt=False)
+def _excess_over(tally: np.record, band: Floats, cut: float) -> float:
+    """By how much the scores above `cut` exceed it, in all."""
+    excess = multiply(0.0, 0.0)
+    for start in range(0, len(band), LANES):
+        excess = add(excess, larger(subtract(load(band, start), cut), 0.0))
+    up_to_high = tally.from_high * (tally.high - cut) if tally.from_high else 0.0
+    return total(excess) + up_to_high + tally.excess
 
 
 @kernel
 def _cohens_d(rows: int, flagged: int, excess: float, squares: float) -> float:
-    """The squares within the two sides are all squares less those between the sides."""
+    """From the flagged scores' summed deviation, and the squared deviations of all scores."""
     if flagged < 2 or rows - flagged < 2:
         return 0.0
     difference = excess / flagged + excess / (rows - flagged)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optworkers.anomaly.lanes import LANES, Lanes, add, load, multiply, store
 from optworkers.arrays import Floats, Ints
 from optworkers.compiled import kernel
 
-TILE_ROWS = 256  # a tile of a typical matrix stays in the first-level cache
 CACHE_LINE = 64
 # Programs write the least float for minus infinity, and its square would overflow.
 IMPOSSIBLE = -1e100
@@ -20,7 +20,7 @@ IMPOSSIBLE = -1e100
 class Tiles(NamedTuple):
     """Negated log-likelihoods of finite rows. The last tile is padded with NaN."""
 
-    values: Floats  # (tiles, groups, TILE_ROWS)
+    values: Floats  # (tiles, groups, LANES)
     rows: int
 
 
@@ -41,7 +41,7 @@ def shuffled(rows: Ints) -> Ints:
 
 def tile(log_likelihood: Floats, rows: Ints) -> Tiles:
     """Lay out the given rows of a matrix, in that order."""
-    shape = (-(-len(rows) // TILE_ROWS), log_likelihood.shape[1], TILE_ROWS)
+    shape = (-(-len(rows) // LANES), log_likelihood.shape[1], LANES)
     values = aligned_empty(shape[0] * shape[1] * shape[2]).reshape(shape)
     _fill(values, read_only(log_likelihood), rows)
     return Tiles(read_only(values), len(rows))
@@ -70,42 +70,27 @@ def aligned_empty(size: int) -> Floats:
 
 
 @kernel(inline="always")
-def score_tile(values: Floats, index: int, weights: Floats, scores: Floats) -> None:
-    """Write the scores of one tile. Four columns a pass spare most stores."""
-    groups = len(weights)
-    for row in range(TILE_ROWS):
-        scores[row] = weights[0] * values[index, 0, row]
-    for step in range((groups - 1) // 4):
-        group = 1 + 4 * step
-        first, second = weights[group], weights[group + 1]
-        third, fourth = weights[group + 2], weights[group + 3]
-        for row in range(TILE_ROWS):
-            scores[row] = (
-                scores[row]
-                + first * values[index, group, row]
-                + second * values[index, group + 1, row]
-                + third * values[index, group + 2, row]
-                + fourth * values[index, group + 3, row]
-            )
-    for group in range(groups - (groups - 1) % 4, groups):
-        weight = weights[group]
-        for row in range(TILE_ROWS):
-            scores[row] += weight * values[index, group, row]
+def score_tile(values: Floats, index: int, weights: Floats) -> Lanes:
+    start = index * len(weights) * LANES
+    scores = multiply(weights[0], load(values, start))
+    for group in range(1, len(weights)):
+        scores = add(scores, multiply(weights[group], load(values, start + group * LANES)))
+    return scores
 
 
 @kernel
 def score_tiles(values: Floats, weights: Floats, scores: Floats) -> None:
     """Fill `scores` from as many leading tiles as it has room for."""
-    for index in range(len(scores) // TILE_ROWS):
-        score_tile(values, index, weights, scores[index * TILE_ROWS :])
+    for index in range(len(scores) // LANES):
+        store(scores, index * LANES, score_tile(values, index, weights))
 
 
 @kernel
 def _fill(values: Floats, log_likelihood: Floats, rows: Ints) -> None:
-    for position in range(len(values) * TILE_ROWS):
+    for position in range(len(values) * LANES):
         for group in range(log_likelihood.shape[1]):
             value = -log_likelihood[rows[position], group] if position < len(rows) else np.nan
-            values[position // TILE_ROWS, group, position % TILE_ROWS] = value
+            values[position // LANES, group, position % LANES] = value
 
 
 @kernel

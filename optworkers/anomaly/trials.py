@@ -8,23 +8,21 @@ from optworkers.anomaly.fitness import Fitness
 from optworkers.anomaly.precision import AveragePrecision
 from optworkers.anomaly.records import TRIALS
 from optworkers.anomaly.search.restart import Restart
-from optworkers.anomaly.search.space import normalised
-from optworkers.anomaly.tuning import Tuning
 from optworkers.engine.protocol import Preparation
 
 
-def write_trials(preparation: Preparation, tuning: Tuning) -> None:
-    for number, restart in enumerate(tuning.restarts):
+def write_trials(preparation: Preparation, restarts: list[Restart]) -> None:
+    for number, restart in enumerate(restarts):
         content = pa.BufferOutputStream()
-        table = _trials(restart, is_labelled=tuning.detector.held_out is not None)
-        pq.write_table(table, content, use_dictionary=["optimizer"])
+        pq.write_table(_trials(restart), content, use_dictionary=["optimizer"])
         preparation.write(f"{TRIALS}/part-{number:05}.parquet", content.getvalue().to_pybytes())
 
 
-def _trials(restart: Restart, is_labelled: bool) -> pa.Table:
+def _trials(restart: Restart) -> pa.Table:
+    is_labelled = not restart.space.has_tau
     generations, candidates, outcomes = restart.history()
     count, plan = len(candidates), restart.plan
-    weights = normalised(candidates if is_labelled else candidates[:, :-1])
+    weights = restart.space.weights(candidates)
     offsets = np.arange(count + 1, dtype=np.int32) * weights.shape[1]
     names = (AveragePrecision if is_labelled else Fitness).outcome_names
     columns = {

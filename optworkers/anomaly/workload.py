@@ -86,7 +86,7 @@ class Tuner:
             groups=network.term_names() if network else sample.names,
             run=partial(run_on_workers, preparation),
         )
-        write_trials(preparation, tuning)
+        write_trials(preparation, tuning.restarts)
         findings = tuning.detector.findings
         if sample.left_out:
             findings = [*findings, f"Columns left out: {in_words(sample.left_out)}."]

@@ -31,6 +31,7 @@ class History(NamedTuple):
 class Restart:
     def __init__(self, plan: Plan, space: Space, settings: Settings) -> None:
         self.plan = plan
+        self.space = space
         self.optimizer = _new_optimizer(plan, space, settings)
         self._generations: list[tuple[Floats, Floats]] = []
 

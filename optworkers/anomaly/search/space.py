@@ -16,10 +16,15 @@ class Space(NamedTuple):
 
     groups: int
     has_tau: bool
+    power: int = 1  # a weight is its gene to this power
 
     def genes(self, weight: float, tau: float) -> Floats:
         """One value for each place of a candidate."""
         return np.array([weight] * self.groups + [tau] * self.has_tau)
+
+    def weights(self, candidates: Floats) -> Floats:
+        """The candidates' weights, summing to 1."""
+        return normalised(candidates[..., : self.groups] ** self.power)
 
     @property
     def lower(self) -> Floats:

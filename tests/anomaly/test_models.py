@@ -1,0 +1,123 @@
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from scipy import stats
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+from optworkers.anomaly.models.fitting import fit_network
+from optworkers.anomaly.models.structure import correlations, group_columns
+
+
+def scores(cells, levels=None):
+    return -fit_network(cells, levels or {}).log_likelihood(cells).sum(axis=1)
+
+
+def linked(seed, rows=4000):
+    random = np.random.default_rng(seed)
+    a = random.normal(size=rows)
+    return {"a": a, "b": 3 * a + random.normal(0, 0.3, rows), "c": random.normal(size=rows)}
+
+
+def test_a_lone_column_follows_students_t():
+    values = np.random.default_rng(0).normal(50, 4, 3000)
+    network = fit_network({"x": values}, {})
+    spread = network.columns[0].spread
+    expected = stats.t(30, spread.centre, spread.scale)
+    found = network.log_likelihood({"x": values})[:, 0]
+    np.testing.assert_allclose(
+        found, expected.logpdf(values) - expected.logpdf(spread.centre), atol=1e-9
+    )
+    assert spread.centre == pytest.approx(50, abs=0.5)
+
+
+def test_a_broken_relation_stands_out_although_each_value_is_ordinary():
+    cells = linked(1)
+    cells["a"][0], cells["b"][0] = 1, -3
+    assert scores(cells).argmax() == 0
+    assert fit_network(cells, {}).term_names() in (
+        ["a", "b", "b given a", "c"],
+        ["a", "a given b", "b", "c"],
+    )
+
+
+def test_a_cluster_of_anomalies_does_not_hide_itself():
+    cells = linked(2)
+    cells["c"][:400] += 6
+    assert roc_auc_score(np.arange(4000) < 400, scores(cells)) > 0.99
+
+
+def test_one_wild_cell_does_not_blind_its_column():
+    cells = linked(3)
+    cells["c"][:2] = 1e30, 9
+    assert np.argsort(-scores(cells))[:2].tolist() == [0, 1]
+
+
+def test_units_do_not_matter():
+    cells = linked(4)
+    rescaled = cells | {"a": 1e6 * cells["a"] + 1e7, "c": -1e-9 * cells["c"]}
+    np.testing.assert_allclose(scores(rescaled), scores(cells), atol=1e-6)
+
+
+def test_empty_cells_raise_no_alarm_and_hide_no_relation():
+    cells = linked(5)
+    cells["a"][1::3] = np.nan
+    cells["a"][0], cells["b"][0] = 1, -3
+    found = scores(cells)
+    assert found.argmax() == 0
+    assert np.isnan(cells["a"][np.argsort(-found)[:160]]).mean() < 0.45
+
+
+def test_a_number_is_judged_within_its_category():
+    random = np.random.default_rng(6)
+    kind = random.integers(3, size=3000).astype(float)
+    weight = 100 * kind + random.normal(0, 3, 3000)
+    kind[0], weight[0] = 0, 100
+    assert scores({"kind": kind, "weight": weight}, {"kind": list("abc")}).argmax() == 0
+
+
+def test_a_rare_pair_of_common_levels_stands_out():
+    city = np.random.default_rng(7).integers(6, size=3000).astype(float)
+    country = city // 2
+    country[0] = (country[0] + 1) % 3
+    levels = {"city": list("abcdef"), "country": list("xyz")}
+    assert scores({"city": city, "country": country}, levels).argmax() == 0
+
+
+def test_a_new_level_is_rarer_than_any_known_one_and_an_empty_cell_is_ordinary():
+    network = fit_network({"c": np.array([0.0] * 90 + [1.0] * 9 + [2.0])}, {"c": list("abc")})
+    common, uncommon, once, new, empty = network.log_likelihood(
+        {"c": np.array([0, 1, 2, 3, np.nan])}
+    )
+    assert common > empty > uncommon > once > new
+
+
+def test_a_common_flag_does_not_take_all_the_alerts():
+    cells = linked(8) | {"flag": (np.arange(4000) % 10 == 0).astype(float)}
+    cells["c"][1:41:10] = 6
+    assert set(np.argsort(-scores(cells))[:10]) >= {1, 11, 21, 31}
+
+
+def test_a_column_that_varies_only_outside_the_sample_still_counts():
+    rare = np.zeros(400_000)
+    rare[123] = 1
+    assert (
+        scores({"rare": rare, "x": np.random.default_rng(9).normal(size=400_000)}).argmax() == 123
+    )
+
+
+def test_groups_follow_correlation_and_stay_small():
+    random = np.random.default_rng(10)
+    columns = random.normal(size=(3, 500))[np.arange(24) % 3] + random.normal(0, 0.3, (24, 500))
+    groups = sorted(map(sorted, group_columns(correlations(columns))))
+    assert groups == [list(range(first, 24, 3)) for first in range(3)]
+
+
+def test_beats_isolation_forest_on_the_sample_sets(shared_data):
+    folder, figures = shared_data / "anomaly", []
+    for line in (folder / "isolation_forest.csv").read_text().split()[1:]:
+        table = pq.read_table(folder / f"{line.split(',')[0]}.parquet")
+        cells = {name: table[name].to_numpy().astype(float) for name in table.column_names}
+        truth = cells.pop("label")
+        found = scores(cells)
+        figures.append([roc_auc_score(truth, found), average_precision_score(truth, found)])
+    assert (np.mean(figures, axis=0) >= [0.92, 0.56]).all()
