@@ -89,7 +89,7 @@ class Tuner:
         write_trials(preparation, tuning.restarts)
         findings = tuning.detector.findings
         if sample.left_out:
-            findings = [*findings, f"Columns left out: {in_words(sample.left_out)}."]
+            findings = [*findings, f"Columns left out: {in_words(sample.left_out, most=30)}."]
         return tuning.detector.model_copy(update={"models": network, "findings": findings})
 
 

@@ -89,6 +89,7 @@ def test_a_value_does_not_depend_on_the_rest_of_the_population():
 @pytest.mark.parametrize("impossible", [-np.inf, np.finfo(float).min])
 def test_minus_infinity_is_flagged_and_stays_out_of_the_moments(impossible):
     matrix = -np.abs(np.random.default_rng(2).standard_cauchy((1000, 2)))
+    matrix[7] = -1e5  # keeps the separation from saturating
     finite = np.sort(plain_scores(matrix[7:], [0.5, 0.5]))
     matrix[:7, 0] = impossible
     parts = Fitness(matrix).components([1, 1], 4.02)
