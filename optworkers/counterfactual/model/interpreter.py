@@ -27,7 +27,7 @@ def trace(graph: Graph) -> dict[str, Any]:
         try:
             values.update(_apply(node, values, dtype))
         except InputError as error:  # it matters only if the chosen output depends on it
-            values.update(dict.fromkeys(node.outputs, error))
+            values.update(dict.fromkeys(node.outputs, error.with_traceback(None)))
         for name in set(node.inputs).difference(graph.outputs):
             if last_reader[name] is node:
                 values.pop(name, None)

@@ -38,7 +38,9 @@ def read_onnx(location: str) -> Graph:
         else:
             nodes.append(node)
     outputs = tuple(value.name for value in graph.output)
-    return Graph(tuple(map(_input, inputs)), constants, tuple(nodes), outputs, _names(model))
+    read = Graph(tuple(map(_input, inputs)), constants, tuple(nodes), outputs, _names(model))
+    example_size = _sizes(inputs[0])[0] if inputs and read.inputs[0].shape[0] == -1 else 0
+    return _for_any_batch(read, example_size) if example_size > 1 else read
 
 
 def onnx_side_files(location: str) -> list[str]:
@@ -132,7 +134,7 @@ def _node(proto: Any, stored: dict[str, bytes]) -> Node:
     prefix = "" if proto.domain in STANDARD_DOMAINS else f"{proto.domain}."
     attributes = {attribute.name: _attribute(attribute, stored) for attribute in proto.attribute}
     inputs, outputs = tuple(proto.input), tuple(proto.output) or ("",)
-    return Node(prefix + proto.op_type, inputs, outputs, attributes, proto.name)
+    return Node(f"{prefix}{proto.op_type}", inputs, outputs, attributes, proto.name)
 
 
 def _attribute(attribute: Any, stored: dict[str, bytes]) -> Any:
@@ -169,16 +171,36 @@ def _fold_by_reference(model: Any, node: Any, constants: dict[str, np.ndarray]) 
     return dict(zip(node.output, values, strict=True))
 
 
+def _for_any_batch(graph: Graph, example_size: int) -> Graph:
+    """An export without dynamic axes writes its example's number of rows into each Reshape."""
+    constants, nodes = dict(graph.constants), []
+    varying = {tensor.name for tensor in graph.inputs}
+    for node in graph.nodes:
+        if varying.intersection(node.inputs):
+            varying.update(node.outputs)
+            shape = constants.get(node.inputs[-1], np.empty(0)).ravel()
+            if node.operator == "Reshape" and shape[:1].tolist() == [example_size]:
+                name = f"shape of {node.outputs[0]}"
+                constants[name] = np.append(0, shape[1:])  # 0 keeps the operand's size
+                node = node._replace(inputs=(node.inputs[0], name))
+        nodes.append(node)
+    return graph._replace(constants=constants, nodes=tuple(nodes))
+
+
+def _sizes(value: Any) -> list[int]:
+    """Zero where a size is not fixed."""
+    return [dimension.dim_value for dimension in value.type.tensor_type.shape.dim]
+
+
 def _input(value: Any) -> Input:
-    tensor = value.type.tensor_type
-    sizes = [dimension.dim_value for dimension in tensor.shape.dim]
-    is_one_unbatched_row = len(sizes) == 1 and sizes[0] > 0
-    shape = tuple(sizes) if is_one_unbatched_row else (-1, *sizes[1:])
+    sizes = _sizes(value)
+    takes_one_row = sizes[:1] == [1] or (len(sizes) == 1 and sizes[0] > 0)
+    shape = tuple(sizes) if takes_one_row else (-1, *sizes[1:])
     if not sizes or any(size <= 0 for size in sizes[1:]):
         raise InputError(
             f"input {value.name!r} has no fixed width. Export it with the shape (batch, features)."
         )
-    dtype = _dtype(tensor.elem_type, value.name)
+    dtype = _dtype(value.type.tensor_type.elem_type, value.name)
     if dtype.kind not in "fi":
         raise InputError(
             f"input {value.name!r} does not hold numbers. Export the model from after its "

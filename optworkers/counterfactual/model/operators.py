@@ -56,6 +56,12 @@ def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return x if max is None or max >= NO_LIMIT else minimum(x, np.asarray(max))
 
 
+def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    if isinstance(x, Affine):
+        return curved("sigmoid", log_odds(x, axis))
+    return np.exp(x - np.logaddexp.reduce(x, axis, keepdims=True))
+
+
 def log_odds(x: Tensor, axis: int) -> Tensor:
     """Each of two logits less the other."""
     if x.shape[axis] != 2:
@@ -115,9 +121,7 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "") -> Tens
 
 def reshape(x: Tensor, shape: np.ndarray, *, allowzero: int = 0) -> Tensor:
     sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape.tolist())]
-    if sizes and -1 not in sizes:
-        sizes[0] = -1  # an export can hold its example's batch size
-    return rearrange(lambda values: values.reshape(sizes or -1), x)
+    return rearrange(lambda values: values.reshape(sizes), x)
 
 
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
@@ -200,7 +204,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Softplus": partial(curved, "softplus"),
     "Exp": partial(curved, "exp"),
     "Tanh": lambda x: curved("sigmoid", x * 2.0) * 2.0 - 1.0,
-    "Softmax": lambda x, *, axis=-1: curved("sigmoid", log_odds(x, axis)),
+    "Softmax": softmax,
     "LogSoftmax": lambda x, *, axis=-1: -curved("softplus", -log_odds(x, axis)),
     # Moving values about
     "Identity": lambda x: x,
