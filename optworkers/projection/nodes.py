@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 from optworkers.errors import InputError, did_you_mean
 from optworkers.projection.layout import LARGEST_NUMBER
@@ -91,7 +91,7 @@ def _read_node(
     if (zone_id := entry.get("zone_id")) is not None:
         if not isinstance(zone_id, Real) or zone_id % 1:
             raise node.error(f"`zone_id` is {zone_id!r}; it must be a whole number")
-        node.zone_id = math.floor(zone_id)
+        node.zone_id = int(cast(int, zone_id))
 
     children = entry.get("children")
     if not isinstance(children, list | tuple | None):
@@ -129,7 +129,7 @@ def _read_number(
         return no_limit  # also as text, since JSON has no infinity
     if isinstance(value, bool) or not isinstance(value, Real):
         raise node.error(f"`{key}` is {value!r}; it must be a number, without quotes")
-    if not abs(value) <= LARGEST_NUMBER:
+    if not -LARGEST_NUMBER <= cast(float, value) <= LARGEST_NUMBER:
         raise node.error(f"`{key}` is {value}; it must lie within ±{LARGEST_NUMBER:g}")
     return float(value)
 

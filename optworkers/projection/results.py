@@ -1,16 +1,165 @@
 """The results of a projection job."""
 
+import logging
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import pyarrow as pa
+
+from optworkers.arrays import Floats
+from optworkers.errors import InputError
 from optworkers.projection.tree import Tree
 from optworkers.results import Results
+from optworkers.tables import read_numbers
+
+if TYPE_CHECKING:
+    from optworkers.projection.derivatives import Derivatives
+
+HIGHLIGHT_ROWS = 10_000
+MOST_FLAT_JACOBIAN_COLUMNS = 16_000  # about as many as a spreadsheet has
 
 
 class ProjectionResults(Results):
     @cached_property
     def tree(self) -> Tree:
         """The job's tree, as it was when the run began."""
-        return Tree.from_dict(self.record["details"]["tree"])
+        return Tree.from_dict(self.details["tree"])
+
+    def allocations(self, rows: Sequence[int] | None = None) -> Floats:
+        """(rows, k) for the chosen input rows, or for all. A row with no answer is all NaN."""
+        table = self.table(["allocation"]) if rows is None else self._chosen(rows, "allocation")
+        return _matrix(table["allocation"].combine_chunks(), len(self.tree.leaf_names))
+
+    def jacobians(self, rows: Sequence[int]) -> Floats:
+        """(rows, k + 1, k) for the chosen input rows, as `Projected.jacobian` gives them."""
+        if self.job["jacobian"] != "dense":
+            return self.derivatives(rows).dense()
+        shape = (len(self._proposal_names) + 1, len(self.tree.leaf_names))
+        return _matrix(self._answers(rows, "jacobian"), shape[0] * shape[1]).reshape(-1, *shape)
+
+    def derivatives(self, rows: Sequence[int]) -> "Derivatives":
+        """The compact Jacobians of the chosen input rows, whose `vjp` never forms a matrix."""
+        from optworkers.projection.derivatives import Derivatives
+        from optworkers.projection.letters import from_letters
+
+        if self.job["jacobian"] != "compact":
+            raise InputError(
+                f'This run has `jacobian = "{self.job["jacobian"]}"`, so it stored no compact '
+                'Jacobians. Run the job with `jacobian = "compact"`.'
+            )
+        words = self._answers(rows, "jacobian_mask").to_pylist()
+        letters = np.frombuffer("".join(words).encode(), np.uint8)
+        return Derivatives(
+            self.tree.layout(),
+            joint=self.job["method"] == "joint",
+            proposals=len(self._proposal_names),
+            masks=from_letters(letters.reshape(len(words), len(self.tree.names) - 1)),
+            batch_shape=(len(words),),
+            dtype=np.dtype(np.float64),
+        )
+
+    def summary(self) -> dict[str, Any]:
+        answered, total, largest = 0, 0.0, 0.0
+        for batch in self.batches(["distance"]):
+            distances = _distances(batch)
+            answered += len(distances)
+            total += distances.sum()
+            largest = distances.max(initial=largest)
+        return super().summary() | {
+            "mean_distance": float(total / answered) if answered else None,
+            "max_distance": float(largest) if answered else None,
+        }
+
+    def highlights(self) -> list[str]:
+        head = self.head(HIGHLIGHT_ROWS, ["distance"])
+        distances = _distances(head)
+        if not len(distances):
+            return []
+        scope = f"In the first {len(head):,} rows, p" if len(head) < self.record["rows"] else "P"
+        return [
+            f"{scope}roposals moved by {np.median(distances):,.4g} at the median "
+            f"and {distances.max():,.4g} at most (L1 distance)."
+        ]
+
+    def flat_batches(self) -> Iterator[pa.RecordBatch]:
+        """A column for each leaf, and one for each entry of a dense Jacobian."""
+        spread_out = {"allocation": self.tree.leaf_names, "jacobian": self._jacobian_columns()}
+        wanted = [name for name in self.schema.names if name not in self._lists or spread_out[name]]
+        for batch in self.batches(wanted):
+            taken = {name.casefold() for name in wanted if name not in self._lists}
+            columns = {}
+            for name, column in zip(wanted, batch.columns, strict=True):
+                if name not in self._lists:
+                    columns[name] = column
+                    continue
+                entries = _matrix(column, len(spread_out[name])).T.copy()
+                for label, values in zip(spread_out[name], entries, strict=True):
+                    columns[_unused(label, name, taken)] = pa.array(values, from_pandas=True)
+            yield pa.record_batch(columns)
+
+    @property
+    def _lists(self) -> tuple[str, ...]:
+        return ("allocation", "jacobian") if self.job["jacobian"] == "dense" else ("allocation",)
+
+    @property
+    def _proposal_names(self) -> tuple[str, ...]:
+        return self.tree.proposal_names(self.job["group_columns"])
+
+    def _jacobian_columns(self) -> list[str]:
+        causes, leaves = [*self._proposal_names, "total"], self.tree.leaf_names
+        if self.job["jacobian"] != "dense":
+            return []
+        if len(causes) * len(leaves) > MOST_FLAT_JACOBIAN_COLUMNS:
+            logging.getLogger(__name__).warning(
+                "The Jacobians are too wide for a flat table, and are left out of it."
+            )
+            return []
+        return [f"d({leaf})/d({cause})" for cause in causes for leaf in leaves]
+
+    def _chosen(self, rows: Sequence[int], *columns: str) -> pa.Table:
+        """Some columns of the records of the given input rows, in the order given."""
+        import pyarrow.dataset as ds
+
+        numbers = np.asarray(rows).reshape(-1)
+        if len(numbers) and numbers.dtype.kind not in "iu":
+            raise InputError("`rows` must be whole numbers: positions in the input, from 0.")
+        numbers = numbers.astype(np.int64)
+        table = self.dataset().to_table(["row", *columns], filter=ds.field("row").isin(numbers))
+        found = table["row"].to_numpy()
+        for row in np.setdiff1d(numbers, found):
+            raise InputError(
+                f"The results have no row {row}. The input has {self.record['rows']:,} rows, "
+                "numbered from 0; a run that is unfinished lacks some."
+            )
+        return table.take(np.searchsorted(found, numbers))
+
+    def _answers(self, rows: Sequence[int], column: str) -> pa.Array:
+        table = self._chosen(rows, "status", "message", column)
+        for record in table.filter(table[column].is_null()).slice(0, 1).to_pylist():
+            raise InputError("Row {row} has no answer. It is {status}: {message}".format(**record))
+        return table[column].combine_chunks()
+
+
+def _distances(records: pa.RecordBatch | pa.Table) -> Floats:
+    distances, _ = read_numbers(records.drop_null(), ["distance"])
+    return distances.ravel()
+
+
+def _matrix(lists: pa.Array, width: int) -> Floats:
+    matrix = np.full((len(lists), width), np.nan)
+    present = lists.is_valid().to_numpy(zero_copy_only=False)
+    matrix[present] = lists.flatten().to_numpy().reshape(-1, width)
+    return matrix
+
+
+def _unused(label: str, suffix: str, taken: set[str]) -> str:
+    """A column name that no other has, even to readers that ignore letter case."""
+    while label.casefold() in taken:
+        label += f"_{suffix}"
+    taken.add(label.casefold())
+    return label
 
 
 RESULTS = ProjectionResults

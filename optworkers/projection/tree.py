@@ -154,7 +154,7 @@ def _lay_out(nodes: Sequence[Node], whole: bool) -> Layout:
     low, high = np.array([(node.low, node.high) for node in nodes]).T.copy()
     if whole:
         low, high = np.ceil(low), np.floor(high)
-        for position in np.flatnonzero(low > high):
+        for position in np.flatnonzero(low > high).tolist():
             raise nodes[position].error("no whole number lies between its min and its max")
     leaves: list[int] = []
     children: list[int] = []

@@ -1,0 +1,121 @@
+"""Slow, plain answers that share no code with the kernels."""
+
+from fractions import Fraction
+
+import numpy as np
+from scipy.optimize import linprog
+
+
+def membership(tree):
+    """(nodes, leaves): 1 where the leaf lies under the node."""
+    leaves = tree.nodes[: len(tree.leaf_names)]
+    under = [set(node.depth_first()) for node in tree.nodes]
+    return np.array([[leaf in nodes for leaf in leaves] for nodes in under], float)
+
+
+def written_bounds(tree):
+    return np.array([(node.low, node.high) for node in tree.nodes]).T
+
+
+def violation(tree, allocation, total):
+    """The most by which any row misses a bound as written, or its total."""
+    low, high = written_bounds(tree)
+    shares = allocation @ membership(tree).T
+    return max((low - shares).max(), (shares - high).max(), abs(shares[:, -1] - total).max())
+
+
+def exact_spread(y, low, high, total):
+    """`clip(y + s)` with the given sum, by rational arithmetic between sorted breakpoints."""
+    far = Fraction(10) ** 150
+    y = list(map(Fraction, y))
+    low, high = ([Fraction(min(max(v, -far), far)) for v in side] for side in (low, high))
+
+    def point(shift):
+        return [min(max(v + shift, lo), hi) for v, lo, hi in zip(y, low, high, strict=True)]
+
+    breaks = sorted(bound - v for v, *bounds in zip(y, low, high, strict=True) for bound in bounds)
+    before = breaks[0]
+    for after in breaks:
+        start, end = sum(point(before)), sum(point(after))
+        if end >= total and end > start:
+            return point(before + (after - before) * (Fraction(total) - start) / (end - start))
+        before = after
+    return point(before)
+
+
+def greedy(tree, y, total):
+    """Top down, by recursion. `y` may go on with the groups' own proposals."""
+    given = dict(zip(tree.names, map(Fraction, y), strict=False))
+    shares = {}
+
+    def proposal(node):
+        return given[node.name] if node.name in given else sum(map(proposal, node.children))
+
+    def real_range(node):
+        if not node.children:
+            return node.low, node.high
+        least, most = map(sum, zip(*map(real_range, node.children), strict=True))
+        return max(node.low, least), min(node.high, most)
+
+    def hand_down(node, share):
+        shares[node.name] = float(share)
+        if node.children:
+            low, high = zip(*map(real_range, node.children), strict=True)
+            parts = exact_spread(map(proposal, node.children), low, high, share)
+            for child, part in zip(node.children, parts, strict=True):
+                hand_down(child, part)
+
+    hand_down(tree.nodes[-1], total)
+    return np.array([shares[name] for name in tree.leaf_names])
+
+
+def _minimize(tree, total, costs, extra_rows=None, extra_limits=()):
+    """An LP on HiGHS whose first variables are a feasible allocation."""
+    low, high = written_bounds(tree)
+    under = np.pad(membership(tree), ((0, 0), (0, len(costs) - len(tree.leaf_names))))
+    rows = np.vstack([under, -under] + ([] if extra_rows is None else [extra_rows]))
+    limits = np.concatenate([high, -low, extra_limits])
+    finite = np.isfinite(limits)
+    result = linprog(costs, rows[finite], limits[finite], under[-1:], [total], (None, None))
+    assert result.status == 0, result.message
+    return result.fun
+
+
+def least_l1_distance(tree, y, total):
+    one = np.eye(len(y))
+    costs = np.repeat([0.0, 1.0], len(y))
+    return _minimize(tree, total, costs, np.block([[one, -one], [-one, -one]]), [*y, *-y])
+
+
+def least_squares_gap(tree, y, total, allocation):
+    """Zero just when no feasible direction brings the allocation nearer to `y`."""
+    one, gradient = np.eye(len(y)), allocation - y
+    nearby = np.vstack([one, -one]), [*allocation + 1, *1 - allocation]
+    return gradient @ allocation - _minimize(tree, total, gradient, *nearby)
+
+
+def kkt_jacobian(y, low, high, total):
+    """Differentiate the L1 problem's (6k + 1) KKT conditions; None where they are singular.
+
+    The unknowns are z, the slacks d, lambda, and the multipliers of z - y <= d, y - z <= d,
+    z <= high and low <= z.
+    """
+    k = len(y)
+    one, zero = np.eye(k), np.zeros((k, k))
+    costs, sums = np.repeat([0.0, 1.0], k), np.repeat([[1.0, 0.0]], k, axis=1)
+    rows = np.block([[one, -one], [-one, -one], [one, zero], [-one, zero]])
+    result = linprog(costs, rows, [*y, *-y, *high, *-low], sums, [total], (None, None))
+    multipliers, slacks = -result.ineqlin.marginals, result.ineqlin.residual
+    system = np.block(
+        [
+            [np.zeros((2 * k, 2 * k)), sums.T, rows.T],
+            [sums, np.zeros((1, 4 * k + 1))],
+            [multipliers[:, None] * rows, np.zeros((4 * k, 1)), -np.diag(slacks)],
+        ]
+    )
+    if np.linalg.matrix_rank(system) < 6 * k + 1:
+        return None
+    causes = np.zeros((6 * k + 1, k + 1))
+    causes[2 * k, k] = 1
+    causes[2 * k + 1 :, :k] = multipliers[:, None] * np.vstack([one, -one, zero, zero])
+    return np.linalg.solve(system, causes)[:k].T

@@ -1,0 +1,155 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import optworkers
+from optworkers.engine.plan import PART_BYTES, plan_run
+from optworkers.errors import InputError
+from optworkers.job import load_job
+from optworkers.projection import Tree, project
+from optworkers.projection.demo import write_demo
+from tests.projection import oracles
+from tests.projection.cases import two_districts
+
+TREE = Tree.from_dict(two_districts(equals=8))
+
+
+@pytest.fixture
+def write_job(tmp_path):
+    def write(columns, tree=TREE, **keys):
+        (tmp_path / "tree.json").write_text(json.dumps(tree.to_dict()))
+        pq.write_table(pa.table(columns), tmp_path / "rows.parquet")
+        keys = {"kind": "projection", "tree": "tree.json", "input": "rows.parquet"} | keys
+        lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
+        (tmp_path / "job.toml").write_text("\n".join(lines))
+        return tmp_path / "job.toml"
+
+    return write
+
+
+def run(job):
+    return optworkers.run(job, out=job.parent / "out", workers=0)
+
+
+def random_columns(rows):
+    random = np.random.default_rng(0)
+    columns = {name: random.normal(2, 3, rows) for name in reversed(TREE.names)}
+    return columns | {"fleet": random.integers(3, 17, rows)}
+
+
+@pytest.mark.parametrize("jacobian", ["compact", "dense"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"method": "joint"}, {"group_columns": True}, {"method": "joint", "round": True}],
+)
+def test_a_job_gives_what_the_library_does(write_job, options, jacobian):
+    columns = random_columns(50)
+    results = run(write_job(columns, total="fleet", jacobian=jacobian, **options))
+    expected = project(pa.table(columns), TREE, columns["fleet"], **options)
+    chosen = [49, *range(30), 3]
+    np.testing.assert_array_equal(results.allocations(), expected.allocation)
+    np.testing.assert_array_equal(results.allocations(chosen), expected.allocation[chosen])
+    np.testing.assert_array_equal(results.jacobians(chosen), expected.jacobian()[chosen])
+    summary = results.summary()
+    assert summary["statuses"] == {"optimal": 50}
+    assert summary["mean_distance"] == pytest.approx(expected.distance.mean())
+    assert summary["max_distance"] == expected.distance.max()
+    assert json.loads(results.schema.metadata[b"leaf_names"]) == ["a", "b", "c", "d"]
+
+
+@pytest.mark.parametrize("jacobian", ["compact", "dense"])
+def test_a_bad_row_gets_its_status_and_spoils_no_other(write_job, jacobian):
+    columns = {name: [2.0] * 8 for name in "bcd"}
+    columns["a"] = [2, np.nan, None, 1e200, 2, 2, 2, 2]
+    columns["fleet"] = [8, 8, 99, 8, 17, 8.5, None, 8]
+    results = run(write_job(columns, total="fleet", round=True, jacobian=jacobian))
+    records = results.table().to_pylist()
+    expected = [
+        ("invalid_input", "a is nan"),
+        ("invalid_input", "a is empty"),
+        ("invalid_input", "a is 1e+200"),
+        ("infeasible", "fleet is 17, but the bounds allow only 3 to 16"),
+        ("invalid_input", "fleet is 8.5"),
+        ("invalid_input", "fleet is empty"),
+    ]
+    for record, (status, message) in zip(records[1:-1], expected, strict=True):
+        assert (record["status"], record["allocation"], record["distance"]) == (status, None, None)
+        assert record["message"].startswith(message)
+    for record in (records[0], records[-1]):
+        assert (record["status"], record["message"]) == ("optimal", None)
+        assert record["allocation"] == [2, 2, 2, 2]
+    assert np.isnan(results.allocations([4])).all()
+    np.testing.assert_array_equal(results.jacobians([7])[0], project([2] * 4, TREE).jacobian())
+    with pytest.raises(InputError, match=r"Row 4 has no answer\. It is infeasible: fleet is 17"):
+        results.jacobians([0, 4])
+    with pytest.raises(InputError, match="no row 8"):
+        results.jacobians([8])
+
+
+def test_the_stored_mask_has_a_letter_for_each_node(write_job):
+    results = run(write_job({"a": [9], "b": [5], "c": [0], "d": [1]}, method="joint"))
+    assert results.allocations().tolist() == [[4, 2, 1, 1]]
+    assert results.table()["jacobian_mask"].to_pylist() == ["hphfhp"]
+
+
+def test_a_run_without_jacobians_says_how_to_get_them(write_job):
+    results = run(write_job(random_columns(3), jacobian="none"))
+    assert results.schema.names == ["row", "status", "message", "allocation", "distance"]
+    with pytest.raises(InputError, match='Run the job with `jacobian = "compact"`'):
+        results.jacobians([0])
+
+
+def test_the_flat_table_has_a_column_for_each_leaf_and_derivative(write_job):
+    tree = Tree.from_bounds(names=["Status", "b"], total=4)
+    job = write_job({"Status": [1, None], "b": [2, 2]}, tree, keep=["b"], jacobian="dense")
+    good, bad = pa.Table.from_batches(run(job).flat_batches()).to_pylist()
+    assert (good["b"], good["Status_allocation"], good["b_allocation"]) == (2, 1.5, 2.5)
+    assert (good["d(b)/d(Status)"], good["d(b)/d(total)"]) == (-0.5, 0.5)
+    assert bad["b_allocation"] is bad["d(b)/d(b)"] is None
+
+
+def test_an_empty_input(write_job):
+    results = run(write_job(random_columns(0)))
+    assert results.summary()["mean_distance"] is None
+    assert results.allocations().shape == (0, 4)
+    assert results.jacobians([]).shape == (0, 5, 4)
+    assert "a" in next(results.flat_batches()).schema.names
+
+
+def test_dense_jacobians_make_parts_short(write_job):
+    tree = Tree.from_bounds(np.zeros(300), total=1)
+    job = write_job(dict.fromkeys(tree.leaf_names, (0.0,)), tree, jacobian="dense")
+    assert plan_run(load_job(job)).part_rows * 301 * 300 * 8 <= PART_BYTES
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"total": 17}, "tree.json: node 'city': it cannot hold a total of 17"),
+        ({"total": 7.5, "round": True}, "7.5 cannot be shared out in whole units"),
+        ({"total": "a"}, "`total` names 'a'"),
+        ({"total": "flet"}, "'flet'.*'fleet'"),
+        ({"tree": Tree.from_dict(two_districts())}, "the root has no `equals`"),
+        ({"tree": Tree.from_bounds(names=["a", "e"], total=1)}, r"'\(all\)/e'"),
+        ({"method": "joint", "group_columns": True}, "`group_columns` needs"),
+        (
+            {"tree": Tree.from_bounds(np.zeros(6000), total=1), "jacobian": "dense"},
+            "36,006,000 entries a row",
+        ),
+    ],
+)
+def test_a_job_that_cannot_run_is_refused(write_job, keys, message):
+    job = write_job(random_columns(3), **keys)
+    with pytest.raises(InputError, match=message):
+        run(job)
+    assert not (job.parent / "out").exists()
+
+
+def test_the_demo_places_every_bike(tmp_path):
+    results = run(write_demo(tmp_path))
+    fleet = pq.read_table(tmp_path / "proposals.parquet")["fleet"].to_numpy()
+    assert oracles.violation(results.tree, results.allocations(), fleet) == 0
+    assert "at the median" in results.highlights()[0]
