@@ -69,6 +69,12 @@ class ProjectionWorkload(Workload):
             )
         return entries
 
+    def column_purpose(self, name: str) -> str:
+        if name not in self.proposal_names:
+            return ""
+        node = self.tree.nodes[self.proposal_names.index(name)]
+        return f"It should hold the proposal for the node {node.path!r} of {self.job.tree}."
+
     def describe(self) -> dict[str, str]:
         job, tree = self.job, self.tree
         total = tree.total if job.total is None else job.total

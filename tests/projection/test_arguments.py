@@ -58,7 +58,7 @@ def test_a_data_frame_is_matched_by_name(frame):
 
 
 def with_cell(shape, cell, value, fill=2.0):
-    array = np.full(shape, fill)
+    array = np.full(shape, fill, float)
     array[cell] = value
     return array
 

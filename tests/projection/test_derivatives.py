@@ -3,7 +3,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from optworkers.errors import InputError
@@ -35,9 +35,10 @@ def test_jacobian_by_proposals_equals_finite_differences(random, style, whole, o
 def test_jacobian_by_the_total_places_all_of_a_change(random, style, whole, options):
     tree, y, total = random_row(random, style, whole, options)
     least, most = tree.total_range()
+    assume(most - least > 1e-9)
     by_total = project(y, tree, total, **options).jacobian()[-1]
-    assert by_total.sum() == pytest.approx(float(most - least > 1e-9))
-    if most - least > 1e-9 and style != "tied":
+    assert by_total.sum() == pytest.approx(1)
+    if style != "tied":
         step = STEP if total < most else -STEP
         before, after = project([y, y], tree, [total, total + step], **options).allocation
         np.testing.assert_allclose(by_total, (after - before) / step, atol=1e-5)

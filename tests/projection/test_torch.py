@@ -40,11 +40,11 @@ def test_any_batch_shape_and_a_shared_total(batch, total_shape):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_results_and_gradients_keep_the_dtype(dtype):
-    y = torch.tensor([[1, 2, 3, 4]], dtype=dtype, requires_grad=True)
+    y = torch.tensor([[2, 2, 3, 3]], dtype=dtype, requires_grad=True)
     allocation = Projection(TREE)(y)
     allocation[0, 0].backward()
     assert allocation.dtype == y.grad.dtype == dtype
-    assert allocation.tolist() == [[0.5, 1.5, 2.5, 3.5]]
+    assert allocation.tolist() == [[1.5, 1.5, 2.5, 2.5]]
     assert y.grad.tolist() == [[0.75, -0.25, -0.25, -0.25]]
 
 
@@ -58,7 +58,7 @@ def test_rounding_passes_the_gradient_of_the_real_point():
 
 
 def test_changing_inputs_or_outputs_in_place_leaves_the_gradient_right():
-    y = torch.tensor([1.0, 2, 3, 4], requires_grad=True)
+    y = torch.tensor([2.0, 2, 3, 3], requires_grad=True)
     proposals = y.clone()
     allocation = Projection(TREE)(proposals)
     proposals.detach().zero_()
