@@ -153,6 +153,22 @@ def status(
 
 
 @app.command()
+def report(
+    location: RunLocation,
+    to: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Default: report.html in the run folder.")
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Compare the groups of this kept column.")
+    ] = None,
+) -> None:
+    """Write a run's findings as one HTML page that works offline."""
+    from optworkers.report import write_report
+
+    console.say(f"Wrote {write_report(optworkers.open_results(location), to, by)}")
+
+
+@app.command()
 def export(
     location: RunLocation,
     to: Annotated[str, typer.Option(metavar="FILE", help="A .csv or .parquet file, or its URI.")],

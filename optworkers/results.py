@@ -76,17 +76,20 @@ class Results:
                 break
         return pa.Table.from_batches(batches)
 
-    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+    def batches(
+        self, columns: Sequence[str] | None = None, every: int = 1
+    ) -> Iterator[pa.RecordBatch]:
         """Stream the records in input order, a part at a time; one empty batch if there are none.
 
-        A row's records are never split between batches.
+        A row's records are never split between batches. `every=10` samples a tenth of the parts.
         """
         for name in columns or ():
             if name not in self.schema.names:
                 hint = did_you_mean(name, self.schema.names)
                 raise InputError(f"The results have no column {name!r}.{hint}")
         is_empty = True
-        for part in _read_ahead(partial(self._read_part, columns=columns), self._part_names()):
+        read = partial(self._read_part, columns=columns and list(dict.fromkeys(columns)))
+        for part in _read_ahead(read, self._part_names()[::every]):
             for batch in part.combine_chunks().to_batches():
                 is_empty = False
                 yield batch

@@ -1,0 +1,239 @@
+"""The report of an anomaly run."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from optworkers.anomaly.detector import Detector
+from optworkers.anomaly.records import KNOWN_LABEL
+from optworkers.anomaly.results import AnomalyResults
+from optworkers.arrays import Floats
+from optworkers.report import charts
+from optworkers.report.groups import Groups
+from optworkers.report.page import (
+    MOST_TABLE_ROWS,
+    Bar,
+    Card,
+    Cell,
+    Colour,
+    Figure,
+    Number,
+    Page,
+    Tags,
+    amount,
+    percent,
+    share_bar,
+)
+from optworkers.report.statuses import key_column, key_of
+from optworkers.report.tallies import Sample, flags, floats
+
+ALERTS_SHOWN = 100
+OPTIMIZERS = {"cma": ("CMA-ES", Colour.BLUE), "ga": ("Genetic algorithm", Colour.AMBER)}
+OBJECTIVES = {"fitness": "Fitness", "average_precision": "Average precision"}
+LARGEST_SCORE = np.finfo(np.float64).max
+
+
+class Survey:
+    """One pass over the scored rows."""
+
+    def __init__(self, results: AnomalyResults, by: str | None) -> None:
+        self.scores = Sample()
+        self.flagged = 0
+        self.first_reasons: Counter[str] = Counter()
+        self.groups = Groups(results, by, ["flagged"]) if by else None
+        self.by_label = {label: Sample() for label in (1, 0, None)} if results.job["label"] else {}
+        columns = ["row", key_column(results), "score", "flagged", "top_groups"]
+        columns += [KNOWN_LABEL] * bool(self.by_label) + [*filter(None, [by])]
+        self.top = results.schema.empty_table().select(list(dict.fromkeys(columns)))
+        for records in results.batches(self.top.column_names):
+            self._add(records)
+
+    def _add(self, records: pa.RecordBatch) -> None:
+        scores = np.clip(floats(records["score"]), -LARGEST_SCORE, LARGEST_SCORE)
+        self.scores.add(scores)
+        alerts = records.filter(flags(records["flagged"]))
+        self.flagged += alerts.num_rows
+        reasons = pc.list_slice(alerts["top_groups"], 0, 1).flatten().field("group")
+        self.first_reasons.update(reasons.to_pylist())
+        rivals = pa.concat_tables([self.top, pa.table(alerts)])
+        order = pc.sort_indices(rivals, [("score", "descending")])
+        self.top = rivals.take(order[:ALERTS_SHOWN])
+        for label, sample in self.by_label.items():
+            labels = floats(records[KNOWN_LABEL])
+            sample.add(scores[np.isnan(labels) if label is None else labels == label])
+        if self.groups:
+            self.groups.add(records, flagged=floats(records["flagged"]))
+
+
+def build_page(results: AnomalyResults, statuses: Mapping[str, int], by: str | None) -> Page:
+    survey, detector = Survey(results, by), results.detector()
+    scored = survey.scores.count
+    if detector is None or not scored:
+        return Page("No row could be scored")
+    page = Page(_headline(survey), detector.findings[:])
+    if results.job["detector"]:
+        page.findings = [
+            f"The detector comes from an earlier run, where it flagged "
+            f"{percent(detector.flagged / detector.rows)} of {detector.rows:,} rows."
+        ]
+    page.figures = [
+        Figure(f"{survey.flagged:,}", "alerts"),
+        Figure(percent(survey.flagged / scored), "of scored rows"),
+        Figure(amount(detector.threshold), "score threshold"),
+    ]
+    page.cards = [
+        _scores_card(survey, detector),
+        _alerts_card(results, survey),
+        _reasons_card(survey),
+    ]
+    if survey.by_label and (quality := results.summary()["labels"]):
+        page.figures += _label_figures(quality, None if results.job["detector"] else detector)
+        page.cards.insert(1, _precision_card(survey, quality, is_tuned=not results.job["detector"]))
+    else:
+        page.figures.append(Figure(f"{detector.fitness:.2f}", "fitness when tuned, of 100"))
+    if survey.groups:
+        page.findings += survey.groups.findings(flagged=("The alert rate", percent))
+        page.cards.append(_groups_card(survey.groups))
+    page.cards += [_weights_card(detector), _comparison_card(detector)]
+    if (trials := results.trials()) is not None:
+        place = len(page.cards) if survey.by_label else 1
+        page.cards.insert(place, _convergence_card(trials, detector))
+    return page
+
+
+def _headline(survey: Survey) -> str:
+    if not survey.flagged:
+        return f"None of the {survey.scores.count:,} scored rows is flagged"
+    reason = "".join(f", most often for {name}" for name, _ in survey.first_reasons.most_common(1))
+    verb = "is" if survey.flagged == 1 else "are"
+    return f"{survey.flagged:,} of {survey.scores.count:,} rows {verb} flagged{reason}"
+
+
+def _label_figures(quality: Mapping[str, float], tuned_here: Detector | None) -> list[Figure]:
+    """Cross-validated if the run tuned on these labels."""
+    if tuned_here and tuned_here.held_out:
+        quality, scope = tuned_here.held_out.model_dump(), "on unseen rows"
+    else:
+        scope = "on labelled rows"
+    return [Figure(percent(quality[name]), f"{name} {scope}") for name in ("precision", "recall")]
+
+
+def _scores_card(survey: Survey, detector: Detector) -> Card:
+    return Card(
+        "Scores and the threshold",
+        f"Higher is more anomalous. Counts are on a log scale.{survey.scores.note}",
+        charts.split_histogram(survey.scores, detector.threshold, "Score"),
+        legend={"not flagged": Colour.SKY, "flagged": Colour.RED},
+    )
+
+
+def _alerts_card(results: AnomalyResults, survey: Survey) -> Card:
+    header, rows = [key_column(results), "Score", "Reasons"], []
+    for alert in survey.top.to_pylist():
+        reasons = Tags([(each["group"], percent(each["share"])) for each in alert["top_groups"]])
+        row: list[Cell] = [key_of(results, alert), amount(alert["score"]), reasons]
+        if survey.by_label:
+            row.append({1: "anomaly", 0: "normal", None: ""}[alert[KNOWN_LABEL]])
+        rows.append(row)
+    note = f"The {len(rows)} highest scores, with the groups that add most to each."
+    header += ["Known as"] * bool(survey.by_label)
+    return Card("Top alerts", note, header=header, rows=rows)
+
+
+def _reasons_card(survey: Survey) -> Card:
+    rows: list[list[Cell]] = [
+        [name, Number(f"{count:,}"), share_bar(count / survey.flagged, Colour.RED)]
+        for name, count in survey.first_reasons.most_common(MOST_TABLE_ROWS)
+    ]
+    note = "Each alert counts for the group that adds most to its score."
+    return Card("What sets off the alerts", note, header=["Group", "Alerts", "Share"], rows=rows)
+
+
+def _weights_card(detector: Detector) -> Card:
+    ranked = sorted(zip(detector.weights, detector.groups, strict=True), key=lambda pair: -pair[0])
+    equal, longest = 1 / len(ranked), max(ranked[0][0], min(1.0, 2 / len(ranked)))
+    rows: list[list[Cell]] = [
+        [name, Bar([(weight / longest, Colour.BLUE)], percent(weight), mark=equal / longest)]
+        for weight, name in ranked[:MOST_TABLE_ROWS]
+    ]
+    scope = f"The heaviest {len(rows)} of {len(ranked):,}. " if len(rows) < len(ranked) else ""
+    note = f"{scope}The line marks equal weights."
+    return Card("Weights", note, header=["Group", "Weight"], rows=rows)
+
+
+def _comparison_card(detector: Detector) -> Card:
+    def row(name: str, tuned: float, equal: float, most: float = 1.0) -> list[Cell]:
+        sides = ((tuned, Colour.BLUE), (equal, Colour.GREY))
+        return [name, *(Bar([(value / most, colour)], f"{value:.4g}") for value, colour in sides)]
+
+    baseline = detector.equal_weights
+    rows = [row("Fitness", detector.fitness, baseline.fitness, most=100)]
+    for name, value in detector.components.items():
+        rows.append(row(f"\u2003{name}", round(value, 3), round(baseline.components[name], 3)))
+    if held_out := detector.held_out:
+        shares = (held_out.average_precision, held_out.equal_weights_average_precision)
+        rows.insert(0, row("Average precision", *(round(share, 3) for share in shares)))
+    return Card(
+        "Tuned against equal weights",
+        f"On the tuning rows they raise {detector.flagged:,} and {baseline.flagged:,} alerts, "
+        f"{detector.shared_alerts:,} of them the same."
+        + " Average precision is cross-validated."
+        * bool(held_out),
+        header=["", "Tuned", "Equal weights"],
+        rows=rows,
+    )
+
+
+def _convergence_card(trials: pa.Table, detector: Detector) -> Card:
+    trials = trials.filter(pc.equal(trials["fold"], 0))  # the others are cross-validation
+    searches = trials.group_by(["optimizer", "restart"], use_threads=False)
+    lines, legend = [], {}
+    for search in searches.aggregate([("objective", "list")]).to_pylist():
+        name, colour = OPTIMIZERS[search["optimizer"]]
+        best = np.fmax.accumulate(search["objective_list"])
+        lines.append(charts.Line(np.arange(1.0, len(best) + 1), best, colour))
+        legend[name] = colour
+    baseline = detector.equal_weights.fitness if detector.objective == "fitness" else None
+    up = f"Best {OBJECTIVES[detector.objective].lower()} so far"
+    return Card(
+        "How the search converged",
+        "One line for each restart." + " Dashed: equal weights." * (baseline is not None),
+        charts.progress_lines(lines, baseline, "Candidates tried", up),
+        legend=legend,
+    )
+
+
+def _precision_card(survey: Survey, quality: Mapping[str, float], is_tuned: bool) -> Card:
+    anomalies = survey.by_label[1]
+    normals = survey.by_label[0] if survey.by_label[0].count else survey.by_label[None]
+    thresholds = np.unique(anomalies.values)[::-1]
+    hits, false_alarms = (_count_from(thresholds, sample) for sample in (anomalies, normals))
+    curve = charts.Line(hits / anomalies.count, hits / (hits + false_alarms), Colour.BLUE)
+    return Card(
+        "Precision and recall",
+        f"At every threshold; the dot is the one in use. Average precision is "
+        f"{quality['average_precision']:.3f}"
+        + (" on these rows, which flatters a search that saw them." if is_tuned else "."),
+        charts.share_curve(curve, (quality["recall"], quality["precision"]), "Recall", "Precision"),
+    )
+
+
+def _count_from(thresholds: Floats, sample: Sample) -> Floats:
+    """How many values reach each threshold."""
+    values = np.sort(sample.values)
+    return (len(values) - np.searchsorted(values, thresholds)).astype(np.float64) * sample.weight
+
+
+def _groups_card(groups: Groups) -> Card:
+    shown = [group for group in groups.shown() if group.means["flagged"].size]
+    rates = [group.means["flagged"].value for group in shown]
+    longest = max(rates, default=0) or 1
+    rows: list[list[Cell]] = [
+        [group.name, Number(f"{group.rows:,}"), Bar([(rate / longest, Colour.RED)], percent(rate))]
+        for group, rate in zip(shown, rates, strict=True)
+    ]
+    header = [groups.column, "Rows", "Flagged"]
+    return Card(f"By {groups.column}", groups.note, header=header, rows=rows)

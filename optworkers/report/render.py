@@ -1,0 +1,99 @@
+"""Puts a kind's page between the parts that all reports share, and writes it."""
+
+import json
+from os import PathLike, fspath
+from pathlib import PurePath
+from typing import Any
+
+import jinja2
+
+import optworkers
+from optworkers.engine.wording import counted, duration_in_words
+from optworkers.kinds import kind_module
+from optworkers.output import publishing
+from optworkers.report import page as parts
+from optworkers.report.charts import to_svg
+from optworkers.report.page import Card, Page
+from optworkers.report.statuses import outcomes, unanswered_card
+from optworkers.results import Results
+from optworkers.storage import is_uri
+
+DEFAULT_NAME = "report.html"
+
+
+def write_report(
+    results: Results, to: str | PathLike[str] | None = None, by: str | None = None
+) -> str:
+    """Write the report, by default into the run folder, and return where it went.
+
+    `by` names a kept column whose groups to compare.
+    """
+    to = _in_run_folder(results.location) if to is None else fspath(to)
+    with publishing(results, to) as draft:
+        draft.write_text(_render(results, by), encoding="utf-8")
+    return to
+
+
+def _in_run_folder(location: str) -> str:
+    if not is_uri(location):
+        return str(PurePath(location, DEFAULT_NAME))
+    folder, mark, options = location.partition("?")
+    return f"{folder.rstrip('/')}/{DEFAULT_NAME}{mark}{options}"
+
+
+def _render(results: Results, by: str | None) -> str:
+    record, progress = results.record, results.progress()
+    page = _page(results, progress, by)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    for cell in (parts.Bar, parts.Number, parts.Tags):
+        templates.tests[cell.__name__.lower()] = cell.__instancecheck__
+    return templates.get_template("template.html").render(
+        page=page,
+        cards=_in_full_rows([card for card in page.cards if card.chart or card.rows]),
+        progress=progress,
+        outcomes=outcomes(progress["statuses"]),
+        to_svg=to_svg,
+        source=PurePath(results.job["input"].partition("?")[0]).name,
+        size=counted(record["rows"], "row"),
+        duration=duration_in_words(record["seconds"]),
+        day=record["created"][:10],
+        version=optworkers.__version__,
+        settings={
+            key: json.dumps(value, ensure_ascii=False)[:300]
+            for key, value in record["settings"].items()
+            if value not in (None, [], {})
+        },
+    )
+
+
+def _page(results: Results, progress: dict[str, Any], by: str | None) -> Page:
+    if not progress["rows"]:
+        return Page("The input has no rows", ["The job ran, and had nothing to answer."])
+    if not progress["rows_done"]:
+        return Page("No row is finished yet")
+    statuses = progress["statuses"]
+    page: Page = kind_module(progress["kind"], "report").build_page(results, statuses, by)
+    page.cards.append(unanswered_card(results, statuses))
+    return page
+
+
+def _in_full_rows(cards: list[Card]) -> list[Card]:
+    """The cards two abreast. A narrow one waits for the next narrow one, or else is widened."""
+    placed: list[Card] = []
+    unpaired = None
+    for card in cards:
+        if card.wide or unpaired is None:
+            placed.append(card)
+            unpaired = unpaired if card.wide else len(placed)
+        else:
+            placed.insert(unpaired, card)
+            unpaired = None
+    if unpaired is not None:
+        placed[unpaired - 1].wide = True
+    return placed

@@ -1,0 +1,66 @@
+"""What every report shows: how the rows ended, and why some have no answer."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import pyarrow.compute as pc
+
+from optworkers.report.page import Card, Cell, Colour
+from optworkers.results import Results
+
+MESSAGES_PER_STATUS = 3
+MEANINGS = {
+    "optimal": ("the best answer, proved", Colour.BLUE),
+    "scored": ("given a score", Colour.BLUE),
+    "feasible": ("valid, not proved best", Colour.SKY),
+    "satisfied": ("needs no change", Colour.TEAL),
+    "infeasible": ("proved impossible", Colour.RED),
+    "unknown": ("no answer, no proof", Colour.AMBER),
+    "invalid_input": ("a cell is unusable", Colour.GREY),
+    "error": ("failed; run again", Colour.INK),
+}
+UNANSWERED = ("infeasible", "unknown", "invalid_input", "error")
+
+
+class Outcome(NamedTuple):
+    status: str
+    rows: int
+    meaning: str
+    colour: Colour
+
+
+def outcomes(statuses: Mapping[str, int]) -> list[Outcome]:
+    return [
+        Outcome(status, rows, *MEANINGS.get(status, ("", Colour.GREY)))
+        for status, rows in statuses.items()
+    ]
+
+
+def unanswered_card(results: Results, statuses: Mapping[str, int]) -> Card:
+    """The first few messages of each status that leaves a row without an answer."""
+    wanted = {status: min(statuses.get(status, 0), MESSAGES_PER_STATUS) for status in UNANSWERED}
+    rows: list[list[Cell]] = []
+    for records in results.batches([key_column(results), "status", "message"]):
+        for status in [status for status, count in wanted.items() if count]:
+            found = records.filter(pc.equal(records["status"], status))[: wanted[status]]
+            wanted[status] -= found.num_rows
+            rows += [[key_of(results, each), status, each["message"]] for each in found.to_pylist()]
+        if not any(wanted.values()):
+            break
+    return Card(
+        "Rows without an answer",
+        "The first few of each status. The `message` column has them all.",
+        header=[key_column(results), "Status", "Why"],
+        rows=rows,
+        wide=True,
+    )
+
+
+def key_column(results: Results) -> str:
+    """The column by which the user knows a row."""
+    return results.job["id"] or "row"
+
+
+def key_of(results: Results, record: Mapping[str, Any]) -> str:
+    key = record[key_column(results)]
+    return "" if key is None else str(key)
