@@ -27,7 +27,7 @@ class Shipment:
 
     @classmethod
     def of(cls, job: Job) -> "Shipment":
-        paths = [location for location in job.files().values() if not is_uri(location)]
+        paths = [str(location) for location in job.files().values() if not is_uri(location)]
         left = {path: "does not exist here" for path in paths if not Path(path).exists()}
         contents = {path: data_files(path) for path in paths if path not in left}
         shipped, total = {}, 0
@@ -61,7 +61,7 @@ def _size(files: list[FileInfo]) -> int:
 def _paths_in_archive(paths: list[str]) -> dict[str, Path]:
     """Files keep their places relative to each other: an ONNX model finds its side files so."""
     folders = {path: Path(path).parent.resolve() for path in paths}
-    root = os.path.commonpath(list(folders.values()) or ["/"])
+    root = os.path.commonpath(list(folders.values()) or [Path("/")])
     return {
         path: Path("files", folder.relative_to(root), Path(path).name)
         for path, folder in folders.items()

@@ -21,9 +21,7 @@ COMMAND = [sys.executable, "-m", "optworkers", "submit"]
 
 @pytest.fixture(scope="module")
 def cluster():
-    """As in the manifests, the head solves nothing."""
-    with RayCluster(cpus=0) as cluster:
-        cluster.add_node(cpus=1)
+    with RayCluster(cpus=1) as cluster:
         yield cluster
 
 
