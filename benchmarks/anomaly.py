@@ -97,7 +97,10 @@ def cma_search(matrix, evaluations):
 
 def search_rows():
     matrix = matrix_of(100_000, 14)
-    for optimizer, package, peer_search in (("ga", "deap", deap_search), ("cma", "cma", cma_search)):
+    for optimizer, package, peer_search in (
+        ("ga", "deap", deap_search),
+        ("cma", "cma", cma_search),
+    ):
         if not find_spec(package):
             yield f"{package} is not installed", *[""] * 6
             continue
@@ -108,7 +111,15 @@ def search_rows():
         peer, best = timed(lambda: peer_search(matrix, count))  # noqa: B023
         assert abs(detector.fitness - plain_fitness(matrix, detector.weights, detector.tau)) < 1e-6
         reached = f"{detector.fitness:.2f} / {best:.2f}"
-        yield package, f"{count:,}", reached, duration(ours), duration(peer), ratio(peer / ours), "15x"
+        yield (
+            package,
+            f"{count:,}",
+            reached,
+            duration(ours),
+            duration(peer),
+            ratio(peer / ours),
+            "15x",
+        )
 
 
 def write_job(folder, table, keys):
@@ -186,7 +197,15 @@ def main():
         )
         print_table(
             "Anomaly search: one restart on 100,000 x 14, the peer using the NumPy fitness",
-            ["Peer", "Evaluations", "Best F, ours / peer's", "optworkers", "Peer", "Ratio", "Target"],
+            [
+                "Peer",
+                "Evaluations",
+                "Best F, ours / peer's",
+                "optworkers",
+                "Peer",
+                "Ratio",
+                "Target",
+            ],
             search_rows(),
         )
     with tempfile.TemporaryDirectory() as folder:

@@ -31,7 +31,9 @@ def figures(values, truth):
     """ROC AUC and average precision without labels; then average precision with some."""
     forest = -IsolationForest(random_state=0).fit(values).score_samples(values)
     both = (our_scores(values), forest)
-    found = [metric(truth, each) for metric in (roc_auc_score, average_precision_score) for each in both]
+    found = [
+        metric(truth, each) for metric in (roc_auc_score, average_precision_score) for each in both
+    ]
     half = RANDOM.random(len(truth)) < 0.5
     ten = np.isin(np.arange(len(truth)), RANDOM.permutation(np.flatnonzero(truth & half))[:10])
     for known in (half, ten):

@@ -7,7 +7,7 @@ from optworkers.tables.cells import (
     read_matrix,
     read_numbers,
 )
-from optworkers.tables.columns import Columns, ColumnType
+from optworkers.tables.columns import Columns, ColumnType, MissingColumnError
 from optworkers.tables.files import table_files
 from optworkers.tables.source import column_names, open_table
 from optworkers.tables.table import InputTable
@@ -16,6 +16,7 @@ __all__ = [
     "ColumnType",
     "Columns",
     "InputTable",
+    "MissingColumnError",
     "column_names",
     "complaint",
     "find_unreadable",

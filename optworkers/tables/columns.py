@@ -24,6 +24,10 @@ class ColumnType(StrEnum):
 Columns = Mapping[str, ColumnType]
 
 
+class MissingColumnError(InputError):
+    column: str  # the first that is missing, for a caller who can say what it was for
+
+
 def fold(name: str) -> str:
     """A name without what people do not mean: letter case, stray spaces, Unicode forms."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
@@ -61,10 +65,12 @@ def require_columns(
     unused = [name for position, name in enumerate(header) if position not in taken]
     others = f", nor {_some(missing[1:])}" if missing[1:] else ""
     hint = did_you_mean(missing[0], unused) or f" Its columns are {_some(header)}."
-    raise InputError(
+    error = MissingColumnError(
         f"{location} has no column {missing[0]!r}{others}.{hint} "
         "Correct the name in the job or in the table."
     )
+    error.column = missing[0]
+    raise error
 
 
 def data_columns(

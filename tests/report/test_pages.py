@@ -1,0 +1,133 @@
+"""Opens each kind's report in headless Chromium, and reads it as a person would."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+import optworkers
+from optworkers.errors import InputError
+from optworkers.report import write_report
+from tests.report import jobs
+from tests.report.jobs import IMAGE, SCRIPT
+from tests.services import program
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+
+
+@pytest.fixture
+def view(browser):
+    page, complaints, requests = browser.new_page(), [], []
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", complaints.append)
+    page.on("request", lambda request: requests.append(request.url))
+
+    def show(results, charts, by=None):
+        address = Path(write_report(results, by=by)).as_uri()
+        page.goto(address)
+        assert (complaints, requests) == ([], [address])
+        assert page.locator("script, img").count() == 0
+        drawings = [each.bounding_box() for each in page.locator("figure svg").all()]
+        assert len(drawings) == charts
+        assert all(box["width"] > 400 and box["height"] > 150 for box in drawings)
+        assert not {"nan", "None", "nan%"} & set(page.inner_text("body").split())
+        return page
+
+    yield show
+    page.close()
+
+
+def table(page, title):
+    card = page.locator("section", has=page.get_by_role("heading", name=title))
+    return [
+        [cell.strip() for cell in row.locator("td").all_inner_texts()]
+        for row in card.locator("tbody tr").all()[:5]
+    ]
+
+
+def test_counterfactual(view, tmp_path):
+    # The first team must come down from 0.75 to 0.25, and the second from 0.5.
+    results = jobs.counterfactual(tmp_path, [0.75, 0.5] * 20 + [0.1, np.nan])
+    page = view(results, charts=2, by="team")
+    assert page.inner_text("h1") == (
+        f"All 40 rows that miss the target can reach it, most often by lowering {SCRIPT}"
+    )
+    assert f"highest where team is {SCRIPT}: 0.6, against 0.35 for b." in page.inner_text("header")
+    assert table(page, "What the answers change") == [[SCRIPT, "100%", "\u22120.375"]]
+    assert table(page, "By team")[0][:4] == [SCRIPT, "21", "4.8%", "100%"]
+    assert table(page, "Sample answers")[0][1:] == [f"{SCRIPT} 0.5 → 0.25", "1.5 → 1", "0.35"]
+    assert table(page, "Rows without an answer")[0][:2] == [f"{IMAGE}41", "invalid_input"]
+    assert "1 satisfied" in page.inner_text(".outcomes")
+
+
+def test_unproved_answers_show_their_gaps(view, tmp_path):
+    results = jobs.with_unproved_rows(jobs.counterfactual(tmp_path, [0.75] * 3))
+    page = view(results, charts=3)
+    assert "3 rows ended without a proof" in page.inner_text("header")
+    assert "median 25" in page.locator("figure").last.text_content()
+
+
+def test_all_infeasible(view, tmp_path):
+    page = view(jobs.counterfactual(tmp_path, [0.5] * 4, at_most=0.1), charts=0, by="team")
+    assert page.inner_text("h1") == "No allowed change helps the 4 rows that miss the target"
+    assert "reachable" in table(page, "Rows without an answer")[0][2]
+    assert page.locator(".outcomes div i").bounding_box()["width"] > 400
+
+
+def test_empty_run(view, tmp_path):
+    page = view(jobs.counterfactual(tmp_path, []), charts=0)
+    assert page.inner_text("h1") == "The input has no rows"
+
+
+def test_run_with_nothing_finished(view, tmp_path):
+    results = jobs.projection(tmp_path, [4])
+    Path(results.dataset().files[0]).unlink()
+    (tmp_path / "run" / "run.json").write_text(json.dumps(results.record | {"state": "stopped"}))
+    page = view(optworkers.open_results(tmp_path / "run"), charts=0)
+    assert "This run is stopped. The report covers the 0 of its 1 row" in page.inner_text("header")
+
+
+def test_projection(view, tmp_path):
+    page = view(jobs.projection(tmp_path, [9, 4, 8, 1, 7]), charts=2, by="team")
+    assert page.inner_text("h1") == (
+        f"80% of the proposals had to move; {SCRIPT} ends at its maximum in 60% of rows"
+    )
+    assert table(page, "bounds of leaves") == [[SCRIPT, "2 to 6", "4.8", "80%"]]
+    assert table(page, "By team")[0] == [SCRIPT, "3", "3", "4 ± 2.3"]
+
+
+def test_projection_with_no_feasible_row(view, tmp_path):
+    page = view(jobs.projection(tmp_path, [4, 5], total=100), charts=0)
+    assert page.inner_text("h1") == "No row could be projected onto the tree"
+
+
+@pytest.mark.parametrize(
+    ("settings", "charts"), [('optimizer = "both"', 2), ('label = "label"', 3)]
+)
+def test_anomaly(view, tmp_path, settings, charts):
+    page = view(jobs.anomaly(tmp_path, settings), charts, by="team")
+    assert page.inner_text("h1").endswith(f"of 399 rows are flagged, most often for {SCRIPT}")
+    assert table(page, "Top alerts")[0][:2] == [f"{IMAGE}0", "inf"]
+    assert {name for name, _ in table(page, "Weights")[:3]} == {SCRIPT, "second", "third"}
+    assert ("recall on unseen rows" in page.inner_text("header")) == ("label" in settings)
+
+
+def test_anomaly_with_an_earlier_detector(view, tmp_path):
+    jobs.anomaly(tmp_path)
+    (tmp_path / "next").mkdir()
+    results = jobs.anomaly(tmp_path / "next", 'detector = "../run/detector.json"')
+    assert "comes from an earlier run" in view(results, charts=1).inner_text("header")
+
+
+def test_a_column_that_was_not_kept_is_refused(tmp_path):
+    with pytest.raises(InputError, match="Did you mean 'team'"):
+        write_report(jobs.projection(tmp_path, [4]), by="taem")
+    assert not (tmp_path / "run" / "report.html").exists()
