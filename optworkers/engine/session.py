@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from posixpath import dirname
 from typing import Any
 
+from pyarrow.fs import FileType
+
 from optworkers.engine.feed import Feed
 from optworkers.engine.folder import RunFolder
 from optworkers.engine.lease import Lease, require_shared
@@ -18,6 +20,7 @@ from optworkers.engine.protocol import Solver, Workers
 from optworkers.engine.schedule import Schedule
 from optworkers.engine.worker import Worker
 from optworkers.errors import InputError
+from optworkers.storage import locate
 from optworkers.tables import table_files
 
 TRIAL_SECONDS = 1.0  # of work in this process before its pace is believed
@@ -134,4 +137,7 @@ def _build_if_shared(
 
 
 def _file_sizes(location: str) -> Sizes:
+    filesystem, path = locate(location)
+    if filesystem.get_file_info(path).type == FileType.NotFound:
+        return {}
     return {file.path: file.size for file in table_files(location)}

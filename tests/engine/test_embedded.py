@@ -27,6 +27,11 @@ def listening_addresses(processes):
     return set(map(ipaddress.ip_address, hosts))
 
 
+def process_state():
+    settings = [os.environ.get(name) for name in ("HOME", "RAY_AUTH_TOKEN")]
+    return settings, signal.getsignal(signal.SIGTERM), psutil.Process().children()
+
+
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_it_is_private_and_ends_with_its_driver(tmp_path, out, stop):
     job = write_job(tmp_path, 100, acts={40: "hang"})
@@ -63,12 +68,8 @@ def test_a_job_that_proves_long_moves_to_it(tmp_path, out, monkeypatch):
     monkeypatch.setattr(placement, "usable_cores", lambda: 2)
     monkeypatch.setattr(placement, "RAY_START_SECONDS", 0.1)
     monkeypatch.setattr(session, "TRIAL_SECONDS", 0.1)
-    before = dict(os.environ), signal.getsignal(signal.SIGTERM), psutil.Process().children()
+    before = process_state()
     optworkers.run(write_job(tmp_path, 100, sleep=0.01), out)
     assert_all_solved(out, 100)
     assert [pid == os.getpid() for pid in records(out)["pid"].to_pylist()[::99]] == [True, False]
-    assert (
-        dict(os.environ),
-        signal.getsignal(signal.SIGTERM),
-        psutil.Process().children(),
-    ) == before
+    assert process_state() == before

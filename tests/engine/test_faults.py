@@ -24,7 +24,7 @@ from optworkers.kinds import kind_module
 from tests.engine import doomed
 from tests.engine.harness import assert_all_solved, environment, parts, records
 from tests.engine.toy import write_job
-from tests.services import RayCluster, free_ports
+from tests.services import Process, RayCluster, free_ports
 
 # Notice a dead node in seconds, yet forgive a busy one.
 HEALTH_CHECKS = {
@@ -40,7 +40,13 @@ class Cluster:
     def __init__(self, head):
         self.head = head
         self.address = head.address
-        self.node = head.add_node(2)
+        self._add_node()
+
+    def _add_node(self):
+        """Does not wait for it, as a run must cope with a cluster that has no worker yet."""
+        words = [sys.executable, "-m", "tests.engine.node", self.address]
+        node = Process(words, self.head.home / "worker-node.log", env=environment())
+        self.node = self.head.enter_context(node)
 
     def kill_workers(self):
         for process in self.node.popen.children(recursive=True):
@@ -51,7 +57,7 @@ class Cluster:
     def kill_raylet(self):
         (raylet,) = (each for each in self.node.popen.children() if each.name() == "raylet")
         raylet.kill()
-        self.node = self.head.add_node(2)
+        self._add_node()
 
 
 @pytest.fixture(scope="module")
