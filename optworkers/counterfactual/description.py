@@ -69,7 +69,7 @@ def _sample_in_words(explainer: Explainer, sample: Sample) -> Iterator[str]:
     scores, bands = sample.aims.scores, sample.aims.bands
     if len(scores):
         lowest, highest = explainer.model.to_output([scores.min(), scores.max()])
-        on_target = np.count_nonzero((bands.floor <= scores) & (scores <= bands.top))
+        on_target = np.count_nonzero(bands.depth(scores) >= 0)
         yield f"{len(scores):,} predicted from {number(lowest)} to {number(highest)}"
         yield f"{on_target:,} on target already"
     if sample.faults:

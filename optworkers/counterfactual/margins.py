@@ -18,47 +18,55 @@ class Aims:
     """Valid rows, each with its band and its margin."""
 
     rows: Floats
-    scores: Floats
-    bands: Bands
-    margin: Floats  # on the score; 0 for a row that needs no change
     baseline: Baseline
+    bands: Bands
+    margin: Floats  # on the score; 0 for a row at the edge that needs no change
+
+    @property
+    def scores(self) -> Floats:
+        return self.baseline.score
 
     @property
     def is_too_narrow(self) -> Flags:
-        room = (self.bands.floor + self.margin) < (self.bands.top - self.margin)
-        return ~room & (self.margin > 0) & ~self.bands.is_beyond_model
+        has_room = self.bands.floor + self.margin < self.bands.top - self.margin
+        return ~has_room & (self.margin > 0) & ~self.bands.is_beyond_model
 
     def take(self, positions: Ints) -> "Aims":
-        base = self.baseline
         return Aims(
             self.rows[positions],
-            self.scores[positions],
+            self.baseline.model.baseline(self.baseline.inputs[positions]),
             Bands._make(field[positions] for field in self.bands),
             self.margin[positions],
-            Baseline(
-                base.model, base.inputs[positions], base.score[positions], base.error[positions]
-            ),
         )
 
 
 def take_aim(problem: Problem, model: Model, rows: Floats, ends: Floats, relative: bool) -> Aims:
-    scores = problem.score(rows)
-    bands = place_bands(ends, relative, model, scores)
     baseline = model.baseline(problem.encode(rows))
+    bands = place_bands(ends, relative, model, baseline.score)
     margin = baseline.margin(bands.floor, bands.top)
-    inside = (bands.floor <= scores) & (scores <= bands.top)
-    at_edge = np.flatnonzero(
-        inside & ((scores < bands.floor + margin) | (scores > bands.top - margin))
-    )
-    for row in at_edge[problem.obeys_rules(rows[at_edge], rows[at_edge])]:
-        if bands.needs_no_move[row] or _holds_at_own_precision(baseline, bands, row):
+    depth = bands.depth(baseline.score)
+    at_edge = np.flatnonzero((depth >= 0) & (depth <= margin))
+    at_edge = at_edge[problem.obeys_rules(rows[at_edge], rows[at_edge])]
+    margin[at_edge[bands.needs_no_move[at_edge]]] = 0
+    for row in at_edge[~bands.needs_no_move[at_edge]]:
+        if _holds_in_any_runtime(baseline, bands, row, depth[row]):
             margin[row] = 0
-    return Aims(rows, scores, bands, margin, baseline)
+    return Aims(rows, baseline, bands, margin)
 
 
-def _holds_at_own_precision(baseline: Baseline, bands: Bands, row: int) -> bool:
-    """One row at a time, since the rounding of a matrix product depends on its batch."""
-    return bands.low[row] <= baseline.model.predict(baseline.inputs[[row]])[0] <= bands.high[row]
+def _holds_in_any_runtime(baseline: Baseline, bands: Bands, row: int, depth: float) -> bool:
+    """Whether a row just inside its band is also inside at the model's own precision.
+
+    Runtimes add in different orders. So one of them speaks for all only if the row is deeper
+    inside than they can differ, or if nothing but the inputs was rounded.
+    """
+    model, inputs = baseline.model, baseline.inputs[[row]]
+    output = model.predict(inputs)[0]  # alone, since a matrix product's rounding varies by batch
+    if not bands.low[row] <= output <= bands.high[row]:
+        return False
+    if depth >= baseline.error[row]:
+        return True
+    return output in model.to_output(model.network.score(np.vstack([inputs, np.float32(inputs)])))
 
 
 def solve_with_margin(

@@ -24,6 +24,10 @@ class Bands(NamedTuple):
         """Whether the band lies past all that the model can put out, as 1.2 for a probability."""
         return (self.floor == np.inf) | (self.top == -np.inf)
 
+    def depth(self, scores: Floats) -> Floats:
+        """How far inside its band each score is; negative outside."""
+        return np.minimum(scores - self.floor, self.top - scores)
+
 
 def written_ends(target: TargetSettings, columns: Mapping[str, Floats], count: int) -> Floats:
     """Each row's low and high end, as a (2, rows) array; offsets if the target is relative."""

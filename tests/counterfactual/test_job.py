@@ -3,14 +3,18 @@
 import csv
 import subprocess
 import sys
+import tomllib
 
+import numpy as np
 import onnx
+import onnxruntime
+import pandas as pd
 import pyarrow as pa
 import pytest
 from pytest import approx
 
 import optworkers
-from optworkers.counterfactual import CounterfactualJob
+from optworkers.counterfactual import CounterfactualJob, explain, load_model
 from optworkers.counterfactual.demo import write_demo
 from optworkers.counterfactual.workload import CounterfactualWorkload
 from optworkers.errors import InputError
@@ -176,6 +180,21 @@ def test_a_refusal_is_exit_2_with_no_traceback(tmp_path):
     assert ended.returncode == 2
     assert "too narrow" in ended.stderr and "Traceback" not in ended.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_rows_on_the_edge_are_satisfied_only_if_onnxruntime_agrees(tmp_path):
+    job = tomllib.loads(write_demo(tmp_path).read_text())
+    rows = pd.read_parquet(tmp_path / "rows.parquet").drop(columns="scenario")
+    model = load_model(str(tmp_path / "model.onnx"))
+    limits = model.network.score(rows.to_numpy()) + np.geomspace(1e-9, 3e-6, len(rows))
+    features = {"order": rows, "min": 0, "max": 1}
+    found = explain(
+        model, rows.assign(limit=limits), target={"at_most": "limit"}, features=features
+    )
+    assert found.summary()["statuses"].keys() == {"satisfied", "optimal"}
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    answers = found.counterfactuals().to_pandas()[rows.columns]
+    assert (oracle.predict(session, answers, job) <= limits).all()
 
 
 def test_every_answer_of_the_demo_holds_in_onnxruntime(tmp_path):

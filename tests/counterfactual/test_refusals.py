@@ -70,7 +70,7 @@ def test_bad_settings_are_named(changes, message):
 
 
 def test_a_misspelt_column_gets_a_suggestion():
-    with pytest.raises(InputError, match="no column 'income'. Did you mean 'incom'"):
+    with pytest.raises(InputError, match=r"no column 'income'. Did you mean 'incom'"):
         loans.ask({"debt": 1, "incom": 2, "job": "cook"})
 
 
@@ -83,7 +83,7 @@ def test_the_width_must_match_the_model(order, remedy):
 
 
 def test_a_probability_cannot_be_a_percentage():
-    with pytest.raises(InputError, match="at least 50, but .* always above 0 and below 1"):
+    with pytest.raises(InputError, match=r"at least 50, but .* always above 0 and below 1"):
         explain(
             loans.model(sigmoid=True), loans.applicant(), **loans.settings(target={"at_least": 50})
         )
@@ -97,12 +97,12 @@ def test_an_order_that_contradicts_the_model_is_refused():
 
 def test_levels_that_contradict_the_model_are_refused():
     model = loans.model(feature_names=["debt", "income", "job_cook", "job_clerk", "job_nurse"])
-    with pytest.raises(InputError, match="`feature.job.levels` is not in the order"):
+    with pytest.raises(InputError, match=r"`feature.job.levels` is not in the order"):
         explain(model, loans.applicant(), **loans.settings(features={}))
 
 
 def test_a_model_must_be_exported_first():
-    with pytest.raises(InputError, match="is a object. Export it"):
+    with pytest.raises(InputError, match=r"is a object. Export it"):
         explain(object(), loans.applicant(), **loans.settings())
 
 
