@@ -9,6 +9,7 @@ pip:
   - filelock
   - highspy
   - jinja2
+  - matplotlib>=3.10
   - numba
   - numpy
   - onnx

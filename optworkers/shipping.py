@@ -9,9 +9,9 @@ from zipfile import ZipFile
 import tomli_w
 from pyarrow.fs import FileInfo
 
-from optworkers.engine.identity import data_files
 from optworkers.job import Job
 from optworkers.storage import is_uri
+from optworkers.tables import table_files
 
 JOB_FILE = "job.toml"
 SIZE_LIMIT = 90_000_000  # Ray's Jobs API takes uploads of up to 100 MiB
@@ -29,7 +29,7 @@ class Shipment:
     def of(cls, job: Job) -> "Shipment":
         paths = [str(location) for location in job.files().values() if not is_uri(location)]
         left = {path: "does not exist here" for path in paths if not Path(path).exists()}
-        contents = {path: data_files(path) for path in paths if path not in left}
+        contents = {path: table_files(path) for path in paths if path not in left}
         shipped, total = {}, 0
         for path in sorted(contents, key=lambda path: _size(contents[path])):
             total += _size(contents[path])

@@ -101,7 +101,7 @@ class RayCluster(ExitStack):
         self.home = Path(self.enter_context(home))
         # Without this file, a head asks cloud metadata services where it is running.
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")
-        free_port, dashboard_port, client_port = free_ports(3)
+        free_port, dashboard_port, client_port, agent_port = free_ports(4)
         self.address = f"{LOOPBACK}:{port or free_port}"
         self.jobs_address = f"http://{LOOPBACK}:{dashboard_port}"
         self.token = secrets.token_hex(16)
@@ -113,19 +113,26 @@ class RayCluster(ExitStack):
             "RAY_USAGE_STATS_REPORT_URL": "disabled",
             "RAY_TMPDIR": str(self.home),
         }
-        self._environment = self.client_environment | {"HOME": str(self.home)} | (environment or {})
-        self._nodes = 0
-        self.head = self._start(
-            cpus,
-            "--head",
+        command = [
+            *(sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--head", "--block"),
+            f"--num-cpus={cpus}",
+            f"--node-ip-address={LOOPBACK}",
             f"--port={port or free_port}",
             f"--dashboard-port={dashboard_port}",
+            f"--dashboard-agent-listen-port={agent_port}",
             f"--ray-client-server-port={client_port}",
+            f"--object-store-memory={100 * 2**20}",
+            *("--min-worker-port=0", "--max-worker-port=0"),
             *options,
-        )
-
-    def add_node(self, cpus):
-        return self._start(cpus, f"--address={self.address}")
+        ]
+        settings = self.client_environment | {"HOME": str(self.home)} | (environment or {})
+        head = Process(command, self.home / "head.log", env=os.environ | settings)
+        self.enter_context(head)
+        try:
+            head.wait_until(lambda: "Ray runtime started" in head.output(), "Ray to start")
+        except BaseException:
+            self.close()
+            raise
 
     def get(self, path):
         """Ask the dashboard's HTTP API."""
@@ -133,27 +140,6 @@ class RayCluster(ExitStack):
         response = requests.get(self.jobs_address + path, headers=headers, timeout=60)
         response.raise_for_status()
         return response
-
-    def _start(self, cpus, *options):
-        self._nodes += 1
-        (agent_port,) = free_ports(1)
-        command = [
-            *(sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block"),
-            f"--num-cpus={cpus}",
-            f"--node-ip-address={LOOPBACK}",
-            f"--dashboard-agent-listen-port={agent_port}",
-            f"--object-store-memory={100 * 2**20}",
-            *("--min-worker-port=0", "--max-worker-port=0"),
-            *options,
-        ]
-        log = self.home / f"node-{self._nodes}.log"
-        node = self.enter_context(Process(command, log, env=os.environ | self._environment))
-        try:
-            node.wait_until(lambda: "Ray runtime started" in node.output(), "Ray to start")
-        except BaseException:
-            self.close()
-            raise
-        return node
 
 
 class ObjectStore:
