@@ -1,0 +1,166 @@
+"""Projection against its targets: python -m benchmarks.projection [layers] [trees] [job]
+
+See `projection_peers` for how to install the peers. The slowest of them make this take about three
+minutes. The job needs 3 GB of temporary disk space.
+"""
+
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from numpy.random import Generator
+
+from benchmarks import projection_peers as peers
+from benchmarks.measure import best_seconds, duration, print_table, ratio, run_command
+from benchmarks.projection_cases import bikes, demand, stations, write_job
+from optworkers import open_results
+from optworkers.arrays import Floats
+from optworkers.projection import Tree, project
+
+Rows = Iterator[tuple[object, ...]]
+QPTH_ROWS = 128  # a batch of 4,096 takes it minutes and gigabytes
+
+
+def both_passes(tree: Tree, y: Floats, upstream: Floats, method: str = "greedy") -> peers.Step:
+    def step() -> tuple[Floats, Floats]:
+        projected = project(y, tree, method=method)
+        return projected.allocation, projected.vjp(upstream)[0]
+
+    return step
+
+
+def torch_passes(tree: Tree, y: Floats, upstream: Floats) -> peers.Step:
+    from optworkers.projection.torch import Projection
+
+    return peers.torch_step(Projection(tree), y, upstream)
+
+
+def against_peers(random: Generator) -> Rows:
+    for name, ours, theirs, target in (
+        ("jaxopt", both_passes, peers.jaxopt_step, "5x"),
+        ("cvxpylayers", torch_passes, peers.cvxpylayers_step, "1,000x"),
+        ("qpth", torch_passes, peers.qpth_step, "1,000x"),
+    ):
+        try:
+            for leaves, rows in ((25, 128), (25, 4096), (95, 128), (95, 4096)):
+                tree = stations(random, leaves)
+                y, upstream = demand(random, tree, rows), random.normal(size=(rows, leaves))
+                step = ours(tree, y, upstream)
+                seconds = best_seconds(step) / rows
+                peer_rows = min(rows, QPTH_ROWS) if name == "qpth" else rows
+                peer = theirs(tree, y[:peer_rows], upstream[:peer_rows])
+                peer_seconds, answers = time_peer(peer, repeat=name == "jaxopt" or rows == 128)
+                gaps = [
+                    abs(np.asarray(own)[:peer_rows] - np.asarray(other))
+                    for own, other in zip(step(), answers, strict=True)
+                ]
+                assert np.median(gaps[0]) < 1e-2, f"{name} disagrees"
+                yield (
+                    name if peer_rows == rows else f"{name}, on {peer_rows} rows",
+                    *(leaves, f"{rows:,}", duration(seconds), duration(peer_seconds / peer_rows)),
+                    *(ratio(peer_seconds / peer_rows / seconds), target),
+                    *(f"{gap.max():.0e}" for gap in gaps),
+                )
+        except ImportError as error:
+            yield (f"{name}: skipped, as {error.name} is not installed", *[""] * 8)
+
+
+def time_peer(step: peers.Step, repeat: bool) -> tuple[float, tuple[Floats, Floats]]:
+    started = time.perf_counter()
+    answers = step()
+    seconds = time.perf_counter() - started
+    return (best_seconds(step) if repeat and seconds < 3 else seconds), answers
+
+
+def trees(random: Generator) -> Rows:
+    def per_row(tree: Tree, rows: int, method: str) -> float:
+        y = demand(random, tree, rows)
+        step = both_passes(tree, y, y, method)
+        np.testing.assert_allclose(step()[0].sum(axis=1), tree.total)
+        return best_seconds(step) / rows
+
+    def compared(label: str, seconds: float, baseline: float, target: str) -> tuple[str, ...]:
+        return label, duration(seconds), duration(baseline), ratio(seconds / baseline), target
+
+    for method in ("greedy", "joint"):
+        nested, flat = (per_row(bikes(random, flat), 4096, method) for flat in (False, True))
+        yield compared(f"Bikes against its flat tree, {method}", nested, flat, "at most 5x")
+        single = duration(per_row(bikes(random), 1, method))
+        yield f"One row of bikes, {method}", single, "", "", "under 20 µs"
+    for label, method, shapes in (
+        ("flat", "greedy", (10_000, 1_000)),
+        ("three levels, greedy", "greedy", ([[25] * 20] * 20, [[10] * 10] * 10)),
+        ("three levels, joint", "joint", ([[25] * 20] * 20, [[10] * 10] * 10)),
+    ):
+        large, small = (per_row(stations(random, shape), 128, method) for shape in shapes)
+        yield compared(f"10,000 leaves against 1,000, {label}", large, small, "at most 15x")
+
+
+def pyarrow_seconds(job: Path, out: Path) -> float:
+    """Read the input and write the results again, in a process that is already running.
+
+    Without dictionaries, which are on by default and would only slow pyarrow down here.
+    """
+    results = pq.read_table(out / "results")
+    started = time.perf_counter()
+    pq.read_table(job.with_name("rows.parquet"))
+    pq.write_table(results, job.with_name("copy.parquet"), use_dictionary=False)
+    return time.perf_counter() - started
+
+
+def check_job(job: Path, out: Path, rows: int) -> None:
+    results = open_results(out)
+    assert results.progress()["statuses"] == {"optimal": rows}
+    first = next(pq.ParquetFile(job.with_name("rows.parquet")).iter_batches(100))
+    expected = project(first, results.tree)
+    np.testing.assert_array_equal(results.allocations(range(100)), expected.allocation)
+    np.testing.assert_array_equal(results.jacobians(range(100)), expected.jacobian())
+
+
+def jobs(random: Generator) -> Rows:
+    sizes = (("compact", 100_000), ("compact", 1_000_000), ("dense", 1_000), ("dense", 10_000))
+    for jacobian, rows in sizes:
+        with tempfile.TemporaryDirectory() as scratch:
+            job = write_job(random, Path(scratch, "job"), bikes(random), rows, jacobian=jacobian)
+            out = Path(scratch, "out")
+            run = partial(run_command, "run", job, "--out", out, "--workers", 0)
+            first = run()
+            shutil.rmtree(out)
+            usage = min(first, run())
+            check_job(job, out, rows)
+            baseline = pyarrow_seconds(job, out)
+        yield (
+            *(f"{rows:,}", jacobian, duration(usage.seconds), duration(baseline)),
+            *(ratio(usage.seconds / baseline), "at most 2x" if rows == 1_000_000 else ""),
+            f"{usage.peak_megabytes:.0f} MB",
+        )
+
+
+TABLES = {
+    "layers": (
+        "Projection at one node: forward and backward, per row",
+        "Peer|k|Batch|optworkers|Peer's time|Speed-up|Target|Allocations differ|Gradients differ",
+        against_peers,
+    ),
+    "trees": (
+        "Projection on trees: forward and backward, per row",
+        "Case|Time|Compared with|Ratio|Target",
+        trees,
+    ),
+    "job": (
+        "A bikes job with `--workers 0`, start-up included",
+        "Rows|Jacobian|optworkers|pyarrow reads and writes|Ratio|Target|Peak memory",
+        jobs,
+    ),
+}
+
+if __name__ == "__main__":
+    for table in sys.argv[1:] or TABLES:
+        title, header, measure = TABLES[table]
+        print_table(title, header.split("|"), measure(np.random.default_rng()))
