@@ -72,10 +72,11 @@ def against_peers(random: Generator) -> Rows:
 
 
 def time_peer(step: peers.Step, repeat: bool) -> tuple[float, tuple[Floats, Floats]]:
+    """A call that takes seconds is timed once: its set-up no longer shows."""
     started = time.perf_counter()
     answers = step()
     seconds = time.perf_counter() - started
-    return (best_seconds(step) if repeat and seconds < 3 else seconds), answers
+    return (best_seconds(step) if repeat else seconds), answers
 
 
 def trees(random: Generator) -> Rows:

@@ -8,7 +8,7 @@ from optworkers.engine.protocol import Workload
 from optworkers.errors import InputError
 from optworkers.job import Job
 from optworkers.kinds import kind_module
-from optworkers.tables import Columns, ColumnType, InputTable, open_table
+from optworkers.tables import Columns, ColumnType, InputTable, MissingColumnError, open_table
 
 PART_SECONDS = 1.0
 PART_BYTES = 32 << 20  # input and results together, in memory
@@ -43,7 +43,10 @@ def plan_run(job: Job) -> Plan:
     _refuse_clashes(job, copied, pa.schema([_ROW, *_OUTCOME, *workload.schema]))
     columns = dict(workload.columns)
     columns |= {name: ColumnType.COPY for name in copied if name not in columns}
-    table = open_table(job.input, columns, job.csv)
+    try:
+        table = open_table(job.input, columns, job.csv)
+    except MissingColumnError as error:
+        raise InputError(f"{error} {workload.column_purpose(error.column)}".strip()) from None
     rows = table.count_rows()
     fields = [_ROW, *map(table.schema.field, copied), *_OUTCOME, *workload.schema]
     return Plan(job, workload, columns, table, rows, pa.schema(fields, workload.schema.metadata))

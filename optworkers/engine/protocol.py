@@ -84,6 +84,10 @@ class Workload(ABC):
     def describe(self) -> dict[str, str]:
         """Labelled lines for `optworkers check`."""
 
+    def column_purpose(self, name: str) -> str:
+        """A sentence on why the job wants a column, for when the input lacks it."""
+        return ""
+
     def details(self) -> dict[str, Any]:
         """What readers of the results need to know; stored in run.json as `details`."""
         return {}

@@ -73,7 +73,7 @@ class ProjectionWorkload(Workload):
         if name not in self.proposal_names:
             return ""
         node = self.tree.nodes[self.proposal_names.index(name)]
-        return f"It should hold the proposal for the node {node.path!r} of {self.job.tree}."
+        return f"The column is for the node {node.path!r} of {self.job.tree}."
 
     def describe(self) -> dict[str, str]:
         job, tree = self.job, self.tree
