@@ -57,9 +57,10 @@ def _labels(data: Any) -> list[Any] | None:
 def _columns_of_array(data: Any, features: Sequence[str], what: str) -> Mapping[str, Any]:
     array = np.atleast_2d(np.array(data, dtype=object) if isinstance(data, list | tuple) else data)
     if array.ndim != 2 or array.shape[1] != len(features):
+        found = f"of shape {array.shape}" if array.size != 1 else f"{data!r:.80}"
         raise InputError(
             f"`{what}` should be a data frame, or an array of shape (rows, {len(features)}) with a "
-            f"column for each feature, but is a {type(data).__name__} of shape {np.shape(array)}."
+            f"column for each feature, but is {found}."
         )
     return dict(zip(features, array.T, strict=True))
 

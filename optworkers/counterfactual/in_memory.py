@@ -111,7 +111,7 @@ def _loaded(model: Any, output: str | int | None) -> Model:
         return load_model(fspath(model), output)
     if not isinstance(model, bytes):
         raise InputError(
-            "`model` should be the path or the bytes of an ONNX or .npz file, but is a "
+            "`model` should be the path or the bytes of an ONNX or .npz file, but is of type "
             f"{type(model).__name__}. Export it with torch.onnx.export or skl2onnx; of an ONNX "
             "object, pass `.SerializeToString()`."
         )

@@ -59,6 +59,7 @@ CONTRADICTIONS = [
         {"constraint": [{"terms": {"debt": 1, "income": -2}, "at_least": 11}]},
         r"bounds meet constraint 1 \(debt - 2 \* income >= 11\)",
     ),
+    ({"features": loans.ORDER}, "`features` should be a table"),
     ({"keep": ["status"]}, "'status' has the name of a result column"),
 ]
 
@@ -102,7 +103,7 @@ def test_levels_that_contradict_the_model_are_refused():
 
 
 def test_a_model_must_be_exported_first():
-    with pytest.raises(InputError, match=r"is a object. Export it"):
+    with pytest.raises(InputError, match=r"is of type object. Export it"):
         explain(object(), loans.applicant(), **loans.settings())
 
 
