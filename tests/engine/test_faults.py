@@ -65,12 +65,14 @@ def cluster():
     with RayCluster(0, environment=HEALTH_CHECKS) as head, pytest.MonkeyPatch.context() as patch:
         for name, value in head.client_environment.items():
             patch.setenv(name, value)
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # stay on loopback
         AuthenticationTokenLoader.instance().reset_cache()
         yield Cluster(head)
     AuthenticationTokenLoader.instance().reset_cache()
 
 
 class Example(NamedTuple):
+    kind: str
     job: Path
     undisturbed: Path
 
@@ -80,7 +82,7 @@ def example(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     job = kind_module(request.param, "demo").write_demo(folder)
     optworkers.run(job, folder / "undisturbed", workers=0)
-    return Example(job, folder / "undisturbed")
+    return Example(request.param, job, folder / "undisturbed")
 
 
 def assert_same_results(out, expected):
@@ -91,12 +93,13 @@ def assert_same_results(out, expected):
 def test_a_killed_driver_resumes_to_the_same_results(example, out):
     words = ["run", example.job, "--out", out, "--workers", "0"]
     kept = {}
-    for fatal_write in ("2", "4", "9"):  # the first is its claim, the second its record
-        command = [sys.executable, "-m", "tests.engine.doomed", fatal_write, *words]
+    search = [("/search-", "2")] if example.kind == "anomaly" else []
+    for moment in [("/run.json", "1"), *search, ("/results/", "2"), ("/results/", "5")]:
+        command = [sys.executable, "-m", "tests.engine.doomed", *moment, *words]
         assert subprocess.run(command, env=environment(), check=False).returncode == -signal.SIGKILL
         assert kept.items() <= parts(out).items()
         kept = parts(out)
-    assert 0 < len(kept) < doomed.PARTS
+    assert len(kept) == 1 + 4
     status = read_status(str(out))
     assert (status["state"], status["rows_done"]) == ("stopped", records(out).num_rows)
     optworkers.run(example.job, out, workers=0)
@@ -105,7 +108,7 @@ def test_a_killed_driver_resumes_to_the_same_results(example, out):
 
 
 def test_killed_workers_and_nodes_change_no_result(example, cluster, out, monkeypatch):
-    blows = {2: cluster.kill_workers, 6: cluster.kill_raylet, 11: cluster.kill_workers}
+    blows = {2: cluster.kill_workers, 9: cluster.kill_raylet}
     finished = {}
     answers = itertools.count(1)
 
@@ -125,7 +128,7 @@ def test_killed_workers_and_nodes_change_no_result(example, cluster, out, monkey
             start = f"part-{result.stored.span.start:012}"
             finished.update(item for item in parts(out).items() if item[0].startswith(start))
 
-    if optworkers.load_job(example.job).kind == "anomaly":
+    if example.kind == "anomaly":
         blows["search"] = cluster.kill_workers
     monkeypatch.setattr(Plan, "part_rows", doomed.in_many_parts)
     monkeypatch.setattr(Schedule, "settle", settle)

@@ -25,15 +25,16 @@ _NODE_LOST = Lost("its node was lost.", crashed=False)
 class _Host:
     """Holds a worker inside a Ray process."""
 
-    def start(self, recipe: list[ray.ObjectRef]) -> str:
-        """Build the worker, and return the id of its node."""
+    def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    def start(self, recipe: list[ray.ObjectRef]) -> None:
         restore_home()
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
         pa.set_cpu_count(1)
         factory, shared = ray.get(recipe[0])  # only now, as unpickling imports the kernels
         self._worker = factory(*shared)
         threadpool_limits(1)
-        return ray.get_runtime_context().get_node_id()
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         return getattr(self._worker, method)(*arguments)
@@ -110,7 +111,7 @@ class TaskPool(_RayPool):
 @dataclass
 class _Actor:
     handle: Any
-    node: str | None = None
+    node: ray.ObjectRef
     call: Call | None = None  # None while it starts
     idle_since: float = 0.0
 
@@ -136,7 +137,8 @@ class ActorPool(_RayPool):
         wanted = self._limited(wanted)
         while self.size + len(self._starting) < wanted:
             handle = self._host.remote()
-            self._starting[handle.start.remote(self._recipe)] = _Actor(handle)
+            actor = _Actor(handle, handle.node.remote())
+            self._starting[handle.start.remote(self._recipe)] = actor
         while self._starting and self.size + len(self._starting) > max(wanted, self.capacity):
             ray.kill(self._starting.popitem()[1].handle)
         long_ago = time.monotonic() - IDLE_SECONDS
@@ -156,11 +158,11 @@ class ActorPool(_RayPool):
         for ref in _ended([*self._busy, *self._starting]):
             result = _result(ref)
             actor = self._busy.pop(ref, None) or self._starting.pop(ref)
+            if isinstance(result, Lost) and not _is_alive(_result(actor.node)):
+                result = _NODE_LOST
             if actor.call is None:
-                self._note_start(actor, result)
+                self._note_start(result)
             else:
-                if isinstance(result, Lost) and not _is_alive(actor.node):
-                    result = _NODE_LOST
                 ended.append((actor.call, result))
             if isinstance(result, Lost):
                 ray.kill(actor.handle)
@@ -173,15 +175,15 @@ class ActorPool(_RayPool):
         for actor in (*self._idle, *self._busy.values(), *self._starting.values()):
             ray.kill(actor.handle)
 
-    def _note_start(self, actor: _Actor, result: Any) -> None:
+    def _note_start(self, result: Any) -> None:
         if not isinstance(result, Lost):
-            actor.node, self._failed_starts = result, 0
+            self._failed_starts = 0
         elif not self.size:
             self._failed_starts += result.crashed
             require_few_crashes(self._failed_starts // self.capacity, result)
 
 
-def _is_alive(node_id: str | None) -> bool:
+def _is_alive(node_id: str | Lost) -> bool:
     return any(node["Alive"] and node["NodeID"] == node_id for node in ray.nodes())
 
 
