@@ -1,4 +1,12 @@
-"""The cheapest change to a row that moves a ReLU network's prediction to a target."""
+"""The cheapest change to a row that moves a ReLU network's prediction to a target.
+
+Setting up: `settings` and `job` validate, `model` reads the network, and `order` and `features`
+resolve them into one `problem`.
+Each batch, in `explainer`: `reading` makes arrays, `targets` and `margins` make bands, `solver`
+answers them by `search` or `milp`, and `messages` and `records` make the results.
+Ways in: `workload` for the engine, and `in_memory` for `explain`.
+Ways out: `results`, `explanations` and `report`, which share `views` and `findings`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

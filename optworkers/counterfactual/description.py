@@ -9,7 +9,8 @@ from optworkers.counterfactual.explainer import Explainer, Sample
 from optworkers.counterfactual.problem import Categorical, Feature, Numeric, Problem
 from optworkers.counterfactual.solver import describe_method
 from optworkers.counterfactual.targets import target_in_words
-from optworkers.counterfactual.wording import counted, listed, number
+from optworkers.counterfactual.wording import listed, number
+from optworkers.engine.wording import counted
 
 SCALE_NAMES = {
     "range": "as a share of the feature's range",

@@ -1,5 +1,6 @@
 """What `explain` returns."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from optworkers.counterfactual.views import (
     key_columns,
     long_changes,
 )
-from optworkers.counterfactual.wording import counted
+from optworkers.engine.wording import counted, counts_in_words
 
 MOST_RECORDS_SHOWN = 10
 
@@ -67,7 +68,7 @@ class Explanations:
         return self._records.slice(range(len(self))[position], 1).to_pylist()[0]
 
     def __repr__(self) -> str:
-        statuses = ", ".join(f"{count:,} {status}" for status, count in self._statuses().items())
+        statuses = counts_in_words(self._statuses())
         shown = self._records.slice(0, MOST_RECORDS_SHOWN).to_pylist()
         lines = [
             f"Counterfactuals for {counted(self._inputs.num_rows, 'row')}: {statuses or 'none'}"
@@ -79,4 +80,4 @@ class Explanations:
 
     def _statuses(self) -> dict[str, int]:
         counts = value_counts(self._records["status"].filter(pc.equal(self._records["rank"], 0)))
-        return dict(sorted(counts.items(), key=lambda item: -item[1]))
+        return dict(Counter(counts).most_common())

@@ -21,11 +21,11 @@ from optworkers.counterfactual.reading import file_reference, input_columns
 from optworkers.counterfactual.records import RECORD
 from optworkers.counterfactual.settings import Settings
 from optworkers.errors import InputError
-from optworkers.job import CsvOptions, Location
+from optworkers.job import CsvOptions
 from optworkers.job_errors import explain_invalid
 from optworkers.tables import column_names, read_numbers
 
-Table = Mapping[str, Any]  # a table of the job file, as a dict
+Keys = Mapping[str, Any]  # a table of the job file, as a dict
 
 ROWS_AT_ONCE = 4096
 SECONDS_AT_ONCE = 0.5  # Ctrl-C is heard between calls to the solver
@@ -35,12 +35,12 @@ def explain(
     model: str | PathLike[str] | bytes | Model,
     rows: Any,
     *,
-    target: Table,
-    cost: Table | None = None,
-    features: Table | None = None,
-    feature: Mapping[str, Table] | None = None,
-    constraint: Sequence[Table] = (),
-    solver: Table | None = None,
+    target: Keys,
+    cost: Keys | None = None,
+    features: Keys | None = None,
+    feature: Mapping[str, Keys] | None = None,
+    constraint: Sequence[Keys] = (),
+    solver: Keys | None = None,
     id: str | None = None,
     keep: Sequence[str] = (),
 ) -> Explanations:
@@ -57,11 +57,7 @@ def explain(
 
     Raises `InputError` for bad settings. A bad row gets the status `invalid_input`.
     """
-    features, keep = dict(features or {}), [keep] if isinstance(keep, str) else keep
-    order_table = features.pop("order") if _is_frame(features.get("order")) else None
-    ranges_table = (
-        None if _is_path(features.get("ranges_from")) else features.pop("ranges_from", None)
-    )
+    features, tables = _split_off_tables(features)
     settings = _validated(
         target=target,
         cost=cost,
@@ -70,32 +66,36 @@ def explain(
         constraint=constraint,
         solver=solver,
     )
+    copied = _copied_columns(id, keep)
     loaded = _loaded(model, settings.target.output)
     n_inputs = loaded.network.n_inputs
-    order = _order(settings, order_table, id, keep, n_inputs)
-    if not order and not loaded.input_names and column_names_of(rows) is None:
+    order = _order(settings, tables.get("order"), id, copied, n_inputs)
+    if not any([order, loaded.input_names, *map(column_names_of, [rows, *tables.values()])]):
         order = [f"x{position}" for position in range(n_inputs)]
     names = feature_names(settings, order, loaded.input_names, n_inputs)
-    problem = build_problem(
-        settings, loaded.network, names, _reference(settings, ranges_table, names)
-    )
-    copied = _copied_columns(id, keep)
+    reference = _reference(settings, tables.get("ranges_from"), names)
+    problem = build_problem(settings, loaded.network, names, reference)
+
     inputs = select(rows, [*input_columns(problem, settings.target), *copied], names, "rows")
     explainer = Explainer(loaded, problem, settings.target)
     explainer.check_target(inputs.slice(0, SAMPLE_ROWS))
     return Explanations(_answer(explainer, inputs, copied), inputs, described_features(problem), id)
 
 
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str | PathLike)
+def _split_off_tables(features: Keys | None) -> tuple[Keys | None, dict[str, Any]]:
+    """What a job file could hold, and the tables that are in memory where it would have paths."""
+    if not isinstance(features, Mapping):
+        return features, {}
+    tables = {}
+    if hasattr(features.get("order"), "columns"):
+        tables["order"] = features["order"]
+    if not isinstance(features.get("ranges_from"), str | PathLike | None):
+        tables["ranges_from"] = features["ranges_from"]
+    return {key: value for key, value in features.items() if key not in tables}, tables
 
 
-def _is_frame(value: Any) -> bool:
-    return hasattr(value, "columns")
-
-
-def _validated(**tables: Any) -> Settings:
-    given = {name: table for name, table in tables.items() if table is not None}
+def _validated(**sections: Any) -> Settings:
+    given = {name: section for name, section in sections.items() if section is not None}
     try:
         return Settings.model_validate(given)
     except ValidationError as error:
@@ -107,7 +107,7 @@ def _loaded(model: Any, output: str | int | None) -> Model:
         if output is not None:
             raise InputError("The model is already loaded. Give `output` to `load_model` instead.")
         return model
-    if _is_path(model):
+    if isinstance(model, str | PathLike):
         return load_model(fspath(model), output)
     if not isinstance(model, bytes):
         raise InputError(
@@ -125,12 +125,10 @@ def _order(
     settings: Settings, table: Any, id_column: str | None, keep: Sequence[str], n_inputs: int
 ) -> list[str] | None:
     order = settings.features.order
-    columns = (
-        column_names(order, CsvOptions()) if isinstance(order, Location) else column_names_of(table)
-    )
-    if columns is None:
-        return order if isinstance(order, list) else None
-    return order_of_table(columns, id_column, keep, settings, n_inputs)
+    if isinstance(order, list) or (order is None and table is None):
+        return order
+    columns = column_names(order, CsvOptions()) if order else column_names_of(table)
+    return order_of_table(columns or [], id_column, keep, settings, n_inputs)
 
 
 def _reference(settings: Settings, table: Any, features: Sequence[str]) -> Reference | None:
@@ -140,6 +138,7 @@ def _reference(settings: Settings, table: Any, features: Sequence[str]) -> Refer
 
 
 def _copied_columns(id_column: str | None, keep: Sequence[str]) -> list[str]:
+    keep = [keep] if isinstance(keep, str) else keep
     names = list(dict.fromkeys([*filter(None, [id_column]), *keep]))
     for name in names:
         if name in ("row", *RECORD.names):

@@ -8,7 +8,8 @@ from optworkers.counterfactual.model import Model
 from optworkers.counterfactual.problem import Numeric, Problem
 from optworkers.counterfactual.solution import Solutions, Status
 from optworkers.counterfactual.targets import Bands
-from optworkers.counterfactual.wording import counted, listed, number
+from optworkers.counterfactual.wording import listed, number
+from optworkers.engine.wording import counted
 
 SAME_REACH = 1e-3  # of the distance to the target: a bound this near a reached value goes unsaid
 OUT_OF_TIME = "The time limit came before an answer or a proof. Retry with a longer `time_limit`."

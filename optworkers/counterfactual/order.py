@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from optworkers.counterfactual.settings import Settings
-from optworkers.counterfactual.wording import counted, listed
+from optworkers.counterfactual.wording import listed
+from optworkers.engine.wording import counted
 from optworkers.errors import InputError, did_you_mean
 
 

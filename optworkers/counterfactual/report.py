@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 
 from optworkers.arrays import Flags
 from optworkers.counterfactual.findings import FIGURE_COLUMNS, value_counts
-from optworkers.counterfactual.wording import counted, number
+from optworkers.counterfactual.wording import number
+from optworkers.engine.wording import counted
 from optworkers.report import charts
 from optworkers.report.groups import Groups, mean_bars
 from optworkers.report.page import (

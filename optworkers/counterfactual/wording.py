@@ -16,10 +16,6 @@ def number(value: float, unlike: float | None = None) -> str:
     return f"{value + 0.0:.{digits}g}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def listed(items: Iterable[str], separator: str = ", ") -> str:
     """The items in a line; of a long list, only its ends."""
     items = list(items)

@@ -16,8 +16,9 @@ from optworkers.counterfactual.records import OWN_COLUMNS
 from optworkers.counterfactual.settings import TargetSettings
 from optworkers.counterfactual.solution import Status
 from optworkers.engine.protocol import Preparation, Workload
+from optworkers.errors import InputError
 from optworkers.job import Location
-from optworkers.tables import InputTable, column_names, open_table
+from optworkers.tables import InputTable, MissingColumnError, column_names, open_table
 
 # Rough times of a row. Downhill is to lower a convex network, or to raise a concave one.
 DOWNHILL_SECONDS = 1e-4
@@ -42,9 +43,16 @@ class CounterfactualWorkload(Workload):
         self.bytes_per_row = problem.alternatives * (RECORD_BYTES + FEATURE_BYTES * len(names))
         self._job = job
         self._explainer = Explainer(model, problem, job.target)
-        self._sample = self._explainer.check_target(
-            _first_rows(open_table(job.input, self.columns, job.csv))
-        )
+        try:
+            table = open_table(job.input, self.columns, job.csv)
+        except MissingColumnError as error:
+            raise InputError(f"{error} {self.column_purpose(error.column)}") from None
+        self._sample = self._explainer.check_target(_first_rows(table))
+
+    def column_purpose(self, name: str) -> str:
+        if name in self._job.target.columns:
+            return "[target] names it; to give a number there, leave out the quotes."
+        return "It is one of the model's features." if name in self.columns else ""
 
     def describe(self) -> dict[str, str]:
         return description.describe(self._explainer, self._sample, self._job.cost.scale)

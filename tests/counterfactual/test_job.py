@@ -174,6 +174,11 @@ def test_check_names_the_method_and_why(tmp_path):
         assert part in ended.stdout
 
 
+def test_a_number_in_quotes_is_explained(tmp_path):
+    with pytest.raises(InputError, match=r"'0\.5'.*leave out the quotes"):
+        run(loans.write_job(tmp_path, target={"at_most": "0.5"}))
+
+
 def test_a_refusal_is_exit_2_with_no_traceback(tmp_path):
     job = loans.write_job(tmp_path, target={"value": 0, "tolerance": 1e-12})
     ended = command("run", job, "--out", tmp_path / "run")
