@@ -22,6 +22,7 @@ import numba
 import platformdirs
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -80,8 +81,11 @@ class _SharedCache(FunctionCache):
             return load_or_compile(signature)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        if found := super().load_overload(sig, target_context):
-            return found
+        # numba would first import all that a compile needs, which takes longer than most jobs.
+        rtsys.initialize(target_context)
+        with self._guard_against_spurious_io_errors():
+            if found := self._load_overload(sig, target_context):
+                return found
         from filelock import FileLock
 
         _announce_compiling()

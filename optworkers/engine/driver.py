@@ -16,7 +16,7 @@ from optworkers.engine.lease import Lease
 from optworkers.engine.placement import Placement
 from optworkers.engine.plan import Plan, plan_run
 from optworkers.engine.progress import make_progress
-from optworkers.engine.record import Record, new_record, write_record
+from optworkers.engine.record import Record, job_to_record, new_record, write_record
 from optworkers.engine.records import ERROR
 from optworkers.engine.schedule import Schedule
 from optworkers.engine.session import Session
@@ -108,7 +108,7 @@ def _begin(plan: Plan, identity: Identity, folder: RunFolder) -> tuple[Record, l
         _log.warning("%s is damaged, so its rows will be solved again.", name)
         folder.delete(name)
     record["driver_crashes"] += record["state"] == "running"
-    record["job"] = plan.job.model_dump(mode="json")
+    record["job"] = job_to_record(plan.job)
     record["columns"] = plan.columns
     record["schema"] = base64.b64encode(plan.schema.serialize()).decode()
     record.setdefault("details", plan.workload.details())

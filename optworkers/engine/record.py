@@ -9,6 +9,7 @@ from typing import Any
 import optworkers
 from optworkers.engine.folder import RECORD, RunFolder
 from optworkers.errors import InputError
+from optworkers.job import Job
 from optworkers.storage import without_credentials
 
 FORMAT_VERSION = 1
@@ -65,5 +66,13 @@ def new_record(kind: str, **fields: Any) -> Record:
 
 
 def write_record(folder: RunFolder, record: Record) -> None:
-    text = json.dumps(record, indent=2, ensure_ascii=False)
-    folder.write(RECORD, f"{without_credentials(text)}\n".encode())
+    """One key a line: `indent` would make `json` slow, and `details` can be large."""
+    lines = (f'  "{key}": {json.dumps(value, ensure_ascii=False)}' for key, value in record.items())
+    folder.write(RECORD, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def job_to_record(job: Job) -> dict[str, Any]:
+    text = json.dumps(job.model_dump(mode="json"))
+    for location in job.files().values():
+        text = text.replace(json.dumps(location), json.dumps(without_credentials(location)))
+    return json.loads(text)
