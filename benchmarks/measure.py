@@ -1,6 +1,5 @@
 """Timing and printing that all benchmarks share."""
 
-import os
 import subprocess
 import sys
 import time
@@ -9,6 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+# A process inherits the peak memory of the one that starts it, so a small one must do that.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+code = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+sys.exit(code)
+"""
 
 
 class Usage(NamedTuple):
@@ -31,15 +40,9 @@ def best_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
 
 def run_python(*arguments: object) -> Usage:
     """Run a fresh interpreter to its end, start-up included."""
-    command = [sys.executable, *map(str, arguments)]
-    started = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    cpu_seconds = usage.ru_utime + usage.ru_stime
-    return Usage(time.perf_counter() - started, cpu_seconds, usage.ru_maxrss / 1024)
+    command = [sys.executable, "-c", _LAUNCHER, sys.executable, *map(str, arguments)]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    return Usage(*map(float, printed.split()))
 
 
 def run_command(*arguments: object) -> Usage:

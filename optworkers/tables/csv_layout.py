@@ -132,7 +132,11 @@ def _bare(cell: str) -> str:
 
 def _split_header(rows: list[Row], separator: str, names: set[str]) -> Reading:
     """The header is the row with most of the job's names, or else the one most like a header."""
-    found = [len(names.intersection(map(fold, row.cells))) if names else 0 for row in rows]
+    found = []
+    for row in rows:
+        found.append(len(names.intersection(map(fold, row.cells))))
+        if found[-1] == len(names) != 1:  # a single name may also be in a title
+            break
     if most := max(found):
         candidates = [position for position, count in enumerate(found) if count == most]
     else:

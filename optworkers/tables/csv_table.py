@@ -1,7 +1,9 @@
 """Reads a CSV file into the batches that the same table would give from Parquet."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import atexit
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,8 +15,6 @@ from optworkers.tables.csv_text import Block, text_blocks
 from optworkers.tables.csv_types import ColumnTally, CopyTally, MarkTally
 from optworkers.tables.numerals import parse_numbers, tidy, without_missing
 from optworkers.tables.table import InputTable, between
-
-CELLS_TO_SAMPLE = 5000  # per block, for the decimal mark
 
 
 class CsvTable(InputTable):
@@ -40,7 +40,7 @@ class CsvTable(InputTable):
             yield from between(map(self._convert, self._blocks()), start, stop)
 
     def _blocks(self) -> Iterator[Block]:
-        return text_blocks(self.location, self._layout)
+        return _one_ahead(text_blocks(self.location, self._layout))
 
     def _survey(self, decimal: str | None) -> tuple[str, dict[str, pa.DataType]]:
         """The decimal mark and the types, from no more of the file than it takes to be sure."""
@@ -57,9 +57,7 @@ class CsvTable(InputTable):
             numeric = self._named(ColumnType.NUMBER)
             numeric += [name for name, tally in open_ended.items() if tally.is_numeric()]
             if not decimal and not marks.proofs:
-                for name in numeric:
-                    most = CELLS_TO_SAMPLE // len(numeric) + 1
-                    marks.add(name, self._cells(block, name), block.lines, most)
+                marks.add({name: self._cells(block, name) for name in numeric}, block.lines)
             if (
                 (decimal or marks.proofs or not numeric)
                 and not any(copy.possible for copy in copies.values())
@@ -114,3 +112,16 @@ class CsvTable(InputTable):
             if "UTF8" not in str(error):
                 raise
             raise wrong_encoding(self.location) from None
+
+
+def _one_ahead(blocks: Generator[Block, None, None]) -> Iterator[Block]:
+    """Parse the next block on a thread while this one is converted."""
+    with ExitStack() as cleanup:
+        # Arrow's reading thread calls Python to transcode, and hangs if that is shutting down.
+        cleanup.callback(atexit.unregister, atexit.register(blocks.close))
+        cleanup.callback(blocks.close)
+        parser = cleanup.enter_context(ThreadPoolExecutor(1))
+        upcoming = parser.submit(lambda: next(blocks, None))
+        while block := upcoming.result():
+            upcoming = parser.submit(lambda: next(blocks, None))
+            yield block

@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ class Block(NamedTuple):
     broken: dict[int, str]  # rows that are no data, all null here, and why
 
 
-def text_blocks(location: str, layout: Layout) -> Iterator[Block]:
+def text_blocks(location: str, layout: Layout) -> Generator[Block, None, None]:
     """Every row that is not blank. Which rows those are never depends on the job's columns."""
     if not layout.has_rows:
         return
@@ -66,7 +66,9 @@ def _records(location: str, layout: Layout) -> Iterator[tuple[pa.RecordBatch, di
         yield cells, ragged
 
 
-def _parse(location: str, layout: Layout, on_ragged: object) -> Iterator[pa.RecordBatch]:
+def _parse(
+    location: str, layout: Layout, on_ragged: Callable[..., str]
+) -> Iterator[pa.RecordBatch]:
     names = [str(position) for position in range(len(layout.header))]
     block_bytes = max(BLOCK_BYTES_PER_COLUMN * len(names), LEAST_BLOCK_BYTES)
     read = csv.ReadOptions(

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from optworkers.arrays import Ints
 from optworkers.errors import InputError
 from optworkers.tables.numerals import (
-    is_numeral,
     matches,
     parse_numbers,
     possible_marks,
@@ -20,6 +19,7 @@ from optworkers.tables.numerals import (
 
 MOST_LEVELS_THAT_ARE_NUMBERS = 50
 CELLS_THAT_SETTLE_A_TYPE = 1000
+CELLS_TO_SAMPLE = 1000  # of a block, for the decimal mark
 
 # A copied column leaves text only for a type that gives each cell back as it was written.
 COPY_PATTERNS = {
@@ -68,6 +68,10 @@ class CopyTally:
     def add(self, cells: pa.Array) -> None:
         if not self.possible:
             return
+        if (pa.int64(), ".") in self.possible and _are_plain_integers(cells):
+            self.is_empty = False
+            self.possible = [each for each in self.possible if each[0] != pa.bool_()]
+            return
         text = without_missing(tidy(cells)).drop_null()
         self.is_empty &= len(text) == 0
         self.possible = [
@@ -79,6 +83,16 @@ class CopyTally:
     def type(self, decimal: str) -> pa.DataType:
         fitting = (kind for kind, mark in self.possible if kind != pa.float64() or mark == decimal)
         return pa.string() if self.is_empty else next(fitting, pa.string())
+
+
+def _are_plain_integers(cells: pa.Array) -> bool:
+    """Whether a float holds them too: the usual id, told far sooner than by a pattern."""
+    try:
+        numbers = cells.cast(pa.int64())
+        numbers.cast(pa.float64())  # raises if a digit would be lost
+    except pa.ArrowInvalid:
+        return False
+    return cells.null_count < len(cells) and numbers.cast(pa.string()).view(cells.type) == cells
 
 
 class Doubt(NamedTuple):
@@ -94,21 +108,25 @@ class MarkTally:
         self.proofs: Counter[str] = Counter()
         self.doubts: dict[str, Doubt] = {}  # by mark, the first cell such as `1,234`
 
-    def add(self, name: str, cells: pa.Array, lines: Ints, most: int) -> None:
-        """Look at up to `most` of the cells that prove something, and at the first doubtful one."""
-        content = raw_bytes(cells)
-        if b"." not in content and b"," not in content:
+    def add(self, columns: dict[str, pa.Array], lines: Ints) -> None:
+        """Note the first doubtful cell, and what a sample of the others proves."""
+        contents = map(raw_bytes, columns.values())
+        if not any(b"." in content or b"," in content for content in contents):
             return
-        text = tidy(cells)
+        text = tidy(pa.concat_arrays(columns.values()))
         for mark in ".,":
             doubtful = matches(text, f"[-+\u2212]?[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}")
             if doubtful.true_count:
-                row = pc.index(doubtful, True).as_py()
-                self.doubts.setdefault(mark, Doubt(int(lines[row]), name, text[row].as_py()))
+                places = pc.indices_nonzero(doubtful).to_numpy()
+                first = int(places[(places % len(lines)).argmin()])
+                column, row = divmod(first, len(lines))
+                doubt = Doubt(int(lines[row]), list(columns)[column], text[first].as_py())
+                self.doubts.setdefault(mark, doubt)
             telling = text.filter(pc.and_not(pc.match_substring(text, mark), doubtful))
-            self.proofs.update(
-                possible_marks(cell) for cell in telling[:most].to_pylist() if is_numeral(cell)
-            )
+            stride = len(telling) // CELLS_TO_SAMPLE + 1
+            for marks in map(possible_marks, telling[::stride].to_pylist()):
+                if marks:
+                    self.proofs[marks] += stride
 
     def decimal(self, location: str, separator: str) -> str:
         """The file's decimal mark. Refuses a file that could be read in two ways."""

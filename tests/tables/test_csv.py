@@ -2,6 +2,8 @@ import csv
 import gzip
 import io
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -236,6 +238,17 @@ def test_a_refusal_names_the_cause(read, content, message):
     with pytest.raises(InputError, match=r"rows\.csv") as refusal:
         read(content)
     assert message in str(refusal.value)
+
+
+def test_a_program_can_end_in_the_middle_of_a_file(save):
+    path = save(b"id;x\n" + b"M\xfcller;1,5\n" * 6_000_000)
+    script = f"""
+from optworkers.job import CsvOptions
+from optworkers.tables import *
+batches = open_table({path!r}, dict(x=ColumnType.NUMBER), CsvOptions()).batches()
+next(batches)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 @settings(max_examples=40)
