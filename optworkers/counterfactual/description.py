@@ -80,13 +80,8 @@ def _sample_in_words(explainer: Explainer, sample: Sample) -> Iterator[str]:
 
 def _model_in_words(explainer: Explainer) -> str:
     network = explainer.model.network
-    shape = (
-        "convex"
-        if network.is_convex
-        else "concave"
-        if network.negated().is_convex
-        else "non-convex"
-    )
+    is_concave = network.negated().is_convex
+    shape = "convex" if network.is_convex else "concave" if is_concave else "non-convex"
     return (
         f"{counted(network.n_inputs, 'input')}, {counted(network.n_neurons, 'neuron')}, "
         f"{shape}; output: {explainer.model.output_name}"

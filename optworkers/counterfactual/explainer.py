@@ -63,15 +63,11 @@ class Explainer:
         too_narrow, beyond = aims.is_too_narrow, aims.bands.is_beyond_model
         for row in np.flatnonzero(too_narrow).tolist():
             faults[positions[row]] = self._narrowness(aims, row)
-        pieces = [
-            (np.fromiter(faults, np.int64), unsolved_records("invalid_input", [*faults.values()]))
-        ]
-        if beyond.any():
-            pieces.append(
-                (positions[beyond], self._beyond_model(aims.take(np.flatnonzero(beyond))))
-            )
+        invalid = unsolved_records("invalid_input", list(faults.values()))
+        pieces = [(np.fromiter(faults, np.int64), invalid)]
         if (too_narrow | beyond).any():
-            remaining = np.flatnonzero(~(too_narrow | beyond))
+            pieces.append((positions[beyond], self._beyond_model(aims.take(beyond))))
+            remaining = ~(too_narrow | beyond)
             positions, aims = positions[remaining], aims.take(remaining)
         if len(positions) == 0:
             return _in_row_order(pieces, rows.num_rows)
@@ -110,7 +106,7 @@ class Explainer:
 
     def _narrowness(self, aims: Aims, row: int) -> str:
         low, high, floor, top, _ = (field[row] for field in aims.bands)
-        edge, margin = floor if np.isfinite(floor) else top, aims.margin[row]
+        edge, margin = (floor if np.isfinite(floor) else top), aims.margin[row]
         width = np.diff(self.model.to_output(np.array([edge - margin, edge + margin])))[0]
         remedy = "`tolerance`" if self.target.value is not None else "`at_least` and `at_most`"
         source = f" from {' and '.join(self.target.columns)}" if self.target.columns else ""

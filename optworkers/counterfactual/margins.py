@@ -31,12 +31,12 @@ class Aims:
         has_room = self.bands.floor + self.margin < self.bands.top - self.margin
         return ~has_room & (self.margin > 0) & ~self.bands.is_beyond_model
 
-    def take(self, positions: Ints) -> "Aims":
+    def take(self, wanted: Flags) -> "Aims":
         return Aims(
-            self.rows[positions],
-            self.baseline.model.baseline(self.baseline.inputs[positions]),
-            Bands._make(field[positions] for field in self.bands),
-            self.margin[positions],
+            self.rows[wanted],
+            self.baseline.model.baseline(self.baseline.inputs[wanted]),
+            Bands._make(field[wanted] for field in self.bands),
+            self.margin[wanted],
         )
 
 
@@ -44,6 +44,8 @@ def take_aim(problem: Problem, model: Model, rows: Floats, ends: Floats, relativ
     baseline = model.baseline(problem.encode(rows))
     bands = place_bands(ends, relative, model, baseline.score)
     margin = baseline.margin(bands.floor, bands.top)
+    if relative:
+        margin = margin + _drift_of_edges(baseline, bands)
     depth = bands.depth(baseline.score)
     at_edge = np.flatnonzero((depth >= 0) & (depth <= margin))
     at_edge = at_edge[problem.obeys_rules(rows[at_edge], rows[at_edge])]
@@ -52,6 +54,20 @@ def take_aim(problem: Problem, model: Model, rows: Floats, ends: Floats, relativ
         if _holds_in_any_runtime(baseline, bands, row, depth[row]):
             margin[row] = 0
     return Aims(rows, baseline, bands, margin)
+
+
+def _drift_of_edges(baseline: Baseline, bands: Bands) -> Floats:
+    """How much more than the row's own error a relative band's edges can move, on the score.
+
+    A sigmoid magnifies that error wherever it is flatter at the edge than at the row.
+    """
+    model, error = baseline.model, baseline.error
+    shift = model.to_output(baseline.score + error) - model.to_output(baseline.score)
+    with np.errstate(invalid="ignore"):
+        floor_drift = model.to_score(bands.low + shift) - bands.floor
+        top_drift = bands.top - model.to_score(bands.high - shift)
+    drift = np.nan_to_num([floor_drift, top_drift], posinf=0, neginf=0).max(axis=0)
+    return np.maximum(drift - error, 0)
 
 
 def _holds_in_any_runtime(baseline: Baseline, bands: Bands, row: int, depth: float) -> bool:

@@ -8,6 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from pytest import approx
+from scipy.special import expit
 
 from optworkers.counterfactual import explain, load_model
 from optworkers.errors import InputError
@@ -214,6 +215,32 @@ def test_an_impossible_row_says_why(changes, message):
     (record,) = ask(**changes)
     assert (record["status"], record["cost"], record["changes"]) == ("infeasible", None, None)
     assert re.search(message, record["message"])
+
+
+def test_a_band_too_narrow_for_a_far_answer_is_unknown():
+    (record,) = explain(
+        loans.linear_model(0.7, -0.7001),
+        [0, 0],
+        target={"value": 0.1, "tolerance": 1e-4},
+        features={"min": 0, "max": 1e5},
+        feature={"x1": {"min": 5e4}},
+    )
+    assert record["status"] == "unknown"
+    assert "rounding" in record["message"]
+
+
+def test_an_offset_into_the_flat_of_a_sigmoid_holds_in_single_precision():
+    weights = np.float32([0.7, -0.7])
+    rows = 300 + np.random.default_rng(0).uniform(0, 1e-3, (50, 2))
+    found = explain(
+        loans.linear_model(*weights, sigmoid=True),
+        rows,
+        target={"at_least": 0.499, "relative": True},
+        features={"min": 0, "max": 400},
+    )
+    answers = found.counterfactuals().select(["x0", "x1"]).to_pandas()
+    before, after = (expit((np.float32(x) * weights).sum(axis=1)) for x in (rows, answers))
+    assert (after - before >= 0.499).all()
 
 
 def test_a_target_within_rounding_of_the_limit_is_unknown_not_infeasible():
