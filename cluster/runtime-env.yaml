@@ -4,24 +4,24 @@
 py_modules:
   - optworkers
 pip:
-  - charset-normalizer
-  - cma
-  - filelock
-  - highspy
-  - jinja2
+  - charset-normalizer>=3.4
+  - cma>=4.2
+  - filelock>=3.24.2
+  - highspy>=1.12
+  - jinja2>=3.1.6
   - matplotlib>=3.10
-  - numba
-  - numpy
-  - onnx
-  - platformdirs
-  - psutil
-  - protobuf
-  - pyarrow
-  - pydantic
-  - pyyaml
-  - rich
-  - scipy
-  - threadpoolctl
-  - tomli-w
-  - typer
-  - xxhash
+  - numba>=0.68
+  - numpy>=2.2
+  - onnx>=1.19
+  - platformdirs>=4.4
+  - protobuf>=6.31.1
+  - psutil>=7
+  - pyarrow>=22
+  - pydantic>=2.12
+  - pyyaml>=6.0.2
+  - rich>=14
+  - scipy>=1.15
+  - threadpoolctl>=3.6
+  - tomli-w>=1.2
+  - typer>=0.20
+  - xxhash>=3.5
