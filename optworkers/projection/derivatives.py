@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from optworkers.arrays import Flags
 from optworkers.errors import InputError
-from optworkers.projection.arguments import as_floats
+from optworkers.projection.arguments import as_floats, as_rows, with_batch
 from optworkers.projection.backward import TILE_COUNT, dense_jacobians, vector_jacobian_products
 from optworkers.projection.lanes import tile_memory
 from optworkers.projection.layout import Layout
@@ -44,17 +44,14 @@ class Derivatives:
         shape = (*self.batch_shape, self._leaves)
         if upstream.shape != shape:
             raise InputError(f"`upstream` has shape {upstream.shape}, not the allocation's {shape}")
-        upstream = upstream.reshape(-1, shape[-1])
+        upstream = as_rows(upstream)
         by_proposal = np.empty((len(upstream), self.proposals), self.dtype)
         by_total = np.empty((len(upstream), 1), self.dtype)
         memory = tile_memory(TILE_COUNT, self.masks.shape[2])
         vector_jacobian_products(
             self.layout, self.joint, self.masks, upstream, by_proposal, by_total, memory
         )
-        return (
-            by_proposal.reshape(*self.batch_shape, self.proposals),
-            by_total.reshape(self.batch_shape),
-        )
+        return with_batch(by_proposal, self.batch_shape), by_total.reshape(self.batch_shape)
 
     def dense(self) -> NDArray[Any]:
         """(..., proposals + 1, leaves): a row for each proposal, then the total's."""
@@ -64,7 +61,7 @@ class Derivatives:
         row_masks = np.empty(self.masks.shape[1:], np.uint8)
         memory = tile_memory(TILE_COUNT, self.masks.shape[2])
         dense_jacobians(self.layout, self.joint, self.masks, jacobians, row_masks, memory)
-        return jacobians.reshape(*self.batch_shape, *shape[1:])
+        return with_batch(jacobians, self.batch_shape)
 
     @property
     def _leaves(self) -> int:
@@ -73,7 +70,7 @@ class Derivatives:
     def _unpacked(self, kind: int) -> Flags:
         packed = self.masks[:, kind, :-1]
         flags = np.unpackbits(packed, axis=0, bitorder="little")[: math.prod(self.batch_shape)]
-        return flags.view(np.bool_).reshape(*self.batch_shape, packed.shape[1])
+        return with_batch(flags.view(np.bool_), self.batch_shape)
 
 
 def _refuse_too_large(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

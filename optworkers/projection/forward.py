@@ -46,25 +46,26 @@ def project_rows(
     settings: Settings,
     proposals: Any,
     totals: Floats,
-    row_bounds: Floats,
+    row_bounds: Floats | None,
     allocation: Any,
     masks: Bits,
     notes: Floats,
     memory: Floats,
+    low: Floats,
+    high: Floats,
 ) -> bool:
     """Fill in `allocation`, `masks` and `notes`; tell whether any row has a fault.
 
-    `row_bounds` holds the leaves' lows and highs, (2, rows, leaves), or has no rows.
+    `row_bounds` holds the leaves' lows and highs, (2, rows, leaves). With it, `low` and `high` are
+    tiles to work in. Without it they are the layout's own, which take an eighth of the cache.
     """
-    tiles = as_tiles(memory)
+    tiles = as_tiles(memory, low, high)
     root, leaves = layout.groups[0].node, allocation.shape[1]
-    for node in range(root + 1):
-        tiles.bounds.low[node], tiles.bounds.high[node] = layout.low[node], layout.high[node]
     any_fault = False
     for tile in range(len(masks)):
         row = tile * LANES
         empty_node = lanes(0.0)
-        if row_bounds.shape[1]:
+        if row_bounds is not None:
             empty_node = _read_bounds(layout, row_bounds, row, settings.slack, tiles)
         fault = _read_total(read_column(totals, row, 0), root, settings, tiles)
         fault = where(empty_node > 0, empty_node, fault)

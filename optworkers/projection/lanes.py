@@ -177,22 +177,28 @@ def clip(context: Any, value: Numbers, low: Numbers, high: Numbers) -> Numbers:
 
 
 def tile_memory(tiles: int, nodes: int) -> Floats:
-    """Room for tiles, one to a row, with a spare vector for `as_tile` to align them."""
-    return np.empty((tiles, (nodes + 1) * LANES))
+    """Room for some tiles, each with a spare vector for `as_tile` to align it."""
+    return np.empty((tiles, nodes + 1, LANES))
 
 
 @intrinsic
 def as_tile(context: Any, memory: Any) -> Tile:
-    """View a row of `tile_memory`, which must outlive the view."""
+    """View one tile of `tile_memory`, or a flat array whose entries all the lanes share.
+
+    The array must outlive the view.
+    """
+    is_shared = memory.ndim == 1
 
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         start = context.make_array(memory)(context, builder, operands[0]).data
+        if is_shared:
+            return start
         address = builder.ptrtoint(start, cgutils.intp_t)
         padded = builder.add(address, cgutils.intp_t(_VECTOR_BYTES - 1))
         aligned = builder.and_(padded, cgutils.intp_t(-_VECTOR_BYTES))
         return builder.inttoptr(aligned, _DOUBLES.as_pointer())
 
-    return types.CPointer(_NUMBERS)(memory), emit
+    return types.CPointer(types.float64 if is_shared else _NUMBERS)(memory), emit
 
 
 def _cells(context: Any, builder: Any, kind: Any, operands: Any) -> list[Any]:

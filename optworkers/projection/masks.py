@@ -43,16 +43,14 @@ def mark(layout: Layout, tiles: Tiles, joint: bool, size: Numbers, masks: Bits) 
         follows[node] = 0
     free[root.node], follows[root.node] = 0, ALL_LANES
 
-    for group in layout.groups[:1] if joint else layout.groups:
-        members = leaves if joint else children(layout, group)
-        box = tiles.narrowed if joint else tiles.bounds
-        stuck = unpack(free[group.node] | follows[group.node])
-        for node in members:
-            inside = _inside(node, tiles, box, margin)
-            follows[node] = pack(inside)
-            stuck &= ~inside
-        if any_lane(stuck):
-            _mark_first_to_move(members, tiles, box, margin, rising, stuck, follows)
+    if joint:
+        _mark_followers(leaves, tiles, tiles.narrowed, margin, rising, unpack(ALL_LANES), follows)
+        return
+    for group in layout.groups:
+        moves = unpack(free[group.node] | follows[group.node])
+        _mark_followers(
+            children(layout, group), tiles, tiles.bounds, margin, rising, moves, follows
+        )
 
 
 @lane_helper
@@ -62,16 +60,24 @@ def _inside(node: int, tiles: Tiles, box: Box, margin: Numbers) -> Mask:
 
 
 @lane_helper
-def _mark_first_to_move(
+def _mark_followers(
     members: Nodes,
     tiles: Tiles,
     box: Box,
     margin: Numbers,
     rising: Mask,
-    stuck: Mask,
+    moves: Mask,
     follows: Bits,
 ) -> None:
-    """Where every member sits on a bound, find those that a change in their total moves first."""
+    """The members inside the box; or, if none is and their total `moves`, the first to move."""
+    stuck = moves
+    for node in members:
+        inside = _inside(node, tiles, box, margin)
+        follows[node] = pack(inside)
+        stuck &= ~inside
+    if not any_lane(stuck):
+        return
+
     nearest = lanes(np.inf)
     for node in members:
         nearest = minimum(_shift_to_move(node, tiles, box, margin, rising), nearest)

@@ -8,7 +8,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from optworkers.arrays import Floats
 from optworkers.errors import InputError, did_you_mean
-from optworkers.projection.arguments import as_floats, broadcast, columns_by_name
+from optworkers.projection.arguments import (
+    as_floats,
+    as_rows,
+    broadcast,
+    columns_by_name,
+    with_batch,
+)
 from optworkers.projection.derivatives import Derivatives
 from optworkers.projection.faults import Faults
 from optworkers.projection.forward import DISTANCE, Settings, project_rows
@@ -19,11 +25,17 @@ from optworkers.projection.tree import DECIMAL_SLACK, Tree
 Method = Literal["greedy", "joint"]
 METHODS = ("greedy", "joint")
 
-# By the bytes of a float: the largest rounded allocation, and the relative error of an input.
-MOST_UNITS = {4: 2.0**24, 8: 1e12}
-SLACK = {4: 2.0**-22, 8: DECIMAL_SLACK}
+# By the method, whether to round, and the bytes of a proposal.
+_SETTINGS = {
+    (method, round, size): Settings(method == "joint", most_units * round, slack * (not round))
+    for method in METHODS
+    for round in (False, True)
+    for size, most_units, slack in ((4, 2.0**24, 2.0**-22), (8, 1e12, DECIMAL_SLACK))
+}
 
-_NO_ROW_BOUNDS = np.empty((2, 0, 0))
+# glibc hands freed memory back to the system until it has once freed a block about this large.
+# Mapping each step's outputs afresh would cost a training loop more than projecting them.
+np.empty(31 << 20, np.uint8)
 
 
 @dataclass(slots=True, eq=False)
@@ -85,9 +97,9 @@ class Projector:
         if group_columns and method == "joint":
             raise InputError("`group_columns` needs the method 'greedy'")
         self.tree = tree
-        self.joint = method == "joint"
-        self.round = round
-        self.layout = tree.layout(whole=round)
+        self.method = method
+        self.round = bool(round)
+        self.layout = tree.layout(whole=self.round)
         self.proposal_names = tree.proposal_names(group_columns)
         self.width = len(self.proposal_names)
 
@@ -111,26 +123,36 @@ class Projector:
         """Project the rows that can be. What is returned for the others has no meaning."""
         y = self._proposals(y)
         batch_shape, leaves, nodes = y.shape[:-1], len(self.tree.leaf_names), len(self.tree.names)
-        proposals = y.reshape(-1, self.width)
+        proposals = as_rows(y)
         rows = len(proposals)
         totals = self._totals(total, batch_shape)
-        row_bounds = self._row_bounds(low, high, batch_shape)
+        row_bounds, box = None, (self.layout.low, self.layout.high)
+        if low is not None or high is not None:
+            row_bounds, box = self._row_bounds(low, high, batch_shape), tuple(tile_memory(2, nodes))
 
-        if self.round:
-            settings = Settings(self.joint, MOST_UNITS[y.itemsize], 0.0)
-        else:
-            settings = Settings(self.joint, 0.0, SLACK[y.itemsize])
+        settings = _SETTINGS[self.method, self.round, y.itemsize]
         allocation = np.empty((rows, leaves), y.dtype)
         masks = np.empty((-(-rows // LANES), 2, nodes), np.uint8)
         notes = np.empty((rows, 4))
         memory = tile_memory(TILE_COUNT, nodes)
         any_fault = project_rows(
-            self.layout, settings, proposals, totals, row_bounds, allocation, masks, notes, memory
+            self.layout,
+            settings,
+            proposals,
+            totals,
+            row_bounds,
+            allocation,
+            masks,
+            notes,
+            memory,
+            *box,
         )
-        derivatives = Derivatives(self.layout, self.joint, self.width, masks, batch_shape, y.dtype)
+        derivatives = Derivatives(
+            self.layout, settings.joint, self.width, masks, batch_shape, y.dtype
+        )
         projected = Projected(
-            allocation.reshape(*batch_shape, leaves),
-            notes[:, DISTANCE].reshape(batch_shape),
+            with_batch(allocation, batch_shape),
+            with_batch(notes[:, DISTANCE], batch_shape),
             derivatives,
         )
         faults = Faults(self.tree, settings, proposals, totals, notes) if any_fault else None
@@ -153,6 +175,8 @@ class Projector:
         total = self.tree.total if total is None else total
         if total is None:
             raise InputError("there is no total: pass `total`, or give the tree's root an `equals`")
+        if isinstance(total, float):
+            return np.array(total, ndmin=2)
         totals = as_floats(total, "total").astype(np.float64)
         if totals.size != 1 and totals.shape not in (batch_shape, (*batch_shape, 1)):
             totals = broadcast(totals, batch_shape, "total").copy()
@@ -161,8 +185,6 @@ class Projector:
     def _row_bounds(
         self, low: ArrayLike | None, high: ArrayLike | None, batch_shape: tuple[int, ...]
     ) -> Floats:
-        if low is None and high is None:
-            return _NO_ROW_BOUNDS
         shape = (*batch_shape, len(self.tree.leaf_names))
         bounds = np.empty((2, *shape))
         bounds[0] = -np.inf if low is None else broadcast(as_floats(low, "low"), shape, "low")

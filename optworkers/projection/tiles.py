@@ -21,14 +21,14 @@ class Tiles(NamedTuple):
     rank: Tile  # rounding only
 
 
-TILE_COUNT = 7
+TILE_COUNT = 5
 
 
 @lane_helper
-def as_tiles(memory: Floats) -> Tiles:
-    bounds = Box(as_tile(memory[2]), as_tile(memory[3]))
-    narrowed = Box(as_tile(memory[4]), as_tile(memory[5]))
-    return Tiles(as_tile(memory[0]), as_tile(memory[1]), bounds, narrowed, as_tile(memory[6]))
+def as_tiles(memory: Floats, low: Floats, high: Floats) -> Tiles:
+    bounds = Box(as_tile(low), as_tile(high))
+    narrowed = Box(as_tile(memory[2]), as_tile(memory[3]))
+    return Tiles(as_tile(memory[0]), as_tile(memory[1]), bounds, narrowed, as_tile(memory[4]))
 
 
 @kernel(inline="always")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from numpy.typing import NDArray
+
 try:
     import torch
 except ModuleNotFoundError as error:
@@ -11,6 +13,10 @@ except ModuleNotFoundError as error:
 from optworkers.errors import InputError
 from optworkers.projection.projector import Method, Projector
 from optworkers.projection.tree import Tree
+
+Gradients = tuple[torch.Tensor, torch.Tensor | None, None]
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 class Projection(torch.nn.Module):
@@ -36,46 +42,60 @@ class Projection(torch.nn.Module):
     ) -> torch.Tensor:
         if not (isinstance(y, torch.Tensor) and y.is_floating_point()):
             raise InputError("`y` must be a floating-point tensor")
-        for name, bound in (("low", low), ("high", high)):
-            if getattr(bound, "requires_grad", False) and torch.is_grad_enabled():
-                raise InputError(f"no gradient flows to `{name}`; pass `{name}.detach()`")
-        return _Project.apply(y, total, low, high, self.projector)
+        return _Project.apply(y, total, (self.projector, _bound(low, "low"), _bound(high, "high")))
 
     def extra_repr(self) -> str:
-        return f"{self.projector.tree}, {'joint' if self.projector.joint else 'greedy'}"
+        return f"{self.projector.tree}, {self.projector.method}"
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, y: torch.Tensor, total: Any, low: Any, high: Any, projector: Projector
+        ctx: Any, y: torch.Tensor, total: Any, constants: tuple[Projector, Any, Any]
     ) -> torch.Tensor:
-        projected = projector(_array(y), _array(total), _array(low), _array(high))
+        projector, low, high = constants
+        projected = projector(_array(y), _array(total), low, high)
         ctx.derivatives = projected.derivatives
-        if ctx.needs_input_grad[1]:
-            ctx.total = total.detach()
-        return torch.from_numpy(projected.allocation).to(y)
+        ctx.total = total.detach() if ctx.needs_input_grad[1] else None
+        return _like(y, projected.allocation)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        by_proposal, by_row_total = map(torch.from_numpy, ctx.derivatives.vjp(_array(upstream)))
-        by_total = None
-        if ctx.needs_input_grad[1]:
-            by_total = _summed_like(ctx.total, by_row_total)
-        return by_proposal.to(upstream), by_total, None, None, None
+    def backward(ctx: Any, upstream: torch.Tensor) -> Gradients:
+        # The guard against a second derivative costs as much as the product, so it waits for need.
+        return (_guarded_gradients if torch.is_grad_enabled() else _gradients)(ctx, upstream)
+
+
+def _gradients(ctx: Any, upstream: torch.Tensor) -> Gradients:
+    by_proposal, by_row_total = ctx.derivatives.vjp(_array(upstream))
+    by_total = None if ctx.total is None else _summed_like(ctx.total, by_row_total)
+    return _like(upstream, by_proposal), by_total, None
+
+
+_guarded_gradients = torch.autograd.function.once_differentiable(_gradients)
+
+
+def _bound(bound: Any, name: str) -> Any:
+    if bound is None:
+        return None
+    if getattr(bound, "requires_grad", False) and torch.is_grad_enabled():
+        raise InputError(f"no gradient flows to `{name}`; pass `{name}.detach()`")
+    return _array(bound)
 
 
 def _array(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
+    if value is None or not isinstance(value, torch.Tensor):
         return value
-    if value.dtype in (torch.float16, torch.bfloat16):
-        value = value.float()
-    return value.numpy(force=True)
+    return (value.float() if value.dtype in _HALVES else value).numpy(force=True)
 
 
-def _summed_like(total: torch.Tensor, by_row: torch.Tensor) -> torch.Tensor:
+def _like(model: torch.Tensor, array: NDArray[Any]) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor if model.is_cpu and model.dtype == tensor.dtype else tensor.to(model)
+
+
+def _summed_like(total: torch.Tensor, by_row: NDArray[Any]) -> torch.Tensor:
     """The gradient by a total that several rows may share."""
-    if total.numel() != by_row.numel():
-        by_row = by_row.sum() if total.numel() == 1 else by_row.sum_to_size(total.shape)
-    return by_row.reshape(total.shape).to(total)
+    gradient = torch.from_numpy(by_row)
+    if total.numel() != gradient.numel():
+        gradient = gradient.sum() if total.numel() == 1 else gradient.sum_to_size(total.shape)
+    return gradient.reshape(total.shape).to(total)
