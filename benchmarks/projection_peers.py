@@ -32,7 +32,9 @@ def jaxopt_step(tree: Tree, y: Floats, upstream: Floats) -> Step:
 
     @jax.jit
     def step(y: Any, upstream: Any) -> tuple[Any, Any]:
-        allocation, pull_back = jax.vjp(jax.vmap(lambda row: projection_box_section(row, section)), y)
+        allocation, pull_back = jax.vjp(
+            jax.vmap(lambda row: projection_box_section(row, section)), y
+        )
         return allocation, pull_back(upstream)[0]
 
     arrays = jax.device_put((y, upstream))

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from optworkers.engine.folder import PIECES, RESULTS, RunFolder
+from optworkers.engine.protocol import INCOMPRESSIBLE_LISTS
 from optworkers.engine.spans import Span
 
 _MAGIC = b"PAR1"
@@ -44,8 +45,16 @@ def span_named(name: str) -> Span | None:
 
 def write_records(folder: RunFolder, name: str, records: pa.Table, footer: Stored) -> None:
     sink = pa.BufferOutputStream()
-    text_columns = [field.name for field in records.schema if pa.types.is_string(field.type)]
-    with pq.ParquetWriter(sink, records.schema, use_dictionary=text_columns) as writer:
+    schema = records.schema
+    flat_columns = [field.name for field in schema if not pa.types.is_nested(field.type)]
+    is_incompressible = INCOMPRESSIBLE_LISTS in (schema.metadata or {})
+    with pq.ParquetWriter(
+        sink,
+        schema,
+        use_dictionary=[field.name for field in schema if pa.types.is_string(field.type)],
+        write_statistics=flat_columns,
+        compression=dict.fromkeys(flat_columns, "snappy") if is_incompressible else "snappy",
+    ) as writer:
         writer.write_table(records)
         writer.add_key_value_metadata({_FOOTER_KEY: json.dumps(footer._asdict())})
     folder.write(name, sink.getvalue())

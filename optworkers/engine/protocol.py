@@ -11,6 +11,9 @@ from optworkers.arrays import Ints
 from optworkers.job import Job
 from optworkers.tables import Columns, InputTable
 
+# A key of a schema's metadata: its list columns hold floats that compression would hardly shrink.
+INCOMPRESSIBLE_LISTS = b"optworkers.incompressible_lists"
+
 
 class Answers(NamedTuple):
     """The records for the first `rows_done` rows of a batch."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from optworkers.engine.protocol import Preparation, Solver, Workload
+from optworkers.engine.protocol import INCOMPRESSIBLE_LISTS, Preparation, Solver, Workload
 from optworkers.errors import InputError
 from optworkers.projection.job import ProjectionJob
 from optworkers.projection.tree import Tree
@@ -38,9 +38,12 @@ class ProjectionWorkload(Workload):
 
         total_column = [job.total] if isinstance(job.total, str) else []
         self.columns = dict.fromkeys([*self.proposal_names, *total_column], ColumnType.NUMBER)
+        metadata = {b"leaf_names": json.dumps(tree.leaf_names)}
+        if not job.round and job.jacobian != "dense":
+            metadata[INCOMPRESSIBLE_LISTS] = ""
         self.schema = pa.schema(
             [("allocation", _NUMBERS), ("distance", pa.float64()), *_JACOBIAN_FIELDS[job.jacobian]],
-            {"leaf_names": json.dumps(tree.leaf_names)},
+            metadata,
         )
         numbers_out = len(tree.leaf_names) + self._dense_entries()
         self.bytes_per_row = 8 * numbers_out + len(tree.names) + 32
