@@ -96,10 +96,10 @@ def search_rows(search: Search, batch: Batch, pause_after: float, stop_after: fl
 
 @step
 def _begin_row(search: Search, batch: Batch, task: int) -> int:
-    wiring, work, rules, moves, row, node, cuts, tableau, _, _ = search
+    wiring, work, rules, moves, row, node, cuts, tableau, _, _, enclosure = search
     goal, at, seeks_reach = row.goal, node.at, batch.progress.seeks_reach
     goal.best_cost, goal.rounds, goal.nodes = np.inf, 0, 0
-    goal.failed_repairs, goal.next_repair = 0, 0
+    goal.failed_repairs, goal.next_repair, goal.enclosed_node = 0, 0, -1
     goal.floor, goal.top, goal.tolerance = batch.floor[task], batch.top[task], batch.tolerance[task]
     goal.shortfall_unit, goal.n_excluded = 0.0, batch.excluded.shape[1]
     if not (goal.floor <= goal.top and goal.floor < np.inf and goal.top > -np.inf):
@@ -113,7 +113,8 @@ def _begin_row(search: Search, batch: Batch, task: int) -> int:
     _list_moves(rules, moves, row, node, batch.rows[task], batch.low[task], batch.high[task])
     _shift_constraints(rules, moves, row, node)
 
-    goal.gap, goal.partials = rules.limits.gap, rules.limits.partials if goal.top == np.inf else -1
+    peaks_at_vertex = goal.top == np.inf and not enclosure.at.is_needed
+    goal.gap, goal.partials = rules.limits.gap, rules.limits.partials if peaks_at_vertex else -1
     moves.cost[COUNT], moves.cost[SHORTFALL] = rules.limits.sparsity, 0.0
     if seeks_reach:
         copy_into(work.levels, row.levels)

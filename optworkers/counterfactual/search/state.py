@@ -121,6 +121,22 @@ class Scratch(NamedTuple):
     tuning: Floats
 
 
+class Enclosure(NamedTuple):
+    """The neurons' ranges within a node. Used only where the network is not convex."""
+
+    lower: Floats
+    upper: Floats
+    forms: Floats  # each level is one row, plus a share in [0, 1] of each later row
+    open_moves: Ints
+    charges: Floats  # (limits, open moves)
+    allowed: Floats  # by each limit
+    gains: Floats  # of a knapsack's items ...
+    rates: Floats  # ... and the charge for a unit of each
+    levels: Floats  # at the relaxed answer
+    looseness: Floats  # what each neuron may add to the last cut, per unit of its range
+    at: Record
+
+
 class Search(NamedTuple):
     wiring: Wiring
     work: Pass
@@ -132,6 +148,7 @@ class Search(NamedTuple):
     tableau: Tableau
     scratch: Scratch
     stack: Floats  # the open nodes, packed
+    enclosure: Enclosure
 
 
 def new_limits(sparsity: float, gap: float, max_changes: int, partials: int) -> Record:
@@ -158,6 +175,7 @@ def new_goal() -> Record:
         nodes=np.int64,
         failed_repairs=np.int64,
         next_repair=np.int64,
+        enclosed_node=np.int64,  # the first round of the node that the enclosure was made for
     )
 
 

@@ -7,6 +7,7 @@ from optworkers.counterfactual.search.branching import (
     widest_move,
 )
 from optworkers.counterfactual.search.lowering import tangent_cut
+from optworkers.counterfactual.search.nonconvex import enclosure_cut, loosest_move
 from optworkers.counterfactual.search.points import find_slopes, offer, set_levels
 from optworkers.counterfactual.search.raising import secant_cut
 from optworkers.counterfactual.search.relaxation import relax
@@ -19,7 +20,7 @@ from optworkers.counterfactual.search.tightening import (
     fix_by_reduced_cost,
     propagate,
 )
-from optworkers.counterfactual.wiring import backward, forward, step
+from optworkers.counterfactual.wiring import backward, copy_into, forward, step
 
 RUNNING, PROVED, TROUBLE = 0, 1, 2
 
@@ -51,7 +52,7 @@ def advance(search: Search) -> int:
 
 @step
 def _refine(search: Search) -> int:
-    wiring, work, _, moves, row, node, cuts, tableau, scratch, _ = search
+    wiring, work, _, moves, row, node, cuts, tableau, scratch, _, enclosure = search
     goal, at, earlier_bound = row.goal, node.at, node.at.bound
     if not propagate(moves, row, node):
         return CLOSE
@@ -76,7 +77,9 @@ def _refine(search: Search) -> int:
     if too_high or wants_repair:
         backward(wiring, work)
         find_slopes(wiring, work, moves, node, scratch.slopes)
-    if too_high:
+    if enclosure.at.is_needed:
+        copy_into(enclosure.levels, work.levels)
+    elif too_high:
         tangent_cut(row, node, cuts, score, scratch.slopes)
     if wants_repair:
         way = -1.0 if too_high or (not too_low and goal.top - score < score - goal.floor) else 1.0
@@ -91,7 +94,16 @@ def _refine(search: Search) -> int:
         return CLOSE
 
     fix_by_reduced_cost(moves, row, node)
-    if too_low:
+    if enclosure.at.is_needed and (too_low or too_high):
+        cuts_off = enclosure_cut(search, 1.0 if too_low else -1.0, gain > scratch.tuning[16] * slack)
+        if cuts_off and (at.rounds <= scratch.tuning[17] or gain > scratch.tuning[15] * slack):
+            return CUT_AGAIN
+        loosest = loosest_move(node, enclosure, scratch.tuning)
+        if loosest >= 0:
+            variable = loosest
+        elif cuts_off:
+            return CUT_AGAIN
+    elif too_low:
         if at.rounds < scratch.tuning[9] or gain > scratch.tuning[10] * slack or goal.rounds < 2:
             secant_cut(wiring, work, moves, row, node, cuts, scratch)
             return CUT_AGAIN

@@ -13,7 +13,7 @@ CUT_DOUBLES = 16_000_000
 MOST_CUTS = 16_384
 MOST_TIGHT_CUTS = 1024
 
-TUNING = np.array([0, 0, 0.05, 1, 0.05, 1, 0, 0.5, 30, 1, 0.2, 1, 0.2, 0, 0, 0, 0, 0, 0, 0.0])
+TUNING = np.array([0, 0, 0.05, 1, 0.05, 1, 0, 0.5, 30, 1, 0.2, 1, 0.2, 1, 1, 0.1, 0.3, 0, 0, 0.0])
 
 
 def new_search(problem: Problem) -> state.Search:
@@ -80,8 +80,27 @@ def new_search(problem: Problem) -> state.Search:
         tuning=TUNING,
     )
     stack = np.empty(STACK_DOUBLES)
+    enclosure = _new_enclosure(problem.network.is_convex, n_variables, n_places)
     return state.Search(
-        wiring, new_pass(wiring), rules, moves, row, node, cuts, tableau, scratch, stack
+        wiring, new_pass(wiring), rules, moves, row, node, cuts, tableau, scratch, stack, enclosure
+    )
+
+
+def _new_enclosure(is_convex: bool, n_variables: int, n_places: int) -> state.Enclosure:
+    at = state.new_record(is_needed=bool, n_open=np.int64)
+    at["is_needed"] = not is_convex
+    return state.Enclosure(
+        lower=np.zeros(n_places),
+        upper=np.zeros(n_places),
+        forms=aligned_zeros(0 if is_convex else 4 + n_variables + n_places, n_places),
+        open_moves=np.zeros(n_variables, np.int64),
+        charges=np.zeros((3, n_variables)),
+        allowed=np.zeros(3),
+        gains=np.zeros(n_variables),
+        rates=np.zeros(n_variables),
+        levels=np.zeros(n_places),
+        looseness=np.zeros(n_places),
+        at=at,
     )
 
 
