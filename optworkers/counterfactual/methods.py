@@ -9,56 +9,57 @@ from optworkers.counterfactual.problem import Problem
 from optworkers.counterfactual.search.searcher import Searcher
 from optworkers.counterfactual.solution import Attempts, Reach, Tasks
 
-# What is in reach only words a message, so HiGHS gets this share of the time limit for it.
-REACH_SHARE = 0.2
+# Without convexity, the shares of a row's time for a first search, and for all before HiGHS's turn.
+FIRST_SEARCH_SHARE = 0.02
+SEARCH_SHARE = 0.6
+# After the first search, costs below these shares of the best answer's are ruled out in turn. A
+# small budget gives tight bounds, so a pass is short, and leaves a lower bound or a better answer.
+CEILINGS = (0.4, 0.55, 0.7, 0.8, 0.9, 1.0)
 
 
 class Methods:
-    """Solves tasks of one problem, whose network is convex or else goes to HiGHS."""
+    """Solves tasks of one problem, whose network is convex or else has no such shape."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self._searcher = Searcher(problem) if problem.network.is_convex else None
+        self._searcher = Searcher(problem)
 
     def cheapest(self, tasks: Tasks, deadline: float = np.inf) -> Attempts:
         """Attempts for the first tasks: at least one, and none begun after `deadline`."""
-        if self._searcher is None:
-            return self._by_highs_alone(tasks, deadline)
-        attempts = self._search(self._searcher, tasks, deadline)
+        is_convex = self.problem.network.is_convex
+        first_seconds = tasks.seconds * (1 if is_convex else FIRST_SEARCH_SHARE)
+        attempts = self._search(tasks._replace(seconds=first_seconds), deadline)
         self._recheck(tasks, attempts, np.arange(len(attempts.proved)))
         has_time = attempts.seconds < tasks.seconds[: len(attempts.proved)]
         for task in np.flatnonzero(~attempts.proved & has_time):
-            self._ask_highs(tasks, attempts, task)
+            if task and time.monotonic() > deadline:
+                return Attempts(*(values[:task] for values in attempts))
+            if not is_convex:
+                self._search_under_ceilings(tasks, attempts, task)
+            if not attempts.proved[task]:
+                self._ask_highs(tasks, attempts, task)
         return attempts
 
     def reach(self, tasks: Tasks) -> Reach:
-        if self._searcher is not None:
-            return self._searcher.reach(tasks)
-        from optworkers.counterfactual import milp
+        return self._searcher.reach(tasks)
 
-        count, seconds = len(tasks.rows), REACH_SHARE * self.problem.time_limit
-        reach = Reach(np.full(count, np.nan), np.empty(count), np.empty(count))
-        for task, row in enumerate(tasks.rows):
-            started, highest = time.monotonic(), bool(tasks.floor[task] > -np.inf)
-            reach.bound[task] = milp.reach(self.problem, row, highest=highest, seconds=seconds)
-            reach.seconds[task] = time.monotonic() - started
-        return reach
-
-    def _search(self, searcher: Searcher, tasks: Tasks, deadline: float) -> Attempts:
+    def _search(self, tasks: Tasks, deadline: float, ceiling: float = np.inf) -> Attempts:
         """Try a band's nearer edge alone first: only a discrete step or a rule can overshoot it."""
         is_band = np.isfinite(tasks.floor) & np.isfinite(tasks.top) & (tasks.floor <= tasks.top)
         if not is_band.any():
-            return searcher.cheapest(tasks, deadline)
+            return self._searcher.cheapest(tasks, deadline, ceiling)
         falls = tasks.score > tasks.top
         nearer_edge = tasks._replace(
             floor=np.where(is_band & falls, -np.inf, tasks.floor),
             top=np.where(is_band & ~falls, np.inf, tasks.top),
         )
-        attempts = searcher.cheapest(nearer_edge, deadline)
+        attempts = self._searcher.cheapest(nearer_edge, deadline, ceiling)
         overshot = self._recheck(tasks, attempts, np.flatnonzero(is_band[: len(attempts.proved)]))
         if len(overshot):
             seconds = tasks.seconds[overshot] - attempts.seconds[overshot]
-            again = searcher.cheapest(tasks.select(overshot)._replace(seconds=seconds))
+            again = self._searcher.cheapest(
+                tasks.select(overshot)._replace(seconds=seconds), ceiling=ceiling
+            )
             attempts.answer[overshot], attempts.proved[overshot] = again.answer, again.proved
             attempts.lower_bound[overshot] = np.maximum(
                 attempts.lower_bound[overshot], again.lower_bound
@@ -66,18 +67,25 @@ class Methods:
             attempts.seconds[overshot] += again.seconds
         return attempts
 
-    def _by_highs_alone(self, tasks: Tasks, deadline: float) -> Attempts:
-        count = len(tasks.rows)
-        nothing = np.full(count, np.nan)
-        answer = np.full(tasks.rows.shape, np.nan)
-        attempts = Attempts(
-            answer, nothing, nothing.copy(), np.zeros(count), np.zeros(count, bool), np.zeros(count)
-        )
-        for task in range(count):
-            if task and time.monotonic() > deadline:
-                return Attempts(*(values[:task] for values in attempts))
-            self._ask_highs(tasks, attempts, task)
-        return attempts
+    def _search_under_ceilings(self, tasks: Tasks, attempts: Attempts, task: int) -> None:
+        for share in CEILINGS:
+            cost = np.fmin(attempts.cost[task], np.inf)
+            ceiling = share * (1 - 0.999 * self.problem.gap) * cost
+            seconds = SEARCH_SHARE * tasks.seconds[task] - attempts.seconds[task]
+            if seconds <= 0 or ceiling <= attempts.lower_bound[task]:
+                continue
+            single = tasks.select(np.array([task]))._replace(seconds=np.array([seconds]))
+            found = self._search(single, np.inf, ceiling)
+            self._recheck(single, found, np.array([0]))
+            attempts.seconds[task] += found.seconds[0]
+            if found.cost[0] < cost:
+                cost = attempts.cost[task] = found.cost[0]
+                attempts.answer[task], attempts.achieved[task] = found.answer[0], found.achieved[0]
+            bound = max(attempts.lower_bound[task], min(found.lower_bound[0], ceiling))
+            attempts.lower_bound[task] = bound
+            attempts.proved[task] = bound >= (1 - self.problem.gap) * cost * (1 - 1e-11)
+            if attempts.proved[task] or not found.proved[0]:
+                return
 
     def _ask_highs(self, tasks: Tasks, attempts: Attempts, task: int) -> None:
         from optworkers.counterfactual import milp

@@ -23,7 +23,7 @@ def describe_method(problem: Problem, has_floor: bool, has_top: bool) -> str:
     elif problem.network.negated().is_convex:
         shape, lowers, raises = "concave, so the target is mirrored", has_floor, has_top
     else:
-        return "exact MILP on HiGHS: the network is neither convex nor concave"
+        return "search, then the exact MILP on HiGHS: the network is neither convex nor concave"
     searches = ["lowering search (tangent cuts)"] * lowers + [
         "raising search (secant cuts)"
     ] * raises

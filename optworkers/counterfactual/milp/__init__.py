@@ -1,5 +1,9 @@
-"""The exact method for any ReLU network under any rules, one row at a time."""
+"""The problem as a mixed-integer program on HiGHS: exact for any ReLU network under any rules.
 
-from optworkers.counterfactual.milp.solve import RowOutcome, compile_kernels, reach, solve_row
+It takes the rows that the search leaves open. It shares no code with the search, so the tests use
+each to check the other.
+"""
 
-__all__ = ["RowOutcome", "compile_kernels", "reach", "solve_row"]
+from optworkers.counterfactual.milp.solve import RowOutcome, solve_row
+
+__all__ = ["RowOutcome", "solve_row"]

@@ -159,7 +159,9 @@ def _out_of_reach(moves: Moves, enclosure: Enclosure, neuron: int, way: float) -
                 gain, rate = max(gain, gains[count]), min(rate, rates[count])
             gains[count], rates[count] = abs(gain), rate
             count, feature = count + 1, moves.feature[move] if gain > 0 else -1
-        allowed = max(enclosure.allowed[limit], 0.0) if demand > enclosure.allowed[limit] else np.inf
+        allowed = (
+            max(enclosure.allowed[limit], 0.0) if demand > enclosure.allowed[limit] else np.inf
+        )
         if push > most:
             most = max(most, push - _knapsack(gains[:count], rates, allowed))
     return most

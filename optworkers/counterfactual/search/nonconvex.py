@@ -4,6 +4,7 @@ Only moves are split, never neurons. Cheap answers change few features, so a nod
 few dimensions, in which most ReLUs are decided and the bounds are nearly exact.
 """
 
+from optworkers.arrays import Floats
 from optworkers.counterfactual.search.branching import NARROWEST
 from optworkers.counterfactual.search.cuts import blank_cut, push_cut, violation_of
 from optworkers.counterfactual.search.enclosure import FIRST_FORM, enclose
@@ -16,7 +17,7 @@ from optworkers.counterfactual.search.state import (
     find_support,
     live_moves,
 )
-from optworkers.counterfactual.wiring import OUTPUT, Pass, Wiring, copy_into, dot, step
+from optworkers.counterfactual.wiring import OUTPUT, Pass, Wiring, dot, step
 
 
 @step
@@ -72,7 +73,7 @@ def _linear_bound(wiring: Wiring, work: Pass, enclosure: Enclosure, way: float) 
 
 
 @step
-def loosest_move(node: Node, enclosure: Enclosure, tuning) -> int:
+def loosest_move(node: Node, enclosure: Enclosure, tuning: Floats) -> int:
     """The move whose freedom loosens the last cut most, or -1."""
     chosen, highest = -1, 0.0
     for position in range(enclosure.at.n_open):

@@ -126,5 +126,6 @@ def offer(moves: Moves, row: Row, node: Node, point: Floats, score: float) -> bo
         row.best[move] = point[move]
     # A reach is wanted to a share of the ground gained, however far off the target is.
     scale = min(cost, abs(1 - cost)) if goal.shortfall_unit else cost
-    goal.best_cost, goal.cutoff = cost, cost - goal.gap * scale - 1e-12 * cost
+    goal.best_cost = cost
+    goal.cutoff = min(goal.cutoff, cost - goal.gap * scale - 1e-12 * cost)
     return True

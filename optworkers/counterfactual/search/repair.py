@@ -37,7 +37,7 @@ def repair(
     improved = False
     while _complete(wiring, work, moves, row, node, scratch, way):
         improved = True
-        if way < 0:
+        if way < 0 and row.goal.is_convex:
             break
         # A tangent underestimates, so planning again by the new answer's slopes can only gain.
         find_support(node, row.best)
@@ -75,17 +75,26 @@ def _complete(
         miss, budget = way * (edge - score), goal.cutoff - cost_of(moves, row, node, trial)
         if miss <= goal.tolerance or budget <= 0:
             break
+        if not goal.is_convex:
+            backward(wiring, work)
+            find_slopes(wiring, work, moves, node, scratch.slopes)
         last, last_limit, best, best_limit = _choose_moves(
             moves, row, node, scratch, way, miss, budget
         )
         if last >= 0:
             before = trial[last]
-            score = _step_to_edge(wiring, work, moves, row, scratch, last, last_limit, score, edge)
+            ended = _step_to_edge(wiring, work, moves, row, scratch, last, last_limit, score, edge)
             find_support(node, trial)
-            improved |= offer(moves, row, node, trial, score)
+            improved |= offer(moves, row, node, trial, ended)
+            if best < 0 and not goal.is_convex and way * (edge - ended) > goal.tolerance:
+                best, best_limit = last, last_limit
             trial[last] = before
         if best < 0:
             break
+        if not goal.is_convex:
+            best_limit = _short_of_the_turn(wiring, work, moves, scratch, best, best_limit, score)
+            if best_limit == trial[best]:
+                break
         shift_levels(wiring, moves, best, best_limit - trial[best], scratch.levels)
         trial[best] = best_limit
         find_support(node, trial)
@@ -133,6 +142,28 @@ def _choose_moves(
     for move in used_moves(node):
         scratch.taken[moves.feature[move]] = False
     return last, last_limit, best, best_limit
+
+
+@step
+def _short_of_the_turn(
+    wiring: Wiring,
+    work: Pass,
+    moves: Moves,
+    scratch: Scratch,
+    move: int,
+    limit: float,
+    score: float,
+) -> float:
+    """Without convexity a slope can turn: halve a step until it keeps enough of its promise."""
+    before = scratch.trial[move]
+    amount = limit - before
+    for _ in range(int(scratch.tuning[19])):
+        copy_into(work.levels, scratch.levels)
+        shift_levels(wiring, moves, move, amount, work.levels)
+        if (forward(wiring, work) - score) / (scratch.slopes[move] * amount) >= scratch.tuning[18]:
+            break
+        amount = np.ceil(amount / 2) if moves.whole[move] else amount / 2
+    return limit if amount == limit - before else before + amount
 
 
 @step

@@ -96,7 +96,7 @@ def search_rows(search: Search, batch: Batch, pause_after: float, stop_after: fl
 
 @step
 def _begin_row(search: Search, batch: Batch, task: int) -> int:
-    wiring, work, rules, moves, row, node, cuts, tableau, _, _, enclosure = search
+    wiring, work, rules, moves, row, node, cuts, tableau, _, _, _ = search
     goal, at, seeks_reach = row.goal, node.at, batch.progress.seeks_reach
     goal.best_cost, goal.rounds, goal.nodes = np.inf, 0, 0
     goal.failed_repairs, goal.next_repair, goal.enclosed_node = 0, 0, -1
@@ -113,7 +113,7 @@ def _begin_row(search: Search, batch: Batch, task: int) -> int:
     _list_moves(rules, moves, row, node, batch.rows[task], batch.low[task], batch.high[task])
     _shift_constraints(rules, moves, row, node)
 
-    peaks_at_vertex = goal.top == np.inf and not enclosure.at.is_needed
+    peaks_at_vertex = goal.top == np.inf and goal.is_convex
     goal.gap, goal.partials = rules.limits.gap, rules.limits.partials if peaks_at_vertex else -1
     moves.cost[COUNT], moves.cost[SHORTFALL] = rules.limits.sparsity, 0.0
     if seeks_reach:
@@ -127,7 +127,7 @@ def _begin_row(search: Search, batch: Batch, task: int) -> int:
     dearest = goal.fixed_cost
     for variable in node.live[: at.n_live]:
         dearest += moves.cost[variable] * node.high[variable]
-    goal.cutoff = 1.001 * dearest + 1e-9
+    goal.cutoff = min(1.001 * dearest + 1e-9, batch.progress.ceiling)
     at.bound, at.open_bound, at.rate = goal.fixed_cost, np.inf, 0.0
     at.rounds, at.stack_top, cuts.size.count, cuts.size.shared = 0, 0, 0, 0
     start_tableau(tableau, node, moves.cost)

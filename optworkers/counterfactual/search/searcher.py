@@ -16,15 +16,18 @@ PAUSE_SECONDS = 0.05
 
 
 class Searcher:
-    """Searches rows of one problem with a convex network. Not for two threads at once."""
+    """Searches rows of one problem. Not for two threads at once."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._search = new_search(problem)
 
-    def cheapest(self, tasks: Tasks, deadline: float = np.inf) -> Attempts:
-        """Unchecked attempts for the first tasks: at least one, and none begun after `deadline`."""
-        batch = self._run(tasks, deadline, seeks_reach=False)
+    def cheapest(self, tasks: Tasks, deadline: float = np.inf, ceiling: float = np.inf) -> Attempts:
+        """Unchecked attempts for the first tasks: at least one, and none begun after `deadline`.
+
+        Proofs and bounds cover only the answers that cost less than `ceiling`.
+        """
+        batch = self._run(tasks, deadline, seeks_reach=False, ceiling=ceiling)
         done = slice(batch.progress["row"])
         return Attempts(
             answer=batch.answer[done],
@@ -47,10 +50,14 @@ class Searcher:
         bound = np.where(np.isinf(batch.lower_bound), -way * np.inf, bound)
         return Reach(np.where(np.isinf(batch.cost), np.nan, attained), bound, batch.seconds)
 
-    def _run(self, tasks: Tasks, deadline: float, seeks_reach: bool) -> Batch:
+    def _run(
+        self, tasks: Tasks, deadline: float, seeks_reach: bool, ceiling: float = np.inf
+    ) -> Batch:
         count = len(tasks.rows)
-        progress = new_record(row=np.int64, is_within_row=bool, row_began=float, seeks_reach=bool)
-        progress["seeks_reach"] = seeks_reach
+        progress = new_record(
+            row=np.int64, is_within_row=bool, row_began=float, seeks_reach=bool, ceiling=float
+        )
+        progress["seeks_reach"], progress["ceiling"] = seeks_reach, ceiling
         batch = Batch(
             tasks.rows,
             *self._problem.box(tasks.rows),

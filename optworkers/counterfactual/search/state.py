@@ -158,8 +158,8 @@ def new_limits(sparsity: float, gap: float, max_changes: int, partials: int) -> 
     return limits
 
 
-def new_goal() -> Record:
-    return new_record(
+def new_goal(is_convex: bool) -> Record:
+    goal = new_record(
         floor=float,
         top=float,
         tolerance=float,
@@ -175,8 +175,11 @@ def new_goal() -> Record:
         nodes=np.int64,
         failed_repairs=np.int64,
         next_repair=np.int64,
+        is_convex=bool,
         enclosed_node=np.int64,  # the first round of the node that the enclosure was made for
     )
+    goal["is_convex"] = is_convex
+    return goal
 
 
 def new_place() -> Record:

@@ -77,7 +77,7 @@ def _refine(search: Search) -> int:
     if too_high or wants_repair:
         backward(wiring, work)
         find_slopes(wiring, work, moves, node, scratch.slopes)
-    if enclosure.at.is_needed:
+    if not goal.is_convex:
         copy_into(enclosure.levels, work.levels)
     elif too_high:
         tangent_cut(row, node, cuts, score, scratch.slopes)
@@ -94,8 +94,10 @@ def _refine(search: Search) -> int:
         return CLOSE
 
     fix_by_reduced_cost(moves, row, node)
-    if enclosure.at.is_needed and (too_low or too_high):
-        cuts_off = enclosure_cut(search, 1.0 if too_low else -1.0, gain > scratch.tuning[16] * slack)
+    if not goal.is_convex and (too_low or too_high):
+        cuts_off = enclosure_cut(
+            search, 1.0 if too_low else -1.0, gain > scratch.tuning[16] * slack
+        )
         if cuts_off and (at.rounds <= scratch.tuning[17] or gain > scratch.tuning[15] * slack):
             return CUT_AGAIN
         loosest = loosest_move(node, enclosure, scratch.tuning)

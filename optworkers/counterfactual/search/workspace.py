@@ -13,7 +13,7 @@ CUT_DOUBLES = 16_000_000
 MOST_CUTS = 16_384
 MOST_TIGHT_CUTS = 1024
 
-TUNING = np.array([0, 0, 0.05, 1, 0.05, 1, 0, 0.5, 30, 1, 0.2, 1, 0.2, 1, 1, 0.1, 0.3, 0, 0, 0.0])
+TUNING = np.array([0, 0, 0.05, 1, 0.05, 1, 0, 0.5, 30, 1, 0.2, 1, 0.2, 1, 1, 0.1, 0.3, 0, 0.5, 4])
 
 
 def new_search(problem: Problem) -> state.Search:
@@ -38,7 +38,7 @@ def new_search(problem: Problem) -> state.Search:
         excluded=np.zeros((problem.alternatives, n_features), bool),
         allowance=np.zeros(problem.alternatives, np.int64),
         best=np.zeros(n_variables),
-        goal=state.new_goal(),
+        goal=state.new_goal(problem.network.is_convex),
     )
     node = state.Node(
         live=by_variable(np.int64),
@@ -87,8 +87,6 @@ def new_search(problem: Problem) -> state.Search:
 
 
 def _new_enclosure(is_convex: bool, n_variables: int, n_places: int) -> state.Enclosure:
-    at = state.new_record(is_needed=bool, n_open=np.int64)
-    at["is_needed"] = not is_convex
     return state.Enclosure(
         lower=np.zeros(n_places),
         upper=np.zeros(n_places),
@@ -100,7 +98,7 @@ def _new_enclosure(is_convex: bool, n_variables: int, n_places: int) -> state.En
         rates=np.zeros(n_variables),
         levels=np.zeros(n_places),
         looseness=np.zeros(n_places),
-        at=at,
+        at=state.new_record(n_open=np.int64),
     )
 
 

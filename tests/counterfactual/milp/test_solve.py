@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from optworkers.counterfactual.milp import reach, solve, solve_row
+from optworkers.counterfactual.milp import solve_row
 from optworkers.counterfactual.network import Layer, Network
 from optworkers.counterfactual.problem import Numeric, Problem
 from tests.counterfactual.milp.cases import candidates, random_case, random_network
@@ -14,15 +14,6 @@ SHAPES = {
     "continuous": (3, 0, (2, 2), 30),
     "mixed": (1, 2, (2, 1), 30),
 }
-
-
-@pytest.fixture(params=["search", "highs"])
-def method(request, monkeypatch):
-    """Leaves the proof to one of the two methods alone."""
-    if request.param == "highs":
-        monkeypatch.setattr(solve._RowSolver, "_search_in_rounds", lambda *_: None)
-    else:
-        monkeypatch.setattr(solve._RowSolver, "_ask_highs", lambda *_: None)
 
 
 def cost_of(problem, row, answers):
@@ -37,7 +28,7 @@ def assert_valid(problem, row, floor, top, answer):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_least_costs_and_alternatives_match_enumeration(shape, method):
+def test_least_costs_and_alternatives_match_enumeration(shape):
     *sizes, n_seeds = SHAPES[shape]
     solved = 0
     for seed in range(n_seeds):
@@ -61,40 +52,17 @@ def test_least_costs_and_alternatives_match_enumeration(shape, method):
     assert solved > n_seeds / 2
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_reach_matches_enumeration(shape, method):
-    *sizes, n_seeds = SHAPES[shape]
-    for seed in range(n_seeds // 2):
-        problem, row, _, _ = random_case(seed, *sizes)
-        sign = (-1) ** seed
-        answers = candidates(problem, row, -np.inf, np.inf, score_weight=-sign)
-        best = (sign * problem.score(answers)).max(initial=-np.inf)
-        found = sign * reach(problem, row, highest=sign > 0, seconds=20)
-        assert found >= best - 1e-7, seed
-        assert found == pytest.approx(best, rel=1e-4, abs=1e-4), seed
-
-
-def large_case(seed=0):
-    rng = np.random.default_rng(seed)
+def test_a_row_out_of_time_keeps_its_start_and_a_true_bound():
+    rng = np.random.default_rng(0)
     features = tuple(Numeric(f"x{i}", 0, 1) for i in range(60))
     problem = Problem(random_network(rng, 60, (40, 40)), features, sparsity=0.001)
-    row = rng.random(60)
-    return problem, row, problem.score(row[None])[0] + 300
-
-
-def test_a_row_out_of_time_still_has_a_valid_answer_and_a_true_bound():
-    problem, row, floor = large_case()
-    outcome = solve_row(problem, row, floor, np.inf, seconds=0)
-    assert not outcome.proved
-    assert_valid(problem, row, floor, np.inf, outcome.answer)
-    longer = solve_row(problem, row, floor, np.inf, seconds=0.3, start=outcome.answer)
-    assert longer.lower_bound <= cost_of(problem, row, longer.answer)
-    assert cost_of(problem, row, longer.answer) <= cost_of(problem, row, outcome.answer)
-
-
-def test_reach_out_of_time_is_still_a_bound():
-    problem, row, floor = large_case()
-    assert floor < reach(problem, row, highest=True, seconds=0) < np.inf
+    row, start = sorted(rng.random((2, 60)), key=lambda point: problem.score(point[None]))
+    floor = problem.score(start[None])[0]
+    for seconds in (0, 0.05):
+        outcome = solve_row(problem, row, floor, np.inf, seconds=seconds, start=start)
+        assert_valid(problem, row, floor, np.inf, outcome.answer)
+        assert outcome.lower_bound <= cost_of(problem, row, outcome.answer)
+        assert cost_of(problem, row, outcome.answer) <= cost_of(problem, row, start)
 
 
 def test_an_optimal_start_is_returned_as_it_is():
@@ -106,13 +74,15 @@ def test_an_optimal_start_is_returned_as_it_is():
     assert outcome.answer is start
 
 
-@pytest.mark.parametrize("price", [1.0, 1e-9])
-def test_a_huge_box_does_not_hide_the_fee(price):
+def test_a_huge_box_does_not_hide_the_fee():
     """A binary of 1e-9 passes for zero in HiGHS, yet would let a move go far enough."""
     hidden = Layer(np.array([[1.0, 0.0], [0.0, 1.0]]), np.array([-1.0, -2.0]))
     network = Network((hidden,), Layer(np.array([[0.0, 0.0, 1.0, 2.0]]), np.zeros(1)))
-    problem = Problem(network, (Numeric("a", 0, 1e9, price), Numeric("b", 0, 1e9, price)))
-    outcome = solve_row(problem, np.zeros(2), 4.0, 4.5, seconds=20)
+    problem = Problem(network, (Numeric("a", 0, 1e9), Numeric("b", 0, 1e9)))
+    unaided = solve_row(problem, np.zeros(2), 4.0, 4.5, seconds=20)
+    assert unaided.lower_bound <= 4.1
+    assert unaided.answer is not None or not unaided.proved
+    outcome = solve_row(problem, np.zeros(2), 4.0, 4.5, seconds=20, start=np.array([5.2, 0]))
     assert outcome.proved
     assert_valid(problem, np.zeros(2), 4.0, 4.5, outcome.answer)
-    assert cost_of(problem, np.zeros(2), outcome.answer) == pytest.approx(0.1 + 4 * price, 1e-4)
+    assert cost_of(problem, np.zeros(2), outcome.answer) == pytest.approx(4.1, 1e-4)

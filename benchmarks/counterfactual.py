@@ -1,0 +1,176 @@
+"""The counterfactual job through the command line, beside the textbook MILP and DiCE.
+
+    python -m benchmarks.counterfactual [SECTION ...] [--scale 0.1]
+
+Our time per row is a whole run's over its rows, with start-up, reading and writing; larger tables
+repeat the sample rows. A peer's is for its solves alone, on the first rows. All sections together
+take about five minutes, since the peers are slow. For workers and memory see benchmarks.engine.
+"""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.util import find_spec
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.counterfactual_dice import run_dice
+from benchmarks.counterfactual_jobs import Job, Run, statuses
+from benchmarks.counterfactual_textbook import SOLVERS, excess_cost, is_installed, time_peer
+from benchmarks.measure import SHARED_DATA, duration, print_table, ratio
+
+IN_PROCESS = ("--workers", 0)
+SPEED_HEADER = ["Job", "Rows", "Statuses", "Invalid", "Per row", "Peer", "Peer per row"]
+SPEED_HEADER += ["Ratio", "Target", "Most cost over the peer's"]
+
+
+def scaled(count: int, scale: float) -> int:
+    return max(round(count * scale), 1)
+
+
+def speed_rows(
+    name: str, job: Job, target: str, peer_rows: int, solvers: tuple[str, ...] = ("HiGHS",)
+) -> Iterator[list[str]]:
+    run = job.run(*IN_PROCESS)
+    for solver in solvers:
+        if not is_installed(solver):
+            yield [*own_cells(name, job, run), f"{solver} is not installed", "", "", "", ""]
+            continue
+        peer = time_peer(job, peer_rows, solver)
+        yield [
+            *own_cells(name, job, run),
+            solver,
+            duration(peer.seconds_per_row),
+            ratio(peer.seconds_per_row / run.seconds_per_row),
+            target if solver == "HiGHS" else "",
+            excess_cost(run.best["cost"].to_numpy()[:peer_rows], peer.costs),
+        ]
+
+
+def own_cells(name: str, job: Job, run: Run) -> list[str]:
+    checks = statuses(run.records), str(job.count_invalid(run.records))
+    return [name, f"{len(job.rows):,}", *checks, duration(run.seconds_per_row)]
+
+
+def expected_costs(name: str) -> np.ndarray:
+    return pd.read_csv(SHARED_DATA / "counterfactual" / f"{name}.expected.csv")["cost"].to_numpy()
+
+
+def lowering(scale: float) -> None:
+    def rows() -> Iterator[list[str]]:
+        for name, target in (("grid118/lower", "600x"), ("grid118_deep/lower", "1,500x")):
+            job = Job.sample(name).with_rows(scaled(20_000, scale))
+            yield from speed_rows(
+                name, job, f"{target}; aim 2,000x", scaled(20, scale), (*SOLVERS,)
+            )
+
+    print_table("Lowering", SPEED_HEADER, rows())
+
+
+def raising(scale: float) -> None:
+    def rows() -> Iterator[list[str]]:
+        for model in ("grid118", "grid118_deep"):
+            job = Job.sample(f"{model}/higher").with_rows(scaled(4_000, scale))
+            run, expected = job.run(*IN_PROCESS), expected_costs(f"{model}/higher")[: len(job.rows)]
+            peer = time_peer(Job.sample(f"{model}/lower"), scaled(15, scale))
+            yield [
+                *own_cells(f"{model}/higher", job, run),
+                "HiGHS, lowering",
+                duration(peer.seconds_per_row),
+                ratio(peer.seconds_per_row / run.seconds_per_row),
+                "100x, all proved",
+                excess_cost(run.best["cost"].to_numpy()[: len(expected)], expected),
+            ]
+
+    print_table("Raising", [*SPEED_HEADER[:-1], "Most cost over the expected"], rows())
+
+
+def band(scale: float) -> None:
+    job = Job.sample("grid118/band").with_rows(scaled(50, scale))
+    run = job.run(*IN_PROCESS)
+    expected = expected_costs("grid118/band")[: len(job.rows)]
+    excess = excess_cost(run.best["cost"].to_numpy(), expected)
+    cells = [duration(run.best["seconds"].max()), excess, "46 settled; aim 50; +0.1%"]
+    header = [*SPEED_HEADER[:5], "Slowest row", "Most cost over the expected", "Target"]
+    print_table("The reference band", header, [own_cells("grid118/band", job, run) + cells])
+
+
+def tables(scale: float) -> None:
+    def rows() -> Iterator[list[str]]:
+        for name, target in (("adult/recourse", "100x; aim 500x"), ("adult/reverse", "")):
+            job = Job.sample(name).with_rows(scaled(20_000, scale))
+            yield from speed_rows(name, job, target, scaled(30 if target else 12, scale))
+
+    print_table("Integers and categories", SPEED_HEADER, rows())
+
+
+def options(scale: float) -> None:
+    job = Job.sample("grid118/lower").with_rows(scaled(10_000, scale))
+    # A floor on the sum of the features that matter most, which the plain answers often break.
+    nudged = job.rows.iloc[0].to_numpy() + 0.01 * np.eye(job.rows.shape[1])
+    strongest = job.rows.columns[
+        np.argsort(-job.predict(pd.DataFrame(nudged, None, job.rows.columns)))[:10]
+    ]
+    least = float(job.rows[strongest].sum(axis=1).quantile(0.01)) - 1
+    variants = {
+        "max_changes = 3": {"cost": job.settings["cost"] | {"max_changes": 3}},
+        "one constraint": {
+            "constraint": [{"terms": dict.fromkeys(strongest, 1), "at_least": least}]
+        },
+        "alternatives = 3": {"solver": {"alternatives": 3}},
+    }
+    rows = (
+        row
+        for name, changes in variants.items()
+        for row in speed_rows(name, job.with_settings(**changes), "100x", scaled(10, scale))
+    )
+    print_table("Options on grid118/lower", SPEED_HEADER, rows)
+
+
+def dice(scale: float) -> None:
+    if not find_spec("dice_ml"):
+        print("\nDiCE (dice-ml) is not installed: skipped.")
+        return
+    job = Job.sample("adult/recourse")
+    refused = job.rows[job.predict(job.rows) > 0]
+    few = replace(job, rows=refused).with_rows(scaled(30, scale))
+    run = replace(job, rows=refused.reset_index(drop=True)).run(*IN_PROCESS)
+    ours = run.best["cost"].to_numpy()[: len(few.rows)]
+    valid = np.isfinite(ours).sum() - few.count_invalid(run.records.iloc[: len(few.rows)])
+    seconds, flips, costs = run_dice(few, "random")
+    both = np.isfinite(costs)
+    dearer = (~(ours[both] <= costs[both] * (1 + 1e-4))).sum()
+    header = ["Method", "Flips the model", "And obeys every rule", "Proved impossible"]
+    header += ["Mean cost where both are valid", "Per row", "Rows where ours is dearer"]
+    impossible = (run.best["status"][: len(few.rows)] == "infeasible").sum()
+    means = [f"{values[both].mean():.3f}" if both.any() else "" for values in (ours, costs)]
+    rows = [
+        ["optworkers", valid, valid, impossible, means[0], duration(run.seconds_per_row), ""],
+        ["DiCE, random search", flips.sum(), both.sum(), "", means[1], duration(seconds), dearer],
+    ]
+    print_table(f"DiCE on {len(few.rows)} rows of adult/recourse that need a change", header, rows)
+
+
+SECTIONS = {
+    section.__name__: section for section in (lowering, raising, band, tables, options, dice)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(SECTIONS)}")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the numbers of rows")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - SECTIONS.keys():
+        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
+    if not SHARED_DATA.is_dir():
+        print("The sample data (../shared/data) is absent: skipped.")
+        return
+    Job.sample("grid118/lower").with_rows(1).run(*IN_PROCESS)  # compiles the kernels
+    for name in arguments.sections or SECTIONS:
+        SECTIONS[name](arguments.scale)
+
+
+if __name__ == "__main__":
+    main()

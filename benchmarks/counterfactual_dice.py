@@ -1,0 +1,80 @@
+"""DiCE on the rows of a job whose target is a score of at most zero."""
+
+import contextlib
+import io
+import time
+import warnings
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.counterfactual_jobs import Job
+
+CANDIDATES = 4  # DiCE is asked for several answers, and credited with its best
+
+
+class Classifier:
+    """Class 1 is on target."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def predict_proba(self, rows: pd.DataFrame) -> np.ndarray:
+        on_target = np.exp(-np.logaddexp(0, self.job.predict(rows)))
+        return np.column_stack([1 - on_target, on_target])
+
+    def predict(self, rows: pd.DataFrame) -> np.ndarray:
+        return self.predict_proba(rows).argmax(axis=1)
+
+
+def run_dice(job: Job, method: str) -> tuple[float, np.ndarray, np.ndarray]:
+    """Seconds per row, whether each row's answer flips the model, and its cost if fully valid."""
+    import dice_ml
+
+    numeric = [name for name, keys in job.features.items() if "levels" not in keys]
+    types = {name: int if name in numeric else object for name in job.features}
+    classifier, reference = Classifier(job), job.reference.astype(types)
+    data = dice_ml.Data(
+        dataframe=reference.assign(outcome=classifier.predict(reference)),
+        continuous_features=numeric,
+        outcome_name="outcome",
+    )
+    dice = dice_ml.Dice(data, dice_ml.Model(model=classifier, backend="sklearn"), method=method)
+    seconds, flips, costs = 0.0, np.zeros(len(job.rows), bool), np.full(len(job.rows), np.nan)
+    for position in range(len(job.rows)):
+        row = job.rows.iloc[[position]].astype(types)
+        started = time.perf_counter()
+        answers = _answers(dice, job, row)
+        seconds += time.perf_counter() - started
+        if answers is not None:
+            answers = answers[list(job.features)].astype(types)
+            rows = row.iloc[[0] * len(answers)]
+            reaches = job.reaches_target(rows, answers)
+            valid = reaches & job.obeys_rules(rows, answers)
+            flips[position] = reaches.any()
+            costs[position] = job.cost(rows, answers)[valid].min() if valid.any() else np.nan
+    return seconds / len(job.rows), flips, costs
+
+
+def _answers(dice, job: Job, row: pd.DataFrame) -> pd.DataFrame | None:
+    """DiCE is given the bounds, directions and immutables. It has no cap on changes."""
+    from raiutils.exceptions import UserConfigValidationException
+
+    mutable = {name: keys for name, keys in job.features.items() if not keys.get("immutable")}
+    ranges = {
+        name: [row[name].iloc[0] if keys.get("direction") == "up" else keys["min"], keys["max"]]
+        for name, keys in mutable.items()
+        if "levels" not in keys
+    }
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        try:
+            found = dice.generate_counterfactuals(
+                row, CANDIDATES, 1, features_to_vary=list(mutable), permitted_range=ranges
+            ).cf_examples_list[0]
+        except UserConfigValidationException:  # its way of saying that it found none
+            return None
+    return found.final_cfs_df if found.final_cfs_df_sparse is None else found.final_cfs_df_sparse

@@ -1,0 +1,65 @@
+"""Networks that are neither convex nor concave, through the search alone and with HiGHS behind."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from optworkers.counterfactual import methods, milp
+from optworkers.counterfactual.problem import Numeric, Problem
+from optworkers.counterfactual.solution import Status, Targets
+from optworkers.counterfactual.solver import BatchSolver
+from tests.counterfactual.milp.cases import candidates, random_case, random_network
+
+
+def solve(problem, row, floor, top):
+    targets = Targets(np.array([floor]), np.array([top]), np.array([1e-8]))
+    return BatchSolver(problem).solve(row[None], targets, np.inf)
+
+
+@pytest.fixture(params=["one search", "under ceilings"])
+def search_alone(request, monkeypatch):
+    share = 1.0 if request.param == "one search" else 1e-6
+    monkeypatch.setattr(methods, "FIRST_SEARCH_SHARE", share)
+    monkeypatch.setattr(methods.Methods, "_ask_highs", lambda *_: None)
+
+
+@pytest.mark.parametrize(("sizes", "n_seeds"), [((0, 5, (6, 5)), 90), ((1, 2, (2, 1)), 30)])
+def test_answers_and_alternatives_match_enumeration(sizes, n_seeds, search_alone):
+    for seed in range(n_seeds):
+        problem, row, floor, top = random_case(seed, *sizes)
+        answers = candidates(problem, row, floor, top)
+        found = solve(replace(problem, alternatives=3, time_limit=30), row, floor, top)
+        if len(answers) == 0:
+            assert found.status.tolist() == [Status.INFEASIBLE], seed
+            continue
+        for answer, cost, status in zip(found.answer, found.cost, found.status, strict=True):
+            least = problem.cost(np.tile(row, (len(answers), 1)), answers).min()
+            assert status in (Status.OPTIMAL, Status.SATISFIED), seed
+            assert cost == pytest.approx(least, rel=2e-4, abs=1e-6), seed
+            answers = answers[~(answers != row)[:, answer != row].all(axis=1)]
+        assert len(found.cost) == 3 or len(answers) == 0, seed
+
+
+def test_continuous_features_and_three_layers_match_the_milp(search_alone):
+    for seed in range(40):
+        problem, row, floor, top = random_case(seed, 4, 1, (5, 4, 3))
+        expected = milp.solve_row(problem, row, floor, top, seconds=30)
+        found = solve(replace(problem, time_limit=30), row, floor, top)
+        if expected.answer is None:
+            assert found.status[0] == Status.INFEASIBLE, seed
+        else:
+            assert found.status[0] in (Status.OPTIMAL, Status.SATISFIED), seed
+            assert found.cost[0] == pytest.approx(expected.lower_bound, rel=3e-4, abs=1e-6), seed
+
+
+def test_a_row_out_of_time_still_has_a_valid_answer():
+    rng = np.random.default_rng(0)
+    features = tuple(Numeric(f"x{i}", 0, 1) for i in range(60))
+    problem = Problem(random_network(rng, 60, (40, 40)), features, sparsity=0.001, time_limit=0.2)
+    row = rng.random(60)
+    floor = problem.score(row[None])[0] + 300
+    found = solve(problem, row, floor, np.inf)
+    assert found.status[0] == Status.FEASIBLE
+    assert problem.score(found.answer)[0] >= floor
+    assert 0 <= found.lower_bound[0] < found.cost[0]
