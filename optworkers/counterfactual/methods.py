@@ -31,7 +31,7 @@ class Methods:
         attempts = self._search(tasks._replace(seconds=first_seconds), deadline)
         self._recheck(tasks, attempts, np.arange(len(attempts.proved)))
         has_time = attempts.seconds < tasks.seconds[: len(attempts.proved)]
-        for task in np.flatnonzero(~attempts.proved & has_time):
+        for task in np.flatnonzero(~attempts.proved & has_time).tolist():
             if task and time.monotonic() > deadline:
                 return Attempts(*(values[:task] for values in attempts))
             if not is_convex:

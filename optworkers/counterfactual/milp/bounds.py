@@ -76,7 +76,7 @@ def _largest_gain(problem: Problem, moves: Moves, most_cost: float, weights: Flo
     if problem.max_changes is None:
         return largest
     places = problem.max_changes - moves.forced.sum()
-    return np.minimum(largest, _knapsack(gains, 1.0 * moves.counted, places))
+    return np.minimum(largest, _knapsack(gains, moves.counted.astype(float), places))
 
 
 def _knapsack(gains: Floats, costs: Floats, budget: float) -> Floats:
