@@ -1,6 +1,6 @@
 """The anomaly search's speed, beside NumPy, DEAP and cma. Each run draws fresh data.
 
-Takes about three minutes: the peers' searches alone need one, and Ray starts twice.
+Takes about three minutes: the peers' searches alone need half of one, and Ray starts four times.
 """
 
 import random
@@ -37,9 +37,9 @@ def numpy_fitness(matrix, candidate):
     return plain_fitness(matrix, weights, tau, score=lambda matrix, weights: -(matrix @ weights))
 
 
-def timed(call):
+def timed(call, *arguments):
     started = time.perf_counter()
-    result = call()
+    result = call(*arguments)
     return time.perf_counter() - started, result
 
 
@@ -106,9 +106,9 @@ def search_rows():
             continue
         settings = Settings(optimizer=optimizer, restarts=1, seed=SEED)
         tune(matrix[:100], settings)
-        ours, (detector, [restart]) = timed(lambda: tune(matrix, settings))  # noqa: B023
+        ours, (detector, [restart]) = timed(tune, matrix, settings)
         count = len(restart.history().candidates)
-        peer, best = timed(lambda: peer_search(matrix, count))  # noqa: B023
+        peer, best = timed(peer_search, matrix, count)
         assert abs(detector.fitness - plain_fitness(matrix, detector.weights, detector.tau)) < 1e-6
         reached = f"{detector.fitness:.2f} / {best:.2f}"
         yield (
@@ -173,15 +173,16 @@ def job_row(name, rows, small, large):
 
 
 def worker_rows(folder):
-    """Ray's start and stop are the same for any number of workers, so they are shown apart."""
-    keys = 'values = "log_likelihood"\noptimizer = "both"'
-    job = write_job(folder, as_table(matrix_of(1_000_000, 14)), keys)
-    runs = {workers: run_job(job, workers) for workers in (1, 2)}
-    assert runs[1][1].table().equals(runs[2][1].table())
-    searches = {count: results.details["search_seconds"] for count, (_, results) in runs.items()}
-    commands = {count: usage.seconds for count, (usage, _) in runs.items()}
+    """The search's time is the command's, less that of the same job with one generation."""
+    table, keys = as_table(matrix_of(1_000_000, 14)), 'values = "log_likelihood"\n'
+    whole = write_job(folder, table, keys + 'optimizer = "both"')
+    stub = write_job(folder, table, keys + "cma.iterations = 1")
+    (one, alone), (two, shared) = (run_job(whole, workers) for workers in (1, 2))
+    assert alone.table().equals(shared.table())
+    commands = np.array([one.seconds, two.seconds])
+    searches = commands - [run_job(stub, workers)[0].seconds for workers in (1, 2)]
     for name, times, target in (("search", searches, "1.6x"), ("whole command", commands, "")):
-        yield name, duration(times[1]), duration(times[2]), ratio(times[1] / times[2]), target
+        yield name, *map(duration, times), ratio(times[0] / times[1]), target
 
 
 def main():

@@ -1,17 +1,28 @@
 """Says in plain words what a search did and did not achieve."""
 
+import numpy as np
+
 from optworkers.anomaly.detector import Detector, HeldOut
 from optworkers.anomaly.labelled import FEWEST_LABELS, FEWEST_LABELS_FOR_TAU, Labels
+from optworkers.anomaly.scoring import reasons
 from optworkers.anomaly.search.space import TAU_RANGE
 from optworkers.anomaly.unlabelled import TIE
+from optworkers.arrays import Floats
 
 _NEARLY_ALL = 0.95
 
 
-def diagnose(detector: Detector, tie_bonus: float, labels: Labels | None) -> list[str]:
+def diagnose(
+    detector: Detector, alerts: Floats, tie_bonus: float, labels: Labels | None
+) -> list[str]:
+    """`alerts` holds the log-likelihoods of the flagged rows."""
     if detector.held_out:
         return [*_on_labels(detector, detector.held_out), *_on_rate(detector)]
-    findings = [*_on_fitness(detector, tie_bonus), *_on_rate(detector)]
+    findings = [
+        *_on_fitness(detector, tie_bonus),
+        *_on_rate(detector),
+        *_on_reasons(detector, alerts),
+    ]
     if labels:
         findings.append(
             f"The labels were not used: tuning on them needs {FEWEST_LABELS} anomalies and "
@@ -70,6 +81,17 @@ def _on_labels(detector: Detector, held_out: HeldOut) -> list[str]:
                 f"{detector.tau:g}%. Set `alert_rate` to go beyond it."
             )
     return findings
+
+
+def _on_reasons(detector: Detector, alerts: Floats) -> list[str]:
+    leaders = reasons(detector, alerts, most=1).groups
+    counts = np.bincount(leaders[leaders >= 0], minlength=len(detector.groups))
+    if len(counts) < 3 or counts.max() <= max(5, len(alerts) / 2):
+        return []
+    return [
+        f"{detector.groups[counts.argmax()]} is the main reason for {counts.max():,} of the "
+        f"{len(alerts):,} alerts. If odd values there are harmless, `ignore` that column."
+    ]
 
 
 def _on_rate(detector: Detector) -> list[str]:

@@ -3,11 +3,12 @@
 import numpy as np
 
 from optworkers.anomaly.detector import HeldOut
-from optworkers.anomaly.precision import AveragePrecision, average_precision
+from optworkers.anomaly.metrics import average_precision
+from optworkers.anomaly.precision import AveragePrecision
 from optworkers.anomaly.search.restart import Restart
 from optworkers.anomaly.search.space import TAU_RANGE, towards_equal
 from optworkers.anomaly.tiles import is_impossible, scores_of, shuffled
-from optworkers.arrays import Floats
+from optworkers.arrays import Floats, Ints
 
 FEWEST_LABELS = 3  # of each class, to tune on them at all
 FEWEST_LABELS_FOR_TAU = 20
@@ -49,38 +50,44 @@ class Labels:
 
 
 class CrossValidation:
-    """Each labelled row's standing under weights that were tuned without it."""
+    """Each labelled row's standing under weights that were tuned without it.
+
+    A standing is the percentage of all rows that score as high, which folds can be compared by.
+    """
 
     def __init__(self, log_likelihood: Floats, labels: Labels, restarts: list[Restart]) -> None:
         self._labels = labels
-        rows = np.concatenate([labels.anomalies, labels.normals])
-        self._is_anomaly = np.arange(len(rows)) < len(labels.anomalies)
-        places = np.concatenate([np.arange(len(labels.anomalies)), np.arange(len(labels.normals))])
-        # The percentage of all rows that score at least as high, which folds can be compared by.
-        self._top_percent = np.empty(len(rows))
+        classes = (labels.anomalies, labels.normals)
+        standings: tuple[list[Floats], ...] = ([], [])
         for fold in range(labels.folds):
-            held_out = places % labels.folds == fold
             scores = scores_of(log_likelihood, labels.weights(restarts, fold + 1))
-            below = np.searchsorted(np.sort(scores), scores[rows[held_out]])
-            self._top_percent[held_out] = 100 * (1 - below / len(scores))
-        self._equal_scores = scores_of(log_likelihood, np.ones(log_likelihood.shape[1]))[rows]
+            ranked = np.sort(scores)
+            for rows, found in zip(classes, standings, strict=True):
+                below = np.searchsorted(ranked, np.sort(scores[rows[fold :: labels.folds]]))
+                found.append(100 * (1 - below / len(scores)))
+        self._anomalies, self._normals = (np.sort(np.concatenate(each)) for each in standings)
+        equal = scores_of(log_likelihood, np.ones(log_likelihood.shape[1]))
+        self._equal_weights_precision = average_precision(*(equal[rows] for rows in classes))
 
     def best_tau(self) -> float:
         """The tau of greatest F1 score."""
         taus = np.linspace(*TAU_RANGE, 181)
-        alerts = np.searchsorted(np.sort(self._top_percent), taus, side="right")
-        hits = np.searchsorted(np.sort(self._top_percent[self._is_anomaly]), taus, side="right")
-        return float(taus[np.argmax(hits / (alerts + len(self._labels.anomalies)))])
+        hits, alerts = self._hits_and_alerts(taus)
+        return float(taus[np.argmax(hits / (alerts + len(self._anomalies)))])
 
     def held_out(self, alert_percent: float) -> HeldOut:
-        alerted = self._is_anomaly[self._top_percent <= alert_percent]
+        [hits], [alerts] = self._hits_and_alerts(np.array([alert_percent]))
         return HeldOut(
-            anomalies=len(self._labels.anomalies),
-            normals=len(self._labels.normals),
+            anomalies=len(self._anomalies),
+            normals=len(self._normals),
             unknown_as_normal=self._labels.unknown_as_normal,
             folds=self._labels.folds,
-            average_precision=average_precision(-self._top_percent, self._is_anomaly),
-            equal_weights_average_precision=average_precision(self._equal_scores, self._is_anomaly),
-            precision=alerted.sum() / max(1, len(alerted)),
-            recall=alerted.sum() / len(self._labels.anomalies),
+            average_precision=average_precision(-self._anomalies, -self._normals),
+            equal_weights_average_precision=self._equal_weights_precision,
+            precision=hits / max(1, alerts),
+            recall=hits / len(self._anomalies),
         )
+
+    def _hits_and_alerts(self, percents: Floats) -> tuple[Ints, Ints]:
+        hits = np.searchsorted(self._anomalies, percents, side="right")
+        return hits, hits + np.searchsorted(self._normals, percents, side="right")

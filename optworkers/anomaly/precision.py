@@ -16,12 +16,12 @@ from optworkers.anomaly.tiles import (
     shuffled,
     tile,
 )
-from optworkers.arrays import Flags, Floats, Ints
+from optworkers.arrays import Floats, Ints
 from optworkers.compiled import kernel
 
 # Beyond these the objective is estimated from a sample: more rows no longer move the weights.
-MOST_ANOMALIES = 2048
-MOST_NORMALS = 16_384
+MOST_ANOMALIES = 1024
+MOST_NORMALS = 8192
 _POWER = 3  # labels often single out a few groups, and cubes let the search silence the rest
 _DAMPING = 0.3
 
@@ -64,13 +64,6 @@ class AveragePrecision:
 def precision_seconds(rows: int, groups: int) -> float:
     """A rough guess at the time for one candidate."""
     return pass_seconds(min(rows, MOST_NORMALS), groups + 100)
-
-
-def average_precision(scores: Floats, is_anomaly: Flags) -> float:
-    """The mean, over anomalies, of the share of anomalies among the rows that score as high."""
-    anomalies, everyone = np.sort(scores[is_anomaly]), np.sort(scores)
-    hits = len(anomalies) - np.searchsorted(anomalies, anomalies)
-    return float(np.mean(hits / (len(everyone) - np.searchsorted(everyone, anomalies))))
 
 
 def _sample_normals(log_likelihood: Floats, normals: Ints) -> tuple[Ints, Floats]:

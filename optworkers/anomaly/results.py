@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from optworkers.anomaly.detector import DETECTOR_FILE, Detector
+from optworkers.anomaly.metrics import average_precision
 from optworkers.anomaly.records import KNOWN_LABEL, MOST_REASONS, TRIALS
+from optworkers.arrays import Floats
 from optworkers.results import Results
-from optworkers.storage import locate, read_bytes
 
 _SUMMARY_KEYS = {"objective", "weights", "groups", "tau", "fitness", "components", "threshold"}
 _SUMMARY_KEYS |= {"equal_weights", "shared_alerts", "held_out"}
@@ -18,25 +20,18 @@ _SUMMARY_KEYS |= {"equal_weights", "shared_alerts", "held_out"}
 class AnomalyResults(Results):
     def detector(self) -> Detector | None:
         """None until the search has ended."""
-        try:
-            return Detector.from_json(read_bytes(f"{self.location}/{DETECTOR_FILE}"))
-        except FileNotFoundError:
-            return None
+        stored = self.folder.read(DETECTOR_FILE)
+        return None if stored is None else Detector.from_json(stored)
 
     def trials(self) -> pa.Table | None:
         """Every evaluated candidate; None if this run did not search, or is still searching."""
-        import pyarrow.parquet as pq
-
         if not self._has_searched or self.detector() is None:
             return None
-        filesystem, path = locate(self.location)
-        return pq.read_table(f"{path}/{TRIALS}", filesystem=filesystem)
+        return pq.read_table(self.folder.path(TRIALS), filesystem=self.folder.filesystem)
 
     def alerts(self) -> pa.Table:
         """The flagged rows, most anomalous first."""
-        import pyarrow.compute as pc
-
-        flagged = self.dataset().to_table(filter=pc.field("flagged"))
+        flagged = pa.Table.from_batches(batch.filter(batch["flagged"]) for batch in self.batches())
         return flagged.sort_by([("score", "descending"), ("row", "ascending")])
 
     def summary(self) -> dict[str, Any]:
@@ -46,7 +41,8 @@ class AnomalyResults(Results):
         flagged, scored = self._count_alerts()
         summary |= {"flagged": flagged, "alert_rate": 100 * flagged / max(scored, 1)}
         summary |= detector.model_dump(include=_SUMMARY_KEYS)
-        return summary | {"labels": self._against_labels(), "findings": self.highlights()}
+        labels = self._against_labels(detector.threshold)
+        return summary | {"labels": labels, "findings": self.highlights()}
 
     def highlights(self) -> list[str]:
         if (detector := self.detector()) is None:
@@ -73,35 +69,40 @@ class AnomalyResults(Results):
 
     @property
     def _has_searched(self) -> bool:
-        return self.record["job"]["detector"] is None
+        return self.job["detector"] is None
 
     def _count_alerts(self) -> tuple[int, int]:
         """How many rows are flagged, and how many are scored."""
         flagged = scored = 0
-        for batch in self.dataset().to_batches(columns=["flagged"]):
+        for batch in self.batches(["flagged"]):
             flagged += batch["flagged"].true_count
             scored += batch.num_rows - batch["flagged"].null_count
         return flagged, scored
 
-    def _against_labels(self) -> dict[str, float] | None:
+    def _against_labels(self, threshold: float) -> dict[str, float] | None:
         """On all labelled rows. Optimistic if this run tuned on them: see `held_out` then."""
-        if self.record["job"]["label"] is None:
+        if self.job["label"] is None:
             return None
-        from optworkers.anomaly.precision import average_precision
-
-        table = self.dataset().to_table(columns=["score", "flagged", KNOWN_LABEL])
-        table = table.filter(table["score"].is_valid())
-        scores, flagged, labels = (column.to_numpy() for column in table.columns)
-        if not (labels == 1).any():
+        anomalies, normals, unknown = self._scores_by_label()
+        if not len(anomalies):
             return None
-        known = ~np.isnan(labels) | (not (labels == 0).any())
-        is_anomaly, flagged = labels[known] == 1, flagged[known]
-        hits = int((is_anomaly & flagged).sum())
+        normals = normals if len(normals) else unknown
+        hits, false_alerts = (int((each > threshold).sum()) for each in (anomalies, normals))
         return {
-            "average_precision": average_precision(scores[known], is_anomaly),
-            "precision": hits / max(1, int(flagged.sum())),
-            "recall": hits / int(is_anomaly.sum()),
+            "average_precision": average_precision(anomalies, normals),
+            "precision": hits / max(1, hits + false_alerts),
+            "recall": hits / len(anomalies),
         }
+
+    def _scores_by_label(self) -> list[Floats]:
+        """Of the rows labelled 1, those labelled 0, and the others."""
+        parts: dict[int, list[Floats]] = {1: [], 0: [], -1: []}
+        for batch in self.batches(["score", KNOWN_LABEL]):
+            scored = batch.filter(batch["score"].is_valid())
+            scores, labels = scored[0].to_numpy(), scored[1].fill_null(-1).to_numpy()
+            for label, its_parts in parts.items():
+                its_parts.append(scores[labels == label])
+        return [np.concatenate(its_parts) for its_parts in parts.values()]
 
 
 def _alerts_in_words(flagged: int, scored: int) -> str:

@@ -31,7 +31,7 @@ SD_GUARD = 1e-8  # the published standardisation divides by sd + 1e-8
 MISSED = -1
 _MARGIN = 3.5  # a bracket's allowance for sampling error, in standard deviations
 _MOST_BAND_VALUES = 2**22  # kept at once, over all the candidates of a pass
-_BLOCK_BYTES = 30_000  # stay in the first-level cache
+_FIRST_CACHE_BYTES, _SECOND_CACHE_BYTES = 30_000, 220_000
 _SURE_COPIES = 4
 _NEARLY_ONE = 1 - 1e-6
 
@@ -101,7 +101,9 @@ def measure_tails(
 
 
 def _block_tiles(tiles: Tiles) -> int:
-    return min(16, max(4, _BLOCK_BYTES // tiles.values[0].nbytes))
+    """As many as stay in the first-level cache or, for a wide matrix, well inside the second."""
+    tile_bytes = tiles.values[0].nbytes
+    return max(1, min(16, _FIRST_CACHE_BYTES // tile_bytes), min(4, _SECOND_CACHE_BYTES // tile_bytes))
 
 
 @kernel(_nrt=False)

@@ -78,7 +78,8 @@ def tune(
         shared_alerts=int((alerts[0] & alerts[1]).sum()),
         held_out=choice.held_out,
     )
-    findings = diagnose(detector, fitness.tie_bonus(choice.weights, choice.tau), known)
+    tie_bonus = fitness.tie_bonus(choice.weights, choice.tau)
+    findings = diagnose(detector, matrix[alerts[0]], tie_bonus, known)
     return Tuning(detector.model_copy(update={"findings": findings}), choice.restarts)
 
 

@@ -1,16 +1,15 @@
 """The anomaly job as the engine sees it: tune or load a detector, then score rows in parts."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from optworkers.anomaly.detector import DETECTOR_FILE, Detector
 from optworkers.anomaly.distributed import run_on_workers
 from optworkers.anomaly.inputs.cells import read_for, read_labels, usable_rows
-from optworkers.anomaly.inputs.sample import Sample, in_words, label_use, read_sample
+from optworkers.anomaly.inputs.sample import Sample, in_words, label_use, listed, read_sample
 from optworkers.anomaly.job import AnomalyJob
-from optworkers.anomaly.records import KNOWN_LABEL, SCORED, result_schema
+from optworkers.anomaly.records import SCORED, result_schema
 from optworkers.anomaly.scorer import Scorer
 from optworkers.anomaly.scoring import score, threshold_for
 from optworkers.anomaly.trials import write_trials
@@ -36,11 +35,11 @@ class AnomalyWorkload(Workload):
 
     def describe(self) -> dict[str, str]:
         names, levels = self._source.names, self._source.levels
-        kinds = {name: "category" if name in levels else "number" for name in names}
-        return {"Columns": f"{len(names):,}: {in_words(kinds)}", **self._source.describe()}
-
-    def details(self) -> dict[str, Any]:
-        return {"label_column": KNOWN_LABEL if self._job.label else None}
+        lines = {
+            "Numbers": listed([name for name in names if name not in levels]),
+            "Categories": listed([f"{name} ({len(levels[name]):,} levels)" for name in levels]),
+        }
+        return {label: line for label, line in lines.items() if line} | self._source.describe()
 
     def preparation_seconds(self, rows: int) -> float:
         if self._job.detector:
@@ -89,7 +88,7 @@ class Tuner:
         write_trials(preparation, tuning.restarts)
         findings = tuning.detector.findings
         if sample.left_out:
-            findings = [*findings, f"Columns left out: {in_words(sample.left_out, most=30)}."]
+            findings = [*findings, f"Columns left out: {in_words(sample.left_out)}."]
         return tuning.detector.model_copy(update={"models": network, "findings": findings})
 
 

@@ -97,6 +97,13 @@ def test_a_common_flag_does_not_take_all_the_alerts():
     assert set(np.argsort(-scores(cells))[:10]) >= {1, 11, 21, 31}
 
 
+def test_a_column_that_is_mostly_zero_does_not_drown_the_others():
+    tips = np.random.default_rng(11).gamma(3, 1.5, 4000) * (np.arange(4000) % 8 == 0)
+    cells = linked(11) | {"tip": tips}
+    cells["c"][1:41:8] = 8
+    assert set(np.argsort(-scores(cells))[:160]) >= {1, 9, 17, 25, 33}
+
+
 def test_a_column_that_varies_only_outside_the_sample_still_counts():
     rare = np.zeros(400_000)
     rare[123] = 1

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score
 
 from optworkers.anomaly import Settings, precision, score, tune
+from optworkers.anomaly.metrics import average_precision
 from optworkers.anomaly.scoring import reasons
 from optworkers.errors import InputError
 from tests.anomaly.oracle import plain_fitness, plain_scores
@@ -66,6 +67,12 @@ def test_alert_rate_sets_only_the_threshold(rate):
     detector = tune(matrix, QUICK.model_copy(update={"alert_rate": rate})).detector
     assert (detector.weights, detector.tau) == (plain.weights, plain.tau)
     assert alerts(detector, matrix).sum() == detector.flagged == 30 * rate
+
+
+def test_a_group_behind_most_alerts_is_named():
+    matrix, _ = planted(11)
+    matrix[:150, 0] -= 40
+    assert said(tune(matrix, QUICK, groups=list("abcdefgh")).detector, "a is the main reason")
 
 
 def test_ties_are_reported():
@@ -145,7 +152,7 @@ def test_average_precision_equals_scikit_learns(seed, rows, groups):
     scores = plain_scores(matrix, objective.space.weights(genes)[0])
     expected = pytest.approx(average_precision_score(truth, scores))
     assert objective.outcomes(genes)[0, 0] == expected
-    assert precision.average_precision(scores, truth) == expected
+    assert average_precision(scores[truth], scores[~truth]) == expected
 
 
 def test_the_sampled_objective_is_close_to_the_whole():

@@ -130,6 +130,7 @@ def test_columns_that_are_no_measurements_change_nothing(run, name):
         "again": columns["a"],
         "n": np.arange(300),
         "customerId": random.integers(10_000, size=300),
+        "Claim No": random.permutation(10**5)[:300],
         "created_at": 1.7e9 + random.integers(10**6, size=300),
         "when": np.datetime64("2025-01-01") + random.integers(5, size=300),
         "day": [f"{day}/03/2025" for day in random.integers(1, 9, size=300)],

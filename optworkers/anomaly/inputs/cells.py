@@ -10,7 +10,7 @@ from optworkers.anomaly.detector import Detector
 from optworkers.anomaly.tiles import IMPOSSIBLE
 from optworkers.arrays import Flags, Floats
 from optworkers.errors import InputError
-from optworkers.tables import find_unreadable, read_levels, read_numbers
+from optworkers.tables import complaint, find_unreadable, read_levels, read_matrix
 from optworkers.tables.cells import Faults, Rows
 from optworkers.tables.columns import fold
 from optworkers.tables.numerals import MISSING
@@ -90,10 +90,6 @@ def usable_rows(rows: int, faults: Faults) -> Flags:
     return usable
 
 
-def read_matrix(rows: Rows, names: Sequence[str]) -> Floats:
-    return read_numbers(rows, names)[0]
-
-
 def _is_missing(cell: str | None) -> bool:
     return cell is None or fold(cell) in MISSING
 
@@ -119,5 +115,4 @@ def _complain(faults: Faults, rows: Rows, name: str, where: Flags, fault: str) -
     column = rows[name]
     for row in np.flatnonzero(where).tolist():
         if row not in faults:
-            cell = column[row].as_py()
-            faults[row] = f"{name} is empty" if cell is None else f"{name} is {cell!r:.80}, {fault}"
+            faults[row] = complaint(name, column[row].as_py(), fault)

@@ -6,8 +6,9 @@ from enum import StrEnum
 import numpy as np
 import pyarrow as pa
 
-from optworkers.anomaly.inputs.cells import count_levels, read_matrix
+from optworkers.anomaly.inputs.cells import count_levels
 from optworkers.arrays import Floats
+from optworkers.tables import read_matrix
 
 _ROWS_LOOKED_AT = 20_000
 _FEWEST_TELLING_ROWS = 20
@@ -16,6 +17,7 @@ _MOST_NUMBERS_THAT_ARE_LEVELS = 50
 
 _DATE_OR_TIME = re.compile(r"\d{4}-\d\d|\d{1,4}([-/.])(\d\d?|[a-z]{3})\1\d{1,4}\b|\d\d?:\d\d")
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key))$|[a-z]I[dD]$")
+_SERIAL_NAME = re.compile(r"(^|[\W_])(no|nr|number|ref|index|zip|zipcode|postcode|phone)\.?$", re.I)
 _TIME_NAME = re.compile(r"(^|[\W_])(time|timestamp|ts|date|datetime|epoch|at)($|[\W_])", re.I)
 # Seconds since 1970 for the years 2000 to 2100, also in ms, µs and ns; and dates as 20240131.
 _TIME_RANGES = [(9.4e8 * unit, 4.2e9 * unit) for unit in (1, 1e3, 1e6, 1e9)] + [(1.9e7, 2.1e7)]
@@ -76,7 +78,8 @@ def _role_of_numbers(name: str, values: Floats) -> Role:
         return Role.TIME
     if (values == values.round()).all():
         is_counter = is_sorted and steps.all() and high - low < 2 * len(values)
-        if is_counter or _ID_NAME.search(name):
+        is_serial = _SERIAL_NAME.search(name) and len(np.unique(values)) > len(values) / 2
+        if is_counter or is_serial or _ID_NAME.search(name):
             return Role.ID
     is_even = steps.all() and np.allclose(steps, steps[0], rtol=1e-6, atol=0)
     return Role.ID if is_even else Role.NUMBER

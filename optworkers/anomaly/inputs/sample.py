@@ -137,9 +137,12 @@ def _raw_sample(job: AnomalyJob, table: pa.Table, roles: dict[str, Role]) -> Sam
     return Sample(names, usable, cells, levels, left_out)
 
 
-def in_words(left_out: dict[str, str], most: int = 8) -> str:
-    listed = ", ".join(f"{name} ({why})" for name, why in list(left_out.items())[:most])
-    return f"{listed} and {len(left_out) - most:,} more" if len(left_out) > most else listed
+def in_words(left_out: dict[str, str]) -> str:
+    return listed([f"{name} ({why})" for name, why in left_out.items()])
+
+
+def listed(items: list[str], most: int = 30) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if items[most:] else "")
 
 
 def _levels(table: pa.Table, name: str) -> list[str]:

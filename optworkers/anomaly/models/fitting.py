@@ -14,12 +14,14 @@ from optworkers.anomaly.models.network import Cells, Network, NumberModel, Sprea
 from optworkers.anomaly.models.structure import choose_parents, correlations
 from optworkers.arrays import Flags, Floats, Ints
 
-TRIMMED_SHARE = 0.15
+TRIMMED_SHARE = 0.125
 REFITS = 4
 _SAMPLE_CELLS = 2_000_000
 _SAMPLE_ROWS = (5_000, 50_000)
 _SD_PER_MEAN_DEVIATION = 1.25  # of a normal distribution
 _LEAST_RESIDUAL_SCALE = 0.05  # of the column's own: an exact relation must not magnify rounding
+_COMMON_SHARE = 0.1
+_SCALES_TO_COMMON = 4  # how far out a typical departure lies, if this share of rows has one
 _WILD = 10  # distances are cut off here while relations are sought
 
 
@@ -34,9 +36,16 @@ def fit_network(cells: Cells, levels: Mapping[str, list[str]]) -> Network:
     for _ in range(REFITS + 1):
         models = categories | {each.name: each for each in _fit_numbers(numbers, contexts, kept)}
         network = Network(columns=[models[name] for name in cells])
-        totals = network.log_likelihood(sample).sum(axis=1)
-        kept = totals >= np.quantile(totals, TRIMMED_SHARE)
+        by_column = {name: sum(terms) for name, terms in network.terms(sample).items()}
+        totals = sum(by_column.values())
+        kept = _likeliest(totals)
+        for number in numbers:
+            number.weigh_departures(totals - by_column[number.name])
     return network
+
+
+def _likeliest(log_likelihood: Floats) -> Flags:
+    return log_likelihood >= np.quantile(log_likelihood, TRIMMED_SHARE)
 
 
 class _Number:
@@ -50,6 +59,12 @@ class _Number:
         seen = self.values[self._present] if varies else column[~np.isnan(column)]
         self._least_scale = _least_scale(seen)
         self._untrimmed = _spread(seen, self._least_scale)
+        self._seldom_departs = varies and np.mean(seen != self._untrimmed.centre) < _COMMON_SHARE
+
+    def weigh_departures(self, other_columns: Floats) -> None:
+        if self._seldom_departs:
+            ordinary = _likeliest(other_columns)[self._present]
+            self._least_scale = _least_scale(self.values[self._present], ordinary)
 
     def fit(self, contexts: Cells, kept: Flags) -> NumberModel:
         usable = kept & self._present
@@ -113,13 +128,19 @@ def _spread(values: Floats, least_scale: float) -> Spread:
     return Spread(centre=centre, scale=max(scale, least_scale))
 
 
-def _least_scale(values: Floats) -> float:
-    """Keeps a column that mostly holds one value from being trimmed to no spread at all."""
+def _least_scale(values: Floats, ordinary: Flags | None = None) -> float:
+    """Keeps a column that mostly holds one value from being trimmed to no spread at all.
+
+    Departures from that value count for more only if few rows have them that are `ordinary` in
+    the other columns. Otherwise a harmless tip on one bill in eight would take every alert.
+    """
     departures = np.abs(values - np.median(values))
-    departures = departures[departures > 0]
-    if not len(departures):
+    departs = departures > 0
+    if not departs.any():
         return 0.0
-    share = len(departures) / len(values)
-    is_flag = not np.ptp(departures)
-    # A flag keeps its standard deviation, and any other column about half its mean deviation.
-    return np.median(departures) * (np.sqrt(share) if is_flag else share / 2)
+    typical, share = np.median(departures[departs]), departs.mean()
+    if not np.ptp(departures[departs]):  # a flag keeps its standard deviation
+        return typical * np.sqrt(share)
+    if ordinary is not None:
+        share = (departs[ordinary].sum() + share) / (ordinary.sum() + 1)
+    return typical / _SCALES_TO_COMMON * min(1, share / _COMMON_SHARE)

@@ -1,8 +1,8 @@
 """The fitted models, and the log-likelihoods that they give.
 
-Every column has the same say. One with no parents has a single term. One with parents has two, of
-half the strength: how usual its value is, and how usual it is given theirs. The first alone would
-miss a broken relation, and the second alone a row that is extreme in all related columns at once.
+Every column has the same say. One with no parents has a single term. One with parents has two,
+which share it: how usual its value is, and how usual it is given theirs. The first alone would
+miss a broken relation, and the second a row that is extreme in all related columns at once.
 """
 
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from optworkers.arrays import Floats
 
 DEGREES_OF_FREEDOM = 30  # normal in the middle, yet no one wild cell outweighs all else
 MISSING_DISTANCE = 0.8  # an empty cell counts as an ordinary value, neither central nor odd
+CONDITIONAL_SAY = 0.6
 _FARTHEST = 1e100
 
 # A column as numbers, or as positions in its levels, where one past the last means "new".
@@ -68,7 +69,7 @@ class NumberModel(Record):
             return [alone]
         residuals = self.residual.distances(self.unexplained(distances))
         given = _student(np.where(np.isnan(residuals), distances[self.name], residuals))
-        return [alone / 2, given / 2]
+        return _share_say(alone, given)
 
 
 class CategoryModel(Record):
@@ -93,7 +94,7 @@ class CategoryModel(Record):
         alone = table[-1, levels]
         if self.context is None:
             return [alone]
-        return [alone / 2, table[_positions(cells[self.context], len(table) - 1), levels] / 2]
+        return _share_say(alone, table[_positions(cells[self.context], len(table) - 1), levels])
 
 
 class Network(Record):
@@ -126,13 +127,21 @@ class Network(Record):
 
     def log_likelihood(self, cells: Cells) -> Floats:
         """A (rows, terms) matrix. Each term is right up to a constant, which no ranking sees."""
+        terms = [term for its_terms in self.terms(cells).values() for term in its_terms]
+        return np.ascontiguousarray(np.array(terms).T)
+
+    def terms(self, cells: Cells) -> dict[str, list[Floats]]:
+        """The one or two terms of each column."""
         distances = {
             column.name: column.distances_in_context(cells)
             for column in self.columns
             if isinstance(column, NumberModel)
         }
-        terms = [term for column in self.columns for term in column.terms(cells, distances)]
-        return np.ascontiguousarray(np.array(terms).T)
+        return {column.name: column.terms(cells, distances) for column in self.columns}
+
+
+def _share_say(alone: Floats, given: Floats) -> list[Floats]:
+    return [(1 - CONDITIONAL_SAY) * alone, CONDITIONAL_SAY * given]
 
 
 def _student(distances: Floats) -> Floats:

@@ -1,6 +1,9 @@
 """CMA-ES from the `cma` package, in coordinates where every gene runs from 0 to 1."""
 
+import sys
 import warnings
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 
@@ -8,9 +11,21 @@ from optworkers.anomaly.search.space import FIRST_TAU, WEIGHT_RANGE, Space
 from optworkers.anomaly.settings import CmaSettings
 from optworkers.arrays import Floats
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # it misses matplotlib, which only its plots need
-    import cma
+
+def _import_cma() -> ModuleType:
+    """Without matplotlib, which it loads for plots alone at a cost of half a second."""
+    hidden = "matplotlib" not in sys.modules
+    if hidden:
+        sys.modules["matplotlib"] = None  # type: ignore[assignment]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return import_module("cma")
+    finally:
+        if hidden:
+            del sys.modules["matplotlib"]
+
+
+cma = _import_cma()
 
 # A full covariance matrix cannot be learnt in the generations at hand, and costs cubic time.
 _MOST_GENES_FOR_FULL_COVARIANCE = 100
