@@ -10,6 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 LANES = 64
@@ -90,6 +91,19 @@ def _store(_: Any, array: Any, position: Any, lanes: Any) -> Any:
     return types.void(array, types.intp, _LANES), generate
 
 
+def _prefetch(_: Any, array: Any, position: Any) -> Any:
+    """Start to load the cache line at a position. One beyond the array's end does no harm."""
+
+    def generate(context: Any, builder: Any, *call: Any) -> None:
+        address = builder.bitcast(_address(context, builder, *call), cgutils.voidptr_t)
+        options = [ir.IntType(32)(each) for each in (0, 2, 1)]  # to read, second-level cache, data
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in (address, *options)])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *options])
+
+    return types.void(array, types.intp), generate
+
+
 def _total(_: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = arguments[0]
@@ -110,6 +124,7 @@ def _of_bits(emit: Callable[[Any, Any], Any]) -> Any:
 
 load: Any = intrinsic(_load)
 store: Any = intrinsic(_store)
+prefetch: Any = intrinsic(_prefetch)
 total: Any = intrinsic(_total)
 add = _operation(_LANES, ir.IRBuilder.fadd)
 subtract = _operation(_LANES, ir.IRBuilder.fsub)

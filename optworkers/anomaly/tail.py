@@ -19,11 +19,12 @@ from optworkers.anomaly.lanes import (
     load,
     lowest_bit,
     multiply,
+    prefetch,
     store,
     subtract,
     total,
 )
-from optworkers.anomaly.tiles import Tiles, aligned_empty, score_tile, score_tiles
+from optworkers.anomaly.tiles import CACHE_LINE, Tiles, aligned_empty, score_tile, score_tiles
 from optworkers.arrays import Floats
 from optworkers.compiled import kernel
 
@@ -158,9 +159,14 @@ def _bracket(
 def _tally(values: Floats, block: int, weights: Floats, tallies: np.ndarray, bands: Floats) -> None:
     """The pass: each block of tiles is read from memory once, and scored for every candidate."""
     scores = aligned_empty(LANES + 1)
+    tile_size = values.shape[1] * LANES
+    lines_each = block * tile_size * 8 // CACHE_LINE // len(weights) + 1
     for first in range(0, len(values), block):
         stop = min(first + block, len(values))
         for candidate in range(len(weights)):
+            # Memory would idle meanwhile, so each candidate fetches a bit of the next block.
+            for line in range(candidate * lines_each, (candidate + 1) * lines_each):
+                prefetch(values, stop * tile_size + line * CACHE_LINE // 8)
             tally, band = tallies[candidate], bands[candidate]
             if tally.inside + block * LANES + _SURE_COPIES > len(band):
                 tally.inside = len(band) + 1
