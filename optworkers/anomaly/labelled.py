@@ -4,7 +4,7 @@ import numpy as np
 
 from optworkers.anomaly.detector import HeldOut
 from optworkers.anomaly.metrics import average_precision
-from optworkers.anomaly.precision import AveragePrecision
+from optworkers.anomaly.precision import AveragePrecision, suspicion_of
 from optworkers.anomaly.search.restart import Restart
 from optworkers.anomaly.search.space import TAU_RANGE, towards_equal
 from optworkers.anomaly.tiles import is_impossible, scores_of, shuffled
@@ -39,7 +39,11 @@ class Labels:
             [np.delete(rows, slice(fold, None, self.folds)) for rows in classes]
             for fold in range(self.folds)
         ]
-        return [AveragePrecision(self._matrix, *subset) for subset in [classes, *subsets]]
+        suspicion = suspicion_of(self._matrix, self.normals)
+        return [
+            AveragePrecision(self._matrix, anomalies, normals, suspicion)
+            for anomalies, normals in [classes, *subsets]
+        ]
 
     def weights(self, restarts: list[Restart], objective: int = 0) -> Floats:
         """The mean of an objective's winners, nearer to equal weights the fewer the labels."""

@@ -24,6 +24,7 @@ MOST_ANOMALIES = 1024
 MOST_NORMALS = 8192
 _POWER = 3  # labels often single out a few groups, and cubes let the search silence the rest
 _DAMPING = 0.3
+_BLOCK_CELLS = 100_000
 
 
 class _Rows(NamedTuple):
@@ -42,10 +43,12 @@ class AveragePrecision:
 
     outcome_names: tuple[str, ...] = ("damped_average_precision",)
 
-    def __init__(self, log_likelihood: Floats, anomalies: Ints, normals: Ints) -> None:
+    def __init__(
+        self, log_likelihood: Floats, anomalies: Ints, normals: Ints, suspicion: Floats
+    ) -> None:
         self.space = Space(log_likelihood.shape[1], has_tau=False, power=_POWER)
         sampled_anomalies = shuffled(anomalies)[:MOST_ANOMALIES]
-        sampled_normals, stands_for = _sample_normals(log_likelihood, normals)
+        sampled_normals, stands_for = _sample_normals(normals, suspicion)
         sampled_share = len(sampled_anomalies) / len(anomalies)
         self._rows = _Rows(
             anomalies=tile(log_likelihood, sampled_anomalies),
@@ -66,14 +69,23 @@ def precision_seconds(rows: int, groups: int) -> float:
     return pass_seconds(min(rows, MOST_NORMALS), groups + 100)
 
 
-def _sample_normals(log_likelihood: Floats, normals: Ints) -> tuple[Ints, Floats]:
+def suspicion_of(log_likelihood: Floats, normals: Ints) -> Floats:
+    """How high some weighting could rank each row: by its worst group, or by its total."""
+    sample = log_likelihood[normals[:MOST_NORMALS]]
+    mean, sd = sample.mean(axis=0), np.maximum(sample.std(axis=0), 1e-12)
+    blocks = np.array_split(log_likelihood, 1 + log_likelihood.size // _BLOCK_CELLS)
+    worst = np.concatenate([((mean - block) / sd).max(axis=1, initial=0) for block in blocks])
+    totals = scores_of(log_likelihood, np.ones(len(mean))) + mean.sum()
+    return np.maximum(worst, totals / max(sample.sum(axis=1).std(), 1e-12))
+
+
+def _sample_normals(normals: Ints, suspicion: Floats) -> tuple[Ints, Floats]:
     """Normal rows, and how many each stands for. The most suspicious decide, so all those stay."""
     if len(normals) <= MOST_NORMALS:
         return normals, np.ones(len(normals))
     half = MOST_NORMALS // 2
-    suspicion = scores_of(log_likelihood, np.ones(log_likelihood.shape[1]))[normals]
     is_suspect = np.zeros(len(normals), bool)
-    is_suspect[np.argpartition(-suspicion, half)[:half]] = True
+    is_suspect[np.argpartition(-suspicion[normals], half)[:half]] = True
     others = normals[~is_suspect]
     rows = np.concatenate([normals[is_suspect], shuffled(others)[:half]])
     return rows, np.repeat([1, len(others) / half], half)

@@ -104,7 +104,9 @@ def measure_tails(
 def _block_tiles(tiles: Tiles) -> int:
     """As many as stay in the first-level cache or, for a wide matrix, well inside the second."""
     tile_bytes = tiles.values[0].nbytes
-    return max(1, min(16, _FIRST_CACHE_BYTES // tile_bytes), min(4, _SECOND_CACHE_BYTES // tile_bytes))
+    return max(
+        1, min(16, _FIRST_CACHE_BYTES // tile_bytes), min(4, _SECOND_CACHE_BYTES // tile_bytes)
+    )
 
 
 @kernel(_nrt=False)

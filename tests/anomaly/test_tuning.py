@@ -27,6 +27,12 @@ def alerts(detector, matrix):
     return score(detector, matrix) > detector.threshold
 
 
+def objective_for(matrix, truth):
+    anomalies, normals = np.flatnonzero(truth), np.flatnonzero(~truth)
+    suspicion = precision.suspicion_of(matrix, normals)
+    return precision.AveragePrecision(matrix, anomalies, normals, suspicion)
+
+
 def said(detector, words):
     return any(words in finding for finding in detector.findings)
 
@@ -146,9 +152,7 @@ def test_average_precision_equals_scikit_learns(seed, rows, groups):
     genes = random.uniform(0.01, 1, (1, groups))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(precision, "_DAMPING", 0.0)
-        objective = precision.AveragePrecision(
-            matrix, np.flatnonzero(truth), np.flatnonzero(~truth)
-        )
+        objective = objective_for(matrix, truth)
     scores = plain_scores(matrix, objective.space.weights(genes)[0])
     expected = pytest.approx(average_precision_score(truth, scores))
     assert objective.outcomes(genes)[0, 0] == expected
@@ -157,7 +161,7 @@ def test_average_precision_equals_scikit_learns(seed, rows, groups):
 
 def test_the_sampled_objective_is_close_to_the_whole():
     matrix, truth = planted(10, rows=200_000, anomalies=5000)
-    objective = precision.AveragePrecision(matrix, np.flatnonzero(truth), np.flatnonzero(~truth))
+    objective = objective_for(matrix, truth)
     genes = np.array([[1.0] + [0.5] * 7])
     expected = average_precision_score(
         truth, plain_scores(matrix, objective.space.weights(genes)[0])

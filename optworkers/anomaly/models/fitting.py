@@ -36,8 +36,8 @@ def fit_network(cells: Cells, levels: Mapping[str, list[str]]) -> Network:
     for _ in range(REFITS + 1):
         models = categories | {each.name: each for each in _fit_numbers(numbers, contexts, kept)}
         network = Network(columns=[models[name] for name in cells])
-        by_column = {name: sum(terms) for name, terms in network.terms(sample).items()}
-        totals = sum(by_column.values())
+        by_column = {name: np.sum(each, axis=0) for name, each in network.terms(sample).items()}
+        totals = np.sum(list(by_column.values()), axis=0)
         kept = _likeliest(totals)
         for number in numbers:
             number.weigh_departures(totals - by_column[number.name])
