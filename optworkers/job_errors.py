@@ -26,6 +26,7 @@ TOML_TYPES = {
     "tuple": "a list in square brackets",
 }
 SYNTAX_REMEDIES = {
+    "\u00a0": "Replace the no-break space with a plain one.",
     r"\\": "Write a path with forward slashes, or in single quotes.",
     "[\u201c\u201d\u2018\u2019]": "Use straight quotes.",
     r"=\s*-?\d+,\d": "Write numbers with a decimal point and no thousands separator.",

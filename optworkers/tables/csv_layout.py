@@ -34,7 +34,6 @@ class Layout(NamedTuple):
     separator: str
     header: list[str]  # one name, perhaps empty, for each cell of a data row
     header_line: int  # data starts on the next line
-    has_rows: bool
 
 
 class Row(NamedTuple):
@@ -79,7 +78,7 @@ def find_layout(location: str, expected: Collection[str], options: CsvOptions) -
     best = max(readings, key=Reading.merit)
     _check(location, best)
     header = (best.header.cells + [""] * best.width)[: best.width]
-    return Layout(encoding, best.separator, header, best.header.line, bool(best.rows))
+    return Layout(encoding, best.separator, header, best.header.line)
 
 
 def open_stream(location: str) -> pa.NativeFile:

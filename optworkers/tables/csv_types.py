@@ -66,8 +66,6 @@ class CopyTally:
         self.is_empty = True
 
     def add(self, cells: pa.Array) -> None:
-        if not self.possible:
-            return
         if (pa.int64(), ".") in self.possible and _are_plain_integers(cells):
             self.is_empty = False
             self.possible = [each for each in self.possible if each[0] != pa.bool_()]
@@ -79,6 +77,9 @@ class CopyTally:
             for kind, mark in self.possible
             if not matches(text, COPY_PATTERNS[kind].replace("MARK", f"[{mark}]")).false_count
         ]
+
+    def is_settled(self) -> bool:
+        return not self.possible
 
     def type(self, decimal: str) -> pa.DataType:
         fitting = (kind for kind, mark in self.possible if kind != pa.float64() or mark == decimal)

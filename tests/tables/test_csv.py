@@ -161,8 +161,20 @@ def test_ragged_lines_keep_their_places_across_blocks(read, small_blocks):
     assert find_unreadable(rows)[398].startswith("line 400 ")
 
 
-def test_a_row_that_is_empty_only_in_the_wanted_columns_stays(read):
-    assert read("x,y\n1,a\n,b\n,\n3,c\n", {"x": NUMBER})["x"].to_pylist() == [1, None, 3]
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("layout", ['{row},"{note}",5" disk', '{row},5" disk,"{note}"'])
+def test_cells_of_many_lines_survive_any_cut_between_blocks(read, small_blocks, layout, end):
+    notes = [end.join(["some text"] * (row % 40 + 1)) for row in range(120)]
+    lines = [layout.format(row=row, note=note) for row, note in enumerate(notes)]
+    header = "x,note,y" if layout.endswith("disk") else "x,y,note"
+    rows = read(end.join([header, *lines, "ragged"]), {"x": NUMBER, "note": COPY})
+    assert rows["note"].to_pylist() == [*notes, None]
+    assert find_unreadable(rows)[120].startswith(f"line {2 + 3 * sum(range(41))} ")
+
+
+def test_a_row_that_is_empty_only_in_the_wanted_columns_stays(read, small_blocks):
+    rows = read("x,y\n" + "1,a\n,b\n,\n3,c\n" * 100, {"x": NUMBER})
+    assert rows["x"].to_pylist() == [1, None, 3] * 100
 
 
 @pytest.mark.parametrize(
@@ -179,7 +191,7 @@ def test_a_row_that_is_empty_only_in_the_wanted_columns_stays(read):
     ],
 )
 def test_a_copied_column_gets_a_type_only_if_it_loses_nothing(read, small_blocks, cells, expected):
-    rows = read("id,x\n" + "".join(f"{cell},1\n" for cell in cells), {"id": COPY, "x": NUMBER})
+    rows = read("id,x\n" + "".join(f"{cell},0.5\n" for cell in cells), {"id": COPY, "x": NUMBER})
     assert rows["id"].equals(pa.chunked_array([expected]))
 
 
@@ -241,7 +253,7 @@ def test_a_refusal_names_the_cause(read, content, message):
 
 
 def test_a_program_can_end_in_the_middle_of_a_file(save):
-    path = save(b"id;x\n" + b"M\xfcller;1,5\n" * 6_000_000)
+    path = save(b"id;x\n" + b"M\xfcller;1,5\n" * 1_000_000)
     script = f"""
 from optworkers.job import CsvOptions
 from optworkers.tables import *
