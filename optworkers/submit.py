@@ -12,7 +12,7 @@ import yaml
 
 from optworkers import __version__, console
 from optworkers.engine.plan import plan_run
-from optworkers.errors import InputError, RunStoppedError
+from optworkers.errors import InputError
 from optworkers.job import load_job
 from optworkers.shipping import JOB_FILE, Shipment
 from optworkers.storage import is_uri
@@ -63,11 +63,7 @@ def submit_job(
     if not wait:
         console.say(f"See how far it is with: optworkers status {shlex.quote(out)}")
         return 0
-    try:
-        return server.follow(job_id, lambda lines: console.say(lines.removesuffix("\n")))
-    except KeyboardInterrupt:
-        server.stop(job_id)
-        raise RunStoppedError(f"Interrupted, so Ray job {job_id} was stopped too.") from None
+    return server.follow(job_id, lambda lines: console.say(lines.removesuffix("\n")))
 
 
 def _refuse_unusable(address: str, out: str) -> None:

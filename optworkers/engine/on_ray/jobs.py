@@ -4,8 +4,8 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +31,7 @@ class JobServer:
 
     def __init__(self, address: str) -> None:
         self._address = address
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
-        logging.getLogger("ray.dashboard.modules.job.sdk").setLevel(logging.WARNING)
+        logging.disable(logging.INFO)  # Ray's client narrates each step
         os.environ["RAY_API_SERVER_ADDRESS"] = address  # else Ray would prefer RAY_ADDRESS to it
         try:
             self._client = _ImpatientClient(address)
@@ -54,29 +53,39 @@ class JobServer:
             raise InputError(f"The job could not be sent to {self._address}: {error}") from None
 
     def follow(self, job_id: str, show: Callable[[str], object]) -> int:
-        """Pass on the job's log as it grows, and return its exit code."""
-        log = _Log(show)
+        """Pass on the job's log as it grows, and return its exit code. Ctrl-C stops the job."""
         try:
-            while not (details := self._client.get_job_info(job_id)).status.is_terminal():
-                with suppress(RuntimeError, aiohttp.ClientError):  # proxies cut long connections
-                    asyncio.run(self._tail(job_id, log))
-                time.sleep(RECONNECT_SECONDS)
-            log.update(0, self._client.get_job_logs(job_id))
-        except (OSError, RuntimeError, AuthenticationError):
-            raise RunStoppedError(
-                f"Lost contact with {self._address}. Job {job_id} may still be running: "
-                "`optworkers status` tells."
-            ) from None
+            with self._in_contact(job_id):
+                details = self._await_end(job_id, _Log(show))
+        except KeyboardInterrupt:
+            with self._in_contact(job_id):
+                self._client.stop_job(job_id)
+            raise RunStoppedError(f"Interrupted, so Ray job {job_id} was stopped.") from None
         return _exit_code(details)
 
-    def stop(self, job_id: str) -> None:
-        self._client.stop_job(job_id)
+    def _await_end(self, job_id: str, log: "_Log") -> JobDetails:
+        while not (details := self._client.get_job_info(job_id)).status.is_terminal():
+            with suppress(RuntimeError, aiohttp.ClientError):  # proxies cut long connections
+                asyncio.run(self._tail(job_id, log))
+            time.sleep(RECONNECT_SECONDS)
+        log.update(0, self._client.get_job_logs(job_id))
+        return details
 
     async def _tail(self, job_id: str, log: "_Log") -> None:
         position = 0
         async for text in self._client.tail_job_logs(job_id):
             log.update(position, text)
             position += len(text)
+
+    @contextmanager
+    def _in_contact(self, job_id: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, AuthenticationError):
+            raise RunStoppedError(
+                f"Lost contact with {self._address}. Ray job {job_id} may still be running: "
+                "`optworkers status` tells."
+            ) from None
 
     def _explain_authentication(self, error: AuthenticationError) -> str:
         remedy = "Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head node."
