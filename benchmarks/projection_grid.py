@@ -83,7 +83,11 @@ def call_cell(tree: Tree, y: Floats, method: str, rounded: bool) -> tuple[str, .
         projected.vjp(y)
         return projected.allocation
 
-    seconds = best_seconds(lambda: both_passes(y[:rows]), BUDGET)
+    def in_tenths() -> None:  # one batch over and over would be learnt by the branch predictor
+        for start in range(0, len(y), rows):
+            both_passes(y[start : start + rows])
+
+    seconds = best_seconds(in_tenths, BUDGET) / 10
     tenfold = best_seconds(lambda: both_passes(y), BUDGET)
     if method == "greedy":
         baseline = best_seconds(lambda: numpy_greedy(tree, y[:rows]), BUDGET) / rows
@@ -143,7 +147,7 @@ def jobs(random: Generator) -> Rows:
 
 TABLES = {
     "calls": (
-        "`project` and `vjp` per row, against allocations alone from NumPy (greedy) or HiGHS (joint)",
+        "`project` and `vjp` per row, against NumPy (greedy) or HiGHS (joint) without gradients",
         "Input|Method|Rows|optworkers|Baseline|Speed-up|Ten times the rows (at most 11x)",
         calls,
     ),
