@@ -25,14 +25,14 @@ from optworkers.anomaly.lanes import (
     total,
 )
 from optworkers.anomaly.tiles import CACHE_LINE, Tiles, aligned_empty, score_tile, score_tiles
-from optworkers.arrays import Floats
+from optworkers.arrays import Floats, Ints
 from optworkers.compiled import kernel
 
 SD_GUARD = 1e-8  # the published standardisation divides by sd + 1e-8
 MISSED = -1
 _MARGIN = 3.5  # a bracket's allowance for sampling error, in standard deviations
 _MOST_BAND_VALUES = 2**22  # kept at once, over all the candidates of a pass
-_FIRST_CACHE_BYTES, _SECOND_CACHE_BYTES = 30_000, 220_000
+_CACHE_BYTES = (30_000, 220_000)
 _SURE_COPIES = 4
 _NEARLY_ONE = 1 - 1e-6
 
@@ -47,20 +47,21 @@ _TALLY = np.dtype(
         ("above_high", "i8"),
         ("from_high", "i8"),  # `from` includes scores equal to the end
         ("from_low", "i8"),
-        ("inside", "i8"),
+        ("inside", "i8"),  # scores strictly between `low` and `high`, which make the band
+        ("room", "i8"),  # more of them than this is a miss too
     ]
 )
 
 
 class Tails(NamedTuple):
-    counts: np.ndarray  # (candidates, 3): the rows above each percentile
+    counts: Ints  # (candidates, 3): the rows above each percentile
     cohens_d: Floats  # at the middle percentile; 0 where a side has under two finite rows
 
 
 class Ranks(NamedTuple):
     """Where percentiles fall among the finite scores, from the top."""
 
-    above: np.ndarray  # (candidates, 3): how many sorted scores follow the lower neighbour
+    above: Ints  # (candidates, 3): how many sorted scores follow the lower neighbour
     fraction: Floats  # the way from the lower neighbour to the upper
 
 
@@ -68,24 +69,20 @@ def measure_tails(
     tiles: Tiles, weights: Floats, means: Floats, ranks: Ranks, margin: float = _MARGIN
 ) -> Tails:
     """Measure each candidate; those whose bracket misses are measured again with a wider one."""
-    tails = Tails(np.empty_like(ranks.above), np.empty(len(weights)))
-    sample_tiles = min(len(tiles.values), math.ceil(3 * tiles.rows ** (2 / 3) / LANES))
-    sample_rows = min(tiles.rows, sample_tiles * LANES)
-    shares = ranks.above * (sample_rows / tiles.rows)
-    least, most = shares.min(axis=1), shares.max(axis=1)
-    ends = np.column_stack(
-        [least - margin * np.sqrt(least + 1), most + margin * np.sqrt(most + 1)]
-    ).astype(np.int64)
-    widest = (ends[:, 1] - ends[:, 0]).max() / sample_rows
-    capacity = LANES * (math.ceil(min(1, 2 * widest) * len(tiles.values)) + _block_tiles(tiles) + 1)
-    at_once = max(1, min(len(weights), 64, _MOST_BAND_VALUES // capacity))
-    bands = aligned_empty(at_once * capacity).reshape(at_once, capacity)
+    tails = Tails(np.full_like(ranks.above, MISSED), np.empty(len(weights)))
+    sample_rows = min(tiles.rows, LANES * math.ceil(3 * tiles.rows ** (2 / 3) / LANES))
+    ends = _sample_ranks(ranks.above * (sample_rows / tiles.rows), margin)
+    block = _block_tiles(tiles)
     tallies = np.zeros(len(weights), _TALLY)
     tallies["centre"] = means
+    tallies["room"] = np.minimum(1, 2 * (ends[:, 1] - ends[:, 0]) / sample_rows) * tiles.rows
+    capacity = LANES * (int(tallies["room"].max()) // LANES + block + 2)
+    at_once = max(1, min(len(weights), 64, _MOST_BAND_VALUES // capacity))
+    bands = aligned_empty(at_once * capacity).reshape(at_once, capacity)
     for start in range(0, len(weights), at_once):
         part = slice(start, start + at_once)
         _bracket(tiles.values, sample_rows, weights[part], ends[part], tallies[part])
-        _tally(tiles.values, _block_tiles(tiles), weights[part], tallies[part], bands)
+        _tally(tiles.values, block, weights[part], tallies[part], bands)
         _settle(
             tiles.rows,
             tallies[part],
@@ -101,12 +98,17 @@ def measure_tails(
     return tails
 
 
+def _sample_ranks(expected: Floats, margin: float) -> Ints:
+    """For each candidate, two ranks in the sample that very likely enclose its percentiles."""
+    top, bottom = expected.min(axis=1), expected.max(axis=1)
+    ends = [top - margin * np.sqrt(top + 1), bottom + margin * np.sqrt(bottom + 1)]
+    return np.column_stack(ends).astype(np.int64)
+
+
 def _block_tiles(tiles: Tiles) -> int:
     """As many as stay in the first-level cache or, for a wide matrix, well inside the second."""
-    tile_bytes = tiles.values[0].nbytes
-    return max(
-        1, min(16, _FIRST_CACHE_BYTES // tile_bytes), min(4, _SECOND_CACHE_BYTES // tile_bytes)
-    )
+    first, second = (size // tiles.values[0].nbytes for size in _CACHE_BYTES)
+    return max(1, min(16, first), min(4, second))
 
 
 @kernel(_nrt=False)
@@ -144,7 +146,7 @@ def _select(values: Floats, fewest: int, most: int) -> float:
 
 @kernel
 def _bracket(
-    values: Floats, sample_rows: int, weights: Floats, ends: np.ndarray, tallies: np.ndarray
+    values: Floats, sample_rows: int, weights: Floats, ends: Ints, tallies: np.ndarray
 ) -> None:
     """Set each bracket to the sample's scores at about the ranks in `ends`."""
     scores = aligned_empty(-(-sample_rows // LANES) * LANES)
@@ -160,7 +162,7 @@ def _bracket(
 @kernel
 def _tally(values: Floats, block: int, weights: Floats, tallies: np.ndarray, bands: Floats) -> None:
     """The pass: each block of tiles is read from memory once, and scored for every candidate."""
-    scores = aligned_empty(LANES + 1)
+    scratch = aligned_empty(LANES + 1)  # `lowest_bit` of an empty mask points one past the lanes
     tile_size = values.shape[1] * LANES
     lines_each = block * tile_size * 8 // CACHE_LINE // len(weights) + 1
     for first in range(0, len(values), block):
@@ -170,10 +172,8 @@ def _tally(values: Floats, block: int, weights: Floats, tallies: np.ndarray, ban
             for line in range(candidate * lines_each, (candidate + 1) * lines_each):
                 prefetch(values, stop * tile_size + line * CACHE_LINE // 8)
             tally, band = tallies[candidate], bands[candidate]
-            if tally.inside + block * LANES + _SURE_COPIES > len(band):
-                tally.inside = len(band) + 1
-            else:
-                _tally_block(values, first, stop, weights[candidate], tally, band, scores)
+            if tally.inside <= tally.room:
+                _tally_block(values, first, stop, weights[candidate], tally, band, scratch)
 
 
 @kernel(_nrt=False)
@@ -227,8 +227,7 @@ def _settle(rows: int, tallies: np.ndarray, bands: Floats, ranks: Ranks, tails: 
     """Turn each tally into counts and Cohen's d, or mark it as missed."""
     for candidate in range(len(tallies)):
         tally = tallies[candidate]
-        if tally.inside > bands.shape[1]:
-            tails.counts[candidate, 0] = MISSED
+        if tally.inside > tally.room:
             continue
         band = bands[candidate, : -(-tally.inside // LANES) * LANES]
         for position in range(tally.inside, len(band)):
