@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from optworkers.counterfactual import methods, milp
+from optworkers.counterfactual.network import Layer, Network
 from optworkers.counterfactual.problem import Numeric, Problem
 from optworkers.counterfactual.solution import Status, Targets
 from optworkers.counterfactual.solver import BatchSolver
@@ -63,3 +64,14 @@ def test_a_row_out_of_time_still_has_a_valid_answer():
     assert found.status[0] == Status.FEASIBLE
     assert problem.score(found.answer)[0] >= floor
     assert 0 <= found.lower_bound[0] < found.cost[0]
+
+
+@pytest.mark.parametrize("price", [1.0, 1e-9])
+def test_a_huge_box_costs_no_precision(price):
+    hidden = Layer(np.eye(2), np.array([-1.0, -2.0]))
+    network = Network((hidden,), Layer(np.array([[0.0, 0.0, -1.0, 2.0]]), np.zeros(1)))
+    problem = Problem(network, (Numeric("a", 0, 1e9, price), Numeric("b", 0, 1e9, price)))
+    found = solve(problem, np.zeros(2), 4.0, 4.5)
+    assert found.status[0] == Status.OPTIMAL
+    assert 4 <= found.achieved[0] <= 4.5
+    assert found.cost[0] == pytest.approx(0.1 + 4 * price, rel=1e-4)

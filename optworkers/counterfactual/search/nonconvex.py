@@ -4,7 +4,6 @@ Only moves are split, never neurons. Cheap answers change few features, so a nod
 few dimensions, in which most ReLUs are decided and the bounds are nearly exact.
 """
 
-from optworkers.arrays import Floats
 from optworkers.counterfactual.search.branching import NARROWEST
 from optworkers.counterfactual.search.cuts import blank_cut, push_cut, violation_of
 from optworkers.counterfactual.search.enclosure import FIRST_FORM, enclose
@@ -20,8 +19,30 @@ from optworkers.counterfactual.search.state import (
 from optworkers.counterfactual.wiring import OUTPUT, Pass, Wiring, dot, step
 
 
+CUTS_OFF = -2
+# The progress after which another cut, and new ranges for the neurons, are worth their time.
+WORTH_A_CUT = 0.1
+WORTH_NEW_RANGES = 0.3
+
+
 @step
-def enclosure_cut(search: Search, way: float, is_narrower: bool) -> bool:
+def refine_enclosure(search: Search, way: float, progress: float, fractional: int) -> int:
+    """Cut while that closes enough of the gap; else the variable to split, or -1 if none is left.
+
+    `progress` is what the last round gained, relative to the gap that it left.
+    """
+    node = search.node
+    cuts_off = _add_cut(search, way, progress > WORTH_NEW_RANGES)
+    if cuts_off and (node.at.rounds == 0 or progress > WORTH_A_CUT):
+        return CUTS_OFF
+    loosest = _loosest_move(node, search.enclosure)
+    if loosest >= 0:
+        return loosest
+    return CUTS_OFF if cuts_off else fractional
+
+
+@step
+def _add_cut(search: Search, way: float, is_narrower: bool) -> bool:
     """A bound on the score from above must reach the floor (way 1), or from below the top (-1).
 
     Returns whether that cuts off the relaxed answer, whose levels are in `enclosure.levels`.
@@ -73,7 +94,7 @@ def _linear_bound(wiring: Wiring, work: Pass, enclosure: Enclosure, way: float) 
 
 
 @step
-def loosest_move(node: Node, enclosure: Enclosure, tuning: Floats) -> int:
+def _loosest_move(node: Node, enclosure: Enclosure) -> int:
     """The move whose freedom loosens the last cut most, or -1."""
     chosen, highest = -1, 0.0
     for position in range(enclosure.at.n_open):
@@ -81,10 +102,6 @@ def loosest_move(node: Node, enclosure: Enclosure, tuning: Floats) -> int:
         blame = 0.0
         for neuron in range(len(form)):
             blame += enclosure.looseness[neuron] * abs(form[neuron])
-        if node.state[move] == 1:
-            blame *= tuning[13]
-        elif node.value[move] == 0:
-            blame *= tuning[14]
         if blame > highest and node.high[move] - node.low[move] > NARROWEST:
             chosen, highest = move, blame
     return chosen

@@ -26,6 +26,9 @@ from optworkers.counterfactual.search.state import (
 from optworkers.counterfactual.wiring import Pass, Wiring, backward, copy_into, forward, step
 
 NEWTON_STEPS = 12
+MOST_IMPROVEMENTS = 20
+HALVINGS = 4
+KEPT_PROMISE = 0.5
 
 
 @step
@@ -34,19 +37,39 @@ def repair(
 ) -> bool:
     """Whether a better answer was found. `way` is 1 to raise and -1 to lower; slopes are given."""
     _keep_decided_moves(moves, node, scratch.trial)
-    improved = False
-    while _complete(wiring, work, moves, row, node, scratch, way):
-        improved = True
-        if way < 0 and row.goal.is_convex:
-            break
-        # A tangent underestimates, so planning again by the new answer's slopes can only gain.
+    goal = row.goal
+    # Without convexity, the given slopes see further and fresh ones are truer: they take turns.
+    feels_its_way = not goal.is_convex and goal.failed_repairs % 2 == 0
+    if not _complete(wiring, work, moves, row, node, scratch, way, feels_its_way):
+        return False
+    for _ in range(MOST_IMPROVEMENTS if way > 0 or not goal.is_convex else 0):
+        # When raising a convex score, a tangent underestimates, so planning by it can only gain.
         find_support(node, row.best)
         set_levels(wiring, work, moves, row, node, row.best, work.levels)
         forward(wiring, work)
         backward(wiring, work)
         find_slopes(wiring, work, moves, node, scratch.slopes)
-        for move in live_moves(node):
-            scratch.trial[move] = node.low[move]
+        copy_into(scratch.trial, node.low)
+        if _complete(wiring, work, moves, row, node, scratch, way, np.bool_(False)):
+            continue
+        if goal.is_convex or not _exchange_moves(wiring, work, moves, row, node, scratch, way):
+            break
+    return True
+
+
+@step
+def _exchange_moves(
+    wiring: Wiring, work: Pass, moves: Moves, row: Row, node: Node, scratch: Scratch, way: float
+) -> bool:
+    """Take each move out of the incumbent in turn, and complete the rest without it."""
+    improved = False
+    for move in live_moves(node):
+        low, high = node.low[move], node.high[move]
+        if row.best[move] > low:
+            copy_into(scratch.trial[: len(row.best)], row.best)
+            scratch.trial[move] = node.high[move] = low
+            improved |= _complete(wiring, work, moves, row, node, scratch, way, np.bool_(True))
+            node.high[move] = high
     return improved
 
 
@@ -61,9 +84,19 @@ def _keep_decided_moves(moves: Moves, node: Node, trial: Floats) -> None:
 
 @step
 def _complete(
-    wiring: Wiring, work: Pass, moves: Moves, row: Row, node: Node, scratch: Scratch, way: float
+    wiring: Wiring,
+    work: Pass,
+    moves: Moves,
+    row: Row,
+    node: Node,
+    scratch: Scratch,
+    way: float,
+    feels_its_way: bool,
 ) -> bool:
-    """Add the moves of best gain per cost to `trial`, trying at each turn to finish with one."""
+    """Add the moves of best gain per cost to `trial`, trying at each turn to finish with one.
+
+    If it feels its way, it takes fresh slopes at each turn and stops short where they reverse.
+    """
     goal, trial, improved = row.goal, scratch.trial, False
     edge = goal.floor if way > 0 else goal.top
     find_support(node, trial)
@@ -75,7 +108,7 @@ def _complete(
         miss, budget = way * (edge - score), goal.cutoff - cost_of(moves, row, node, trial)
         if miss <= goal.tolerance or budget <= 0:
             break
-        if not goal.is_convex:
+        if feels_its_way:
             backward(wiring, work)
             find_slopes(wiring, work, moves, node, scratch.slopes)
         last, last_limit, best, best_limit = _choose_moves(
@@ -86,12 +119,12 @@ def _complete(
             ended = _step_to_edge(wiring, work, moves, row, scratch, last, last_limit, score, edge)
             find_support(node, trial)
             improved |= offer(moves, row, node, trial, ended)
-            if best < 0 and not goal.is_convex and way * (edge - ended) > goal.tolerance:
+            if best < 0 and feels_its_way and way * (edge - ended) > goal.tolerance:
                 best, best_limit = last, last_limit
             trial[last] = before
         if best < 0:
             break
-        if not goal.is_convex:
+        if feels_its_way:
             best_limit = _short_of_the_turn(wiring, work, moves, scratch, best, best_limit, score)
             if best_limit == trial[best]:
                 break
@@ -157,10 +190,10 @@ def _short_of_the_turn(
     """Without convexity a slope can turn: halve a step until it keeps enough of its promise."""
     before = scratch.trial[move]
     amount = limit - before
-    for _ in range(int(scratch.tuning[19])):
+    for _ in range(HALVINGS):
         copy_into(work.levels, scratch.levels)
         shift_levels(wiring, moves, move, amount, work.levels)
-        if (forward(wiring, work) - score) / (scratch.slopes[move] * amount) >= scratch.tuning[18]:
+        if (forward(wiring, work) - score) / (scratch.slopes[move] * amount) >= KEPT_PROMISE:
             break
         amount = np.ceil(amount / 2) if moves.whole[move] else amount / 2
     return limit if amount == limit - before else before + amount

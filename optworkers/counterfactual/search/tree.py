@@ -7,7 +7,7 @@ from optworkers.counterfactual.search.branching import (
     widest_move,
 )
 from optworkers.counterfactual.search.lowering import tangent_cut
-from optworkers.counterfactual.search.nonconvex import enclosure_cut, loosest_move
+from optworkers.counterfactual.search.nonconvex import CUTS_OFF, refine_enclosure
 from optworkers.counterfactual.search.points import find_slopes, offer, set_levels
 from optworkers.counterfactual.search.raising import secant_cut
 from optworkers.counterfactual.search.relaxation import relax
@@ -95,16 +95,10 @@ def _refine(search: Search) -> int:
 
     fix_by_reduced_cost(moves, row, node)
     if not goal.is_convex and (too_low or too_high):
-        cuts_off = enclosure_cut(
-            search, 1.0 if too_low else -1.0, gain > scratch.tuning[16] * slack
-        )
-        if cuts_off and (at.rounds <= scratch.tuning[17] or gain > scratch.tuning[15] * slack):
+        split = refine_enclosure(search, 1.0 if too_low else -1.0, gain / slack, variable)
+        if split == CUTS_OFF:
             return CUT_AGAIN
-        loosest = loosest_move(node, enclosure, scratch.tuning)
-        if loosest >= 0:
-            variable = loosest
-        elif cuts_off:
-            return CUT_AGAIN
+        variable = split
     elif too_low:
         if at.rounds < scratch.tuning[9] or gain > scratch.tuning[10] * slack or goal.rounds < 2:
             secant_cut(wiring, work, moves, row, node, cuts, scratch)

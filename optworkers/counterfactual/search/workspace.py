@@ -4,6 +4,7 @@ import numpy as np
 
 from optworkers.counterfactual.problem import Categorical, Problem
 from optworkers.counterfactual.search import state
+from optworkers.counterfactual.search.enclosure import FIRST_FORM
 from optworkers.counterfactual.search.presolve import input_sizes, presolve
 from optworkers.counterfactual.wiring import aligned_zeros, new_pass
 
@@ -13,7 +14,7 @@ CUT_DOUBLES = 16_000_000
 MOST_CUTS = 16_384
 MOST_TIGHT_CUTS = 1024
 
-TUNING = np.array([0, 0, 0.05, 1, 0.05, 1, 0, 0.5, 30, 1, 0.2, 1, 0.2, 1, 1, 0.1, 0.3, 0, 0.5, 4])
+TUNING = np.array([0, 0, 0.05, 1, 0.05, 1, 0, 0.5, 30, 1, 0.2, 1, 0.2, 0, 0, 0, 0, 0, 0, 0.0])
 
 
 def new_search(problem: Problem) -> state.Search:
@@ -90,7 +91,7 @@ def _new_enclosure(is_convex: bool, n_variables: int, n_places: int) -> state.En
     return state.Enclosure(
         lower=np.zeros(n_places),
         upper=np.zeros(n_places),
-        forms=aligned_zeros(0 if is_convex else 4 + n_variables + n_places, n_places),
+        forms=aligned_zeros(0 if is_convex else FIRST_FORM + n_variables + n_places, n_places),
         open_moves=np.zeros(n_variables, np.int64),
         charges=np.zeros((3, n_variables)),
         allowed=np.zeros(3),
