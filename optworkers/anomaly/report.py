@@ -32,7 +32,7 @@ from optworkers.report.tallies import Sample, flags, floats
 
 ALERTS_SHOWN = 100
 OPTIMIZERS = {"cma": ("CMA-ES", Colour.BLUE), "ga": ("Genetic algorithm", Colour.AMBER)}
-OBJECTIVES = {"fitness": "Fitness", "average_precision": "Average precision"}
+OBJECTIVES = {"fitness": "Fitness", "average_precision": "Damped average precision"}
 LARGEST_SCORE = np.finfo(np.float64).max
 
 
@@ -197,10 +197,10 @@ def _convergence_card(trials: pa.Table, detector: Detector) -> Card:
         lines.append(charts.Line(np.arange(1.0, len(best) + 1), best, colour))
         legend[name] = colour
     baseline = detector.equal_weights.fitness if detector.objective == "fitness" else None
-    up = f"Best {OBJECTIVES[detector.objective].lower()} so far"
+    up = OBJECTIVES[detector.objective]
     return Card(
         "How the search converged",
-        "One line for each restart." + " Dashed: equal weights." * (baseline is not None),
+        "The best so far, for each restart." + " Dashed: equal weights." * (baseline is not None),
         charts.progress_lines(lines, baseline, "Candidates tried", up),
         legend=legend,
     )

@@ -32,7 +32,9 @@ from optworkers.report.statuses import key_column, key_of
 from optworkers.report.tallies import Sample, flags, floats
 from optworkers.results import Results
 
+ANSWERS_SAMPLED = 5000
 ANSWERS_SHOWN = 6
+COMBINATIONS_SHOWN = 7
 CHANGES_SHOWN = 8
 MOVES = {"raised": Colour.BLUE, "lowered": Colour.AMBER, "switched": Colour.PURPLE}
 RAISED, LOWERED, SWITCHED = range(3)
@@ -115,7 +117,9 @@ def build_page(results: Results, statuses: Mapping[str, int], by: str | None) ->
             Figure(amount(survey.costs.quantile(0.5)), "median cost"),
             Figure(amount(survey.moves.counts.sum() / answered), "changes per answer"),
         ]
-        page.cards = [_features_card(survey), *_cost_cards(survey), _answers_card(results)]
+        answers = _first_answers(results)
+        page.cards = [_features_card(survey), *_cost_cards(survey), _answers_card(results, answers)]
+        page.cards.insert(3, _combinations_card(answers, answered))
     if survey.groups:
         page.findings += survey.groups.findings(
             cost=("The mean cost", amount),
@@ -183,15 +187,35 @@ def _cost_cards(survey: Survey) -> list[Card]:
     return cards
 
 
-def _answers_card(results: Results) -> Card:
-    """Answers from cheap to dear, among the first rows that have any."""
-    key, found = key_column(results), []
-    for records in results.batches([key, "prediction", "achieved", *FIGURE_COLUMNS]):
+def _first_answers(results: Results) -> pa.Table:
+    found = []
+    for records in results.batches(
+        [key_column(results), "prediction", "achieved", *FIGURE_COLUMNS]
+    ):
         has_changes = pc.and_(pc.equal(records["rank"], 0), pc.greater(records["n_changes"], 0))
         found.append(records.filter(has_changes))
-        if sum(map(len, found)) >= 100 * ANSWERS_SHOWN:
+        if sum(map(len, found)) >= ANSWERS_SAMPLED:
             break
-    answers = pa.Table.from_batches(found).sort_by("cost")
+    return pa.Table.from_batches(found)[:ANSWERS_SAMPLED]
+
+
+def _combinations_card(answers: pa.Table, answered: int) -> Card:
+    combinations = Counter(
+        tuple(change["feature"] for change in changes) for changes in answers["changes"].to_pylist()
+    ).most_common(COMBINATIONS_SHOWN)
+    rows: list[list[Cell]] = [
+        [
+            _tags([(name, "") for name in names]),
+            Bar([(count / combinations[0][1], Colour.BLUE)], percent(count / len(answers))),
+        ]
+        for names, count in combinations
+    ]
+    scope = f"Among the first {len(answers):,} answers." if len(answers) < answered else ""
+    return Card("The usual combinations", scope, header=["Features", "Share of answers"], rows=rows)
+
+
+def _answers_card(results: Results, answers: pa.Table) -> Card:
+    answers = answers.sort_by("cost")
     middles = (np.arange(ANSWERS_SHOWN) + 0.5) / ANSWERS_SHOWN
     picked = np.unique((middles * len(answers)).astype(np.int64))[: len(answers)]
     rows: list[list[Cell]] = [
@@ -203,7 +227,7 @@ def _answers_card(results: Results) -> Card:
         ]
         for record in answers.take(picked).to_pylist()
     ]
-    header = [key, "Changes", "Prediction", "Cost"]
+    header = [key_column(results), "Changes", "Prediction", "Cost"]
     return Card("Sample answers", "From cheap to dear.", header=header, rows=rows, wide=True)
 
 
@@ -212,10 +236,14 @@ def _changes(changes: list[dict[str, Any]]) -> Tags:
         (change["feature"], _from_to(change["before"], change["after"]))
         if change["after_level"] is None
         else (change["feature"], f"{change['before_level']} → {change['after_level']}")
-        for change in changes[:CHANGES_SHOWN]
+        for change in changes
     ]
-    more = len(changes) - len(items)
-    return Tags(items + [("", f"and {more} more")] * bool(more))
+    return _tags(items)
+
+
+def _tags(items: list[tuple[str, str]]) -> Tags:
+    more = len(items) - CHANGES_SHOWN
+    return Tags(items[:CHANGES_SHOWN] + [("", f"and {more} more")] * (more > 0))
 
 
 def _from_to(before: float, after: float) -> str:

@@ -30,6 +30,9 @@ class Outcome(NamedTuple):
 
 
 def outcomes(statuses: Mapping[str, int]) -> list[Outcome]:
+    """Each status with its meaning; none where every row simply has its answer."""
+    if set(statuses) <= {"optimal", "scored"}:
+        return []
     return [
         Outcome(status, rows, *MEANINGS.get(status, ("", Colour.GREY)))
         for status, rows in statuses.items()
