@@ -91,7 +91,8 @@ def open_stream(location: str) -> pa.NativeFile:
 def wrong_encoding(location: str) -> InputError:
     return InputError(
         f"{location} is not text in the encoding expected. Save it as UTF-8, or name its "
-        'encoding in the job: `encoding = "cp1251"`, say, under [csv].'
+        'encoding in the job: `encoding = "cp1252"`, say, under [csv] for Western European '
+        "Windows text."
     )
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from optworkers.job import CsvOptions
 from optworkers.tables.columns import UNREADABLE, Columns, ColumnType, require_columns
-from optworkers.tables.csv_layout import find_layout, wrong_encoding
+from optworkers.tables.csv_layout import find_layout
 from optworkers.tables.csv_text import Block, text_blocks
 from optworkers.tables.csv_types import ColumnTally, CopyTally, MarkTally
 from optworkers.tables.numerals import parse_numbers, tidy, without_missing
@@ -25,8 +25,7 @@ class CsvTable(InputTable):
         self._layout = find_layout(location, columns, options)
         self._positions = require_columns(location, self._layout.header, columns)
         self._rows: int | None = None
-        with self._decoding():
-            self._decimal, types = self._survey(options.decimal)
+        self._decimal, types = self._survey(options.decimal)
         self.schema = pa.schema([*types.items(), (UNREADABLE, pa.string())])
 
     def count_rows(self) -> int:
@@ -35,8 +34,7 @@ class CsvTable(InputTable):
         return self._rows
 
     def batches(self, start: int = 0, stop: int | None = None) -> Iterator[pa.RecordBatch]:
-        with self._decoding():
-            yield from between(map(self._convert, self._blocks(self._uses)), start, stop)
+        return between(map(self._convert, self._blocks(self._uses)), start, stop)
 
     def _blocks(self, names: Iterable[str]) -> Iterator[Block]:
         positions = {self._positions[name] for name in names} or {0}
@@ -112,16 +110,6 @@ class CsvTable(InputTable):
 
     def _named(self, use: ColumnType) -> list[str]:
         return [name for name, its_use in self._uses.items() if its_use == use]
-
-    @contextmanager
-    def _decoding(self) -> Iterator[None]:
-        """Cells stay bytes until they are needed as text, which is when Arrow checks them."""
-        try:
-            yield
-        except pa.ArrowInvalid as error:
-            if "UTF8" not in str(error):
-                raise
-            raise wrong_encoding(self.location) from None
 
 
 def _one_ahead(blocks: Generator[Block, None, None]) -> Iterator[Block]:

@@ -66,6 +66,8 @@ def _blocks(
         pending += more or b"\n"  # the last line may lack its end
         end = 1 + (pending.rfind(b"\n") if b"\n" in pending else pending.rfind(b"\r", 0, -1))
         text, pending = pending[:end], pending[end:]
+        if not text.isascii():
+            text.decode()  # the encoding was settled on the first lines alone
         is_last = len(more) < size  # it may end in totals, under any column
         cells, ragged, ends_in_quote = _records(text, layout, () if is_last else wanted)
         spans = np.ones(len(cells), dtype=np.int64)

@@ -219,6 +219,14 @@ def test_a_header_alone_is_an_empty_table(read):
     assert read(HEADER).num_rows == 0
 
 
+@pytest.mark.parametrize(("suffix", "codec"), [("bz2", "bz2"), ("zst", "zstd")])
+def test_other_compressions_go_by_the_name(tmp_path, suffix, codec):
+    path = str(tmp_path / f"rows.csv.{suffix}")
+    with pa.CompressedOutputStream(path, codec) as file:
+        file.write(CLEAN.encode())
+    assert open_table(path, COLUMNS, CsvOptions()).read()["load"].to_pylist() == EXPECTED["load"]
+
+
 def test_numbered_columns_are_names(save):
     assert column_names(save(",0,1,2\n0,.5,.1,.2\n1,NA,NA,NA\n"), CsvOptions()) == ["0", "1", "2"]
 
