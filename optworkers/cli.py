@@ -16,7 +16,7 @@ import typer
 import optworkers
 from optworkers import console
 from optworkers.engine.wording import counted
-from optworkers.errors import InputError, RunStoppedError
+from optworkers.errors import InputError, RunStoppedError, naming
 
 app = typer.Typer(
     add_completion=False,
@@ -86,7 +86,9 @@ def check(job: JobFile) -> None:
     """Validate a job and its files, and describe the work. Solves nothing."""
     from optworkers.engine.plan import plan_run
 
-    console.show_plan(job, plan_run(optworkers.load_job(job)))
+    loaded = optworkers.load_job(job)
+    with naming(str(job)):
+        console.show_plan(job, plan_run(loaded))
 
 
 @app.command()
@@ -191,7 +193,8 @@ def main() -> None:
     except InputError as error:
         _fail(f"Error: {error}", 2)
     except RunStoppedError as error:
-        _fail(f"Stopped: {error}\nFinished rows are kept. Run the same command to continue.", 1)
+        advice = "\nFinished rows are kept. Run the same command to continue."
+        _fail(f"Stopped: {error}{advice if error.can_resume else ''}", 1)
     finally:
         gc.freeze()  # spares the interpreter's exit a walk over every object
 

@@ -1,6 +1,7 @@
 """The errors that users are meant to read, apart from faults of the program."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,21 @@ class InputError(ValueError):
 
 class RunStoppedError(RuntimeError):
     """A run ended early; running it again continues. Exit code 1."""
+
+    def __init__(self, message: str, can_resume: bool = True) -> None:
+        super().__init__(message)
+        self.can_resume = can_resume
+
+
+@contextmanager
+def naming(file: str | None) -> Iterator[None]:
+    """Begin a refusal with the file that it concerns."""
+    try:
+        yield
+    except InputError as error:
+        if file is not None:
+            error.args = (f"{file}: {error}",)
+        raise
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,6 +1,9 @@
 """Decides whether a job may use a run folder, before anything in it changes."""
 
+import base64
 from pathlib import Path
+
+import pyarrow as pa
 
 from optworkers.engine.folder import RunFolder
 from optworkers.engine.identity import Identity
@@ -47,3 +50,14 @@ def record_to_resume(folder: RunFolder, identity: Identity) -> Record | None:
             + "Give another output folder, or undo the change to resume."
         )
     return record
+
+
+def require_same_columns(folder: RunFolder, record: Record, schema: pa.Schema) -> None:
+    """Another version of optworkers may give the same job other result columns."""
+    if "schema" not in record:
+        return
+    if not pa.ipc.read_schema(pa.py_buffer(base64.b64decode(record["schema"]))).equals(schema):
+        raise InputError(
+            f"{folder} was begun by optworkers {record['versions']['optworkers']}, whose results "
+            "have other columns. Resume with that version, or give another output folder."
+        )

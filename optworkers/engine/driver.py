@@ -4,14 +4,13 @@ import base64
 import logging
 import time
 from collections.abc import Iterable, Iterator, Set
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike, fspath
 from typing import Any
 
-from optworkers.engine.admission import record_to_resume, refuse_unsafe_output
+from optworkers.engine.admission import record_to_resume, refuse_unsafe_output, require_same_columns
 from optworkers.engine.folder import PIECES, RESULTS, RunFolder
-from optworkers.engine.identity import Identity, fingerprint, identify
+from optworkers.engine.identity import Identity, fingerprint, identifying
 from optworkers.engine.lease import Lease
 from optworkers.engine.placement import Placement
 from optworkers.engine.plan import Plan, plan_run
@@ -21,7 +20,7 @@ from optworkers.engine.records import ERROR
 from optworkers.engine.schedule import Schedule
 from optworkers.engine.session import Session
 from optworkers.engine.survey import Part, survey_folder
-from optworkers.errors import InputError, RunStoppedError, did_you_mean
+from optworkers.errors import InputError, RunStoppedError, did_you_mean, naming
 from optworkers.job import Job, load_job
 from optworkers.results import Results, open_results
 from optworkers.storage import without_credentials
@@ -56,6 +55,7 @@ def run(
         InputError: The job was refused before any work.
         RunStoppedError: The run ended early. The same call continues it.
     """
+    job_file = None if isinstance(job, Job) else fspath(job)
     job = job if isinstance(job, Job) else load_job(job)
     out = fspath(out)
     refuse_unsafe_output(job, out)
@@ -64,11 +64,11 @@ def run(
     with ExitStack() as stack:
         display = stack.enter_context(make_progress(progress))
         display.update("Checking the job")
-        with ThreadPoolExecutor(1) as background:
-            identifying = background.submit(identify, job)
-            plan = plan_run(job)
-        identity = identifying.result()
-        statuses = _statuses_to_retry(retry, plan)
+        with identifying(job) as pending_identity:
+            with naming(job_file):
+                plan = plan_run(job)
+            statuses = _statuses_to_retry(retry, plan)
+            identity = pending_identity.result()
         try:
             record_to_resume(folder, identity)
             lease = stack.enter_context(Lease(folder, lambda: display.latest))
@@ -78,7 +78,8 @@ def run(
         if workers is None and record["driver_crashes"] >= CRASHES_BEFORE_RAY:
             placement.insists_on_ray = True
         _complete(Session(plan, folder, lease, placement, display), record, parts, statuses)
-    folder.delete_work()
+        lease.stop_beating()
+        folder.delete_work()
     return open_results(out)
 
 
@@ -99,6 +100,7 @@ def _begin(plan: Plan, identity: Identity, folder: RunFolder) -> tuple[Record, l
     record = record_to_resume(folder, identity) or new_record(
         plan.job.kind, rows=plan.rows, part_rows=plan.part_rows, **identity._asdict()
     )
+    require_same_columns(folder, record, plan.schema)
     survey = survey_folder(folder, record["rows"], record["part_rows"])
     if survey.foreign:
         raise InputError(
@@ -123,6 +125,8 @@ def _begin(plan: Plan, identity: Identity, folder: RunFolder) -> tuple[Record, l
 def _complete(session: Session, record: Record, parts: list[Part], retry: Set[str]) -> None:
     plan = session.plan
     schedule = Schedule(parts, retry, plan.workload.seconds_per_row)
+    if done := schedule.counts.total():
+        _log.warning("Resuming: %s of %s rows are already done.", f"{done:,}", f"{plan.rows:,}")
     with session.placement, _recording_the_end(session, record, schedule):
         if schedule.is_done:
             return
@@ -144,7 +148,8 @@ def _require_same_input(job: Job, record: Record) -> None:
         record["fingerprints"]["input"] = "changed during the run"  # no input can resume it
         raise RunStoppedError(
             f"{job.input} changed during the run, so the results may mix two tables. "
-            "Run the job into a new folder."
+            "Run the job into a new folder.",
+            can_resume=False,
         )
 
 

@@ -1,8 +1,11 @@
 """What makes two jobs the same: the content of their files, and their settings."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
+from threading import Event
 from typing import Any, NamedTuple
 
 import xxhash
@@ -31,34 +34,45 @@ class Identity(NamedTuple):
         return [f"the content of `{key}` has changed" for key in files] + settings
 
 
-def identify(job: Job) -> Identity:
+@contextmanager
+def identifying(job: Job) -> Iterator[Future[Identity]]:
+    """Read the job's files in the background, and give up on leaving the block."""
+    abandoned = Event()
+    with ThreadPoolExecutor(1) as background:
+        try:
+            yield background.submit(_identify, job, abandoned)
+        finally:
+            abandoned.set()
+
+
+def fingerprint(location: str, abandoned: Event | None = None) -> str:
+    """A digest of a file's bytes, or of the names and bytes of a folder's data files."""
+    filesystem, path = locate(location)
+    paths = [file.path for file in table_files(location)]
+    with ThreadPoolExecutor(8) as readers:
+        digests = readers.map(partial(_digest, filesystem, abandoned or Event()), paths)
+        named = [(file.removeprefix(path), next(digests)) for file in paths]
+    return xxhash.xxh3_128_hexdigest(json.dumps(named).encode())
+
+
+def _identify(job: Job, abandoned: Event) -> Identity:
     fingerprints = {}
     for key, location in job.files().items():
         try:
-            fingerprints[key] = fingerprint(location)
+            fingerprints[key] = fingerprint(location, abandoned)
         except OSError as error:
             raise InputError(f"Cannot read `{key}`, {location}: {error}") from error
     return Identity(json.loads(json.dumps(job.definition(), default=str)), fingerprints)
 
 
-def fingerprint(location: str) -> str:
-    """A digest of a file's bytes, or of the names and bytes of a folder's data files."""
-    filesystem, path = locate(location)
-    files = table_files(location)
-    with ThreadPoolExecutor(8) as readers:
-        digests = readers.map(partial(_digest, filesystem), (file.path for file in files))
-        names = (file.path.removeprefix(path) for file in files)
-        return xxhash.xxh3_128_hexdigest(
-            json.dumps(list(zip(names, digests, strict=True))).encode()
-        )
-
-
-def _digest(filesystem: fs.FileSystem, path: str) -> str:
+def _digest(filesystem: fs.FileSystem, abandoned: Event, path: str) -> str:
     digest = xxhash.xxh3_128()
     chunk_bytes = 16 << 20 if is_object_store(filesystem) else 1 << 20  # few requests, or in cache
     chunk = memoryview(bytearray(chunk_bytes))
     with filesystem.open_input_stream(path, compression=None) as file:
         while size := file.readinto(chunk):
+            if abandoned.is_set():
+                raise CancelledError
             digest.update(chunk[:size])
     return digest.hexdigest()
 

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from optworkers.engine.wording import counted, counts_in_words, duration_in_words
 
-LINE_SECONDS = 5.0
+FIRST_LINE_SECONDS = 2.0  # the pause between plain lines grows from here
+LONGEST_LINE_SECONDS = 30.0
 RATE_WINDOW_SECONDS = 60.0
 
 
@@ -63,11 +64,13 @@ class Progress:
 class _Lines(Progress):
     def __init__(self) -> None:
         super().__init__()
-        self._last_line = time.monotonic() - LINE_SECONDS + 1
+        self._last_line = time.monotonic()
+        self._pause = FIRST_LINE_SECONDS
 
     def _show(self) -> None:
-        if time.monotonic() - self._last_line >= LINE_SECONDS:
+        if time.monotonic() - self._last_line >= self._pause:
             self._last_line = time.monotonic()
+            self._pause = min(1.2 * self._pause, LONGEST_LINE_SECONDS)
             parts = progress_in_words(self.latest), counts_in_words(self.latest["counts"])
             print("; ".join(filter(None, parts)), file=sys.stderr, flush=True)
 

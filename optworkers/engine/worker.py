@@ -1,7 +1,6 @@
 """What a worker does with a span of rows, the same in the driver's process and on Ray."""
 
 import time
-from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -73,9 +72,11 @@ class Worker:
         names = [piece_name(piece.span, revision) for piece in sorted(pieces)]
         present = read_footer(self._folder, part_name(part))
         if present is None or present.revision < revision:
-            tables = [read_records(self._folder, name, self._schema) for name in names]
-            footer = Stored(part, revision, sum((piece.counts for piece in pieces), Counter()))
-            write_records(self._folder, part_name(part), pa.concat_tables(tables), footer)
+            whole = pa.concat_tables(
+                read_records(self._folder, name, self._schema) for name in names
+            )
+            footer = Stored(part, revision, records.count_statuses(whole))
+            write_records(self._folder, part_name(part), whole, footer)
         for name in names:
             self._folder.delete(name)
 

@@ -48,7 +48,7 @@ def test_check_describes_the_work(tmp_path):
 def test_a_refusal_exits_2_without_a_traceback(tmp_path, out):
     done = command("run", write_job(tmp_path, id="nme"), "--out", out)
     assert done.returncode == 2
-    assert "'name'" in done.stderr
+    assert "job.toml" in done.stderr and "'name'" in done.stderr
     assert "Traceback" not in done.stderr
     assert not out.exists()
 

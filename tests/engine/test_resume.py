@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -11,8 +12,9 @@ import pytest
 
 import optworkers
 from optworkers import InputError, RunStoppedError
+from optworkers.engine.placement import Placement
 from optworkers.engine.status import read_status
-from tests.engine.harness import assert_all_solved, parts, records, snapshot
+from tests.engine.harness import assert_all_solved, command, parts, records, snapshot
 from tests.engine.toy import ToySolver, ToyWorkload, write_job
 from tests.services import Process, missing, program
 
@@ -104,6 +106,20 @@ def test_a_stranger_among_the_parts_is_refused(job, out):
 def test_a_newer_format_is_refused(job, out):
     (out / "run.json").write_text(json.dumps({"format_version": 99}))
     assert_refused_untouched(job, out, "newer optworkers")
+
+
+def test_other_result_columns_are_refused(job, out, monkeypatch):
+    monkeypatch.setattr(ToyWorkload, "schema", ToyWorkload.schema.remove(0))
+    with pytest.raises(InputError, match="other columns"):
+        optworkers.run(job, out)
+
+
+def test_a_driver_that_keeps_crashing_leaves_the_rows_to_ray(tmp_path, out, monkeypatch):
+    job = write_job(tmp_path, acts={20: "crash"})
+    assert [command("run", job, "--out", out).returncode for _ in range(2)] == [-9, -9]
+    monkeypatch.setattr(Placement, "pool", lambda *_, on_ray, actors: sys.exit(on_ray))
+    with pytest.raises(SystemExit, match="True"):
+        optworkers.run(job, out)
 
 
 def test_a_relative_output_is_refused_inside_a_ray_job(job, monkeypatch):
