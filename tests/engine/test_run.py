@@ -19,7 +19,7 @@ def test_a_run_folder_holds_its_record_and_its_parts(tmp_path, out):
     assert_all_solved(out, 100)
     assert {path.name for path in out.iterdir()} == {"run.json", "results"}
     assert len(parts(out)) == 7
-    assert duckdb.sql(f"select count(*) from '{out}/results/*.parquet'").fetchone() == (100,)
+    assert duckdb.sql(f"select count(*) from '{out}/results/*.parquet'").fetchall() == [(100,)]
     record = json.loads((out / "run.json").read_text())
     assert (record["state"], record["counts"]) == ("finished", {"solved": 100})
 
