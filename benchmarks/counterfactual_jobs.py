@@ -69,7 +69,8 @@ class Job:
                 least, most = float(self.reference[name].min()), float(self.reference[name].max())
                 keys = {"min": least, "max": most} | keys
                 is_observed = "min" not in self.settings.get("features", {})
-                keys["price"] /= most - least if is_observed else keys["max"] - keys["min"]
+                span = most - least if is_observed else keys["max"] - keys["min"]
+                keys |= {"price": keys["price"] / span} if span else {"immutable": True}
             features[name] = keys
         return features
 
