@@ -7,7 +7,7 @@ pip:
   - charset-normalizer>=3.4
   - cma>=4.2
   - filelock>=3.24.2
-  - highspy>=1.12
+  - highspy>=1.16
   - jinja2>=3.1.6
   - matplotlib>=3.10
   - numba>=0.68
