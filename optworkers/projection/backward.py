@@ -7,26 +7,29 @@ from optworkers.projection.lanes import (
     LANES,
     Numbers,
     Tile,
-    as_tile,
     lane_helper,
     lane_kernel,
     lanes,
     maximum,
-    read_column,
     unpack,
     where,
-    write_column,
 )
 from optworkers.projection.layout import Layout, Nodes
 from optworkers.projection.masks import ALL_LANES, FOLLOWS, FREE, Bits
 from optworkers.projection.tiles import children, leaves_under
+from optworkers.projection.transfer import (
+    as_tile,
+    read_tile,
+    write_column,
+    write_tile,
+)
 
 TILE_COUNT = 2
 
 
 @lane_kernel
 def vector_jacobian_products(
-    layout: Layout,
+    layout_fields: tuple[Any, ...],
     joint: bool,
     masks: Bits,
     upstream: Any,
@@ -34,16 +37,15 @@ def vector_jacobian_products(
     by_total: Any,
     memory: Floats,
 ) -> None:
+    layout = Layout(*layout_fields)  # a plain tuple is quicker to pass
     gradient, count = as_tile(memory[0]), as_tile(memory[1])
     leaves, proposals = upstream.shape[1], by_proposal.shape[1]
     for tile in range(len(masks)):
         row = tile * LANES
-        for leaf in range(leaves):
-            gradient[leaf] = read_column(upstream, row, leaf)
+        read_tile(upstream, row, gradient)
         total = _pull_back(layout, joint, proposals > leaves, masks[tile], gradient, count)
         write_column(by_total, row, 0, total)
-        for node in range(proposals):
-            write_column(by_proposal, row, node, gradient[node])
+        write_tile(by_proposal, row, gradient)
 
 
 @lane_kernel

@@ -12,9 +12,11 @@ from optworkers.arrays import Flags
 from optworkers.errors import InputError
 from optworkers.projection.arguments import as_floats, as_rows, with_batch
 from optworkers.projection.backward import TILE_COUNT, dense_jacobians, vector_jacobian_products
-from optworkers.projection.lanes import tile_memory
 from optworkers.projection.layout import Layout
 from optworkers.projection.masks import FOLLOWS, FREE, Bits
+from optworkers.projection.transfer import (
+    tile_memory,
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +42,9 @@ class Derivatives:
 
     def vjp(self, upstream: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
         """The gradients by the proposals and by the totals, given that by the allocations."""
-        upstream = as_floats(upstream, "upstream").astype(self.dtype, copy=False)
+        upstream = as_floats(upstream, "upstream")
+        if upstream.dtype != self.dtype:
+            upstream = upstream.astype(self.dtype)
         shape = (*self.batch_shape, self._leaves)
         if upstream.shape != shape:
             raise InputError(f"`upstream` has shape {upstream.shape}, not the allocation's {shape}")
@@ -49,7 +53,7 @@ class Derivatives:
         by_total = np.empty((len(upstream), 1), self.dtype)
         memory = tile_memory(TILE_COUNT, self.masks.shape[2])
         vector_jacobian_products(
-            self.layout, self.joint, self.masks, upstream, by_proposal, by_total, memory
+            self.layout[:], self.joint, self.masks, upstream, by_proposal, by_total, memory
         )
         return with_batch(by_proposal, self.batch_shape), by_total.reshape(self.batch_shape)
 

@@ -16,22 +16,27 @@ from optworkers.projection.lanes import (
     lanes,
     maximum,
     minimum,
-    read_column,
     unpack,
     where,
-    write_column,
 )
 from optworkers.projection.layout import LARGEST_NUMBER, Layout
 from optworkers.projection.masks import ALL_LANES, Bits, mark
 from optworkers.projection.methods import add_up_proposals, greedy, joint
 from optworkers.projection.rounding import round_shares
 from optworkers.projection.tiles import Tiles, as_tiles, children, sum_over
+from optworkers.projection.transfer import (
+    read_column,
+    read_tile,
+    write_column,
+    write_tile,
+)
 
 # What is wrong with a row. A positive fault is one more than a node whose range is empty.
 BAD_PROPOSAL, BAD_TOTAL, FRACTIONAL_TOTAL, TOTAL_OUT_OF_RANGE, TOO_MANY_UNITS = -1, -2, -3, -4, -5
 
 # The columns of a batch's notes.
-FAULT, DISTANCE, LEAST, MOST = range(4)
+NOTE_COUNT = 4
+FAULT, DISTANCE, LEAST, MOST = range(NOTE_COUNT)
 
 
 class Settings(NamedTuple):
@@ -42,8 +47,8 @@ class Settings(NamedTuple):
 
 @lane_kernel
 def project_rows(
-    layout: Layout,
-    settings: Settings,
+    layout_fields: tuple[Any, ...],
+    settings_fields: tuple[Any, ...],
     proposals: Any,
     totals: Floats,
     row_bounds: Floats | None,
@@ -59,6 +64,8 @@ def project_rows(
     `row_bounds` holds the leaves' lows and highs, (2, rows, leaves). With it, `low` and `high` are
     tiles to work in. Without it they are the layout's own, which take an eighth of the cache.
     """
+    # Passed as plain tuples, because numba is slow to recognise named ones.
+    layout, settings = Layout(*layout_fields), Settings(*settings_fields)
     tiles = as_tiles(memory, low, high)
     root, leaves = layout.groups[0].node, allocation.shape[1]
     any_fault = False
@@ -76,13 +83,14 @@ def project_rows(
 
         distance = lanes(0.0)
         for leaf in range(leaves):
-            write_column(allocation, row, leaf, tiles.share[leaf])
             distance += abs(tiles.share[leaf] - tiles.proposal[leaf])
+        write_tile(allocation, row, tiles.share)
         write_column(notes, row, DISTANCE, distance)
         write_column(notes, row, FAULT, fault)
-        write_column(notes, row, LEAST, tiles.bounds.low[root])
-        write_column(notes, row, MOST, tiles.bounds.high[root])
-        any_fault |= any_lane(abs(fault) > 0)
+        if any_lane(abs(fault) > 0):
+            any_fault = True
+            write_column(notes, row, LEAST, tiles.bounds.low[root])
+            write_column(notes, row, MOST, tiles.bounds.high[root])
     return any_fault
 
 
@@ -107,11 +115,11 @@ def _project_tile(
 @lane_helper
 def _read_proposals(proposals: Any, row: int, tiles: Tiles) -> Mask:
     """Load the proposals, with 0 for an unusable one; tell which rows have none such."""
+    read_tile(proposals, row, tiles.proposal)
     all_usable = unpack(ALL_LANES)
     for node in range(proposals.shape[1]):
-        proposal = read_column(proposals, row, node)
-        usable = abs(proposal) <= LARGEST_NUMBER
-        tiles.proposal[node] = where(usable, proposal, 0.0)
+        usable = abs(tiles.proposal[node]) <= LARGEST_NUMBER
+        tiles.proposal[node] = where(usable, tiles.proposal[node], 0.0)
         all_usable &= usable
     return all_usable
 

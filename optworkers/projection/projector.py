@@ -17,9 +17,12 @@ from optworkers.projection.arguments import (
 )
 from optworkers.projection.derivatives import Derivatives
 from optworkers.projection.faults import Faults
-from optworkers.projection.forward import DISTANCE, Settings, project_rows
-from optworkers.projection.lanes import LANES, tile_memory
+from optworkers.projection.forward import DISTANCE, NOTE_COUNT, Settings, project_rows
+from optworkers.projection.lanes import LANES
 from optworkers.projection.tiles import TILE_COUNT
+from optworkers.projection.transfer import (
+    tile_memory,
+)
 from optworkers.projection.tree import DECIMAL_SLACK, Tree
 
 Method = Literal["greedy", "joint"]
@@ -122,38 +125,25 @@ class Projector:
     ) -> tuple[Projected, Faults | None]:
         """Project the rows that can be. What is returned for the others has no meaning."""
         y = self._proposals(y)
-        batch_shape, leaves, nodes = y.shape[:-1], len(self.tree.leaf_names), len(self.tree.names)
-        proposals = as_rows(y)
-        rows = len(proposals)
+        layout, settings = self.layout, _SETTINGS[self.method, self.round, y.itemsize]
+        proposals, batch_shape = as_rows(y), y.shape[:-1]
+        rows, nodes = len(proposals), len(layout.low)
         totals = self._totals(total, batch_shape)
-        row_bounds, box = None, (self.layout.low, self.layout.high)
+        row_bounds, box = None, (layout.low, layout.high)
         if low is not None or high is not None:
             row_bounds, box = self._row_bounds(low, high, batch_shape), tuple(tile_memory(2, nodes))
 
-        settings = _SETTINGS[self.method, self.round, y.itemsize]
-        allocation = np.empty((rows, leaves), y.dtype)
-        masks = np.empty((-(-rows // LANES), 2, nodes), np.uint8)
-        notes = np.empty((rows, 4))
-        memory = tile_memory(TILE_COUNT, nodes)
+        allocation = np.empty((rows, len(self.tree.leaf_names)), y.dtype)
+        masks = np.empty(((rows + LANES - 1) // LANES, 2, nodes), np.uint8)
+        notes = np.empty((rows, NOTE_COUNT))
+        inputs, outputs = (proposals, totals, row_bounds), (allocation, masks, notes)
         any_fault = project_rows(
-            self.layout,
-            settings,
-            proposals,
-            totals,
-            row_bounds,
-            allocation,
-            masks,
-            notes,
-            memory,
-            *box,
-        )
-        derivatives = Derivatives(
-            self.layout, settings.joint, self.width, masks, batch_shape, y.dtype
+            layout[:], settings[:], *inputs, *outputs, tile_memory(TILE_COUNT, nodes), *box
         )
         projected = Projected(
             with_batch(allocation, batch_shape),
             with_batch(notes[:, DISTANCE], batch_shape),
-            derivatives,
+            Derivatives(layout, settings.joint, self.width, masks, batch_shape, y.dtype),
         )
         faults = Faults(self.tree, settings, proposals, totals, notes) if any_fault else None
         return projected, faults
@@ -176,7 +166,7 @@ class Projector:
         if total is None:
             raise InputError("there is no total: pass `total`, or give the tree's root an `equals`")
         if isinstance(total, float):
-            return np.array(total, ndmin=2)
+            return np.array(((total,),))
         totals = as_floats(total, "total").astype(np.float64)
         if totals.size != 1 and totals.shape not in (batch_shape, (*batch_shape, 1)):
             totals = broadcast(totals, batch_shape, "total").copy()

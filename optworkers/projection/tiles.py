@@ -4,8 +4,11 @@ from typing import Any, NamedTuple
 
 from optworkers.arrays import Floats
 from optworkers.compiled import kernel
-from optworkers.projection.lanes import Numbers, Tile, as_tile, lane_helper, lanes
+from optworkers.projection.lanes import Numbers, Tile, lane_helper, lanes
 from optworkers.projection.layout import Layout, Nodes
+from optworkers.projection.transfer import (
+    as_tile,
+)
 
 
 class Box(NamedTuple):

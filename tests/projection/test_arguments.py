@@ -38,6 +38,15 @@ def test_a_total_at_the_limit_survives_decimal_error(dtype):
             np.testing.assert_allclose(projected.allocation, tenths, rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("rows", "leaves"), [(1, 8), (7, 9), (9, 16), (17, 31)])
+def test_every_cell_of_a_ragged_batch_reaches_its_place(dtype, rows, leaves):
+    y = np.arange(rows * leaves, dtype=dtype).reshape(rows, leaves)
+    projected = project(y, Tree.from_bounds(np.zeros(leaves)), y.sum(axis=1) + leaves)
+    np.testing.assert_array_equal(projected.allocation, y + 1)
+    np.testing.assert_array_equal(projected.vjp(y)[0], y - y.mean(axis=1, keepdims=True))
+
+
 def test_memory_order_does_not_matter_and_inputs_are_left_alone():
     y = np.random.default_rng(0).normal(2, 2, (4, 20))
     before = y.copy()

@@ -66,6 +66,13 @@ def test_changing_inputs_or_outputs_in_place_leaves_the_gradient_right():
     assert y.grad.tolist() == [3, -1, -1, -1]
 
 
+def test_a_second_derivative_is_refused_rather_than_wrong():
+    y = torch.tensor([2.0, 2, 3, 3], requires_grad=True)
+    (gradient,) = torch.autograd.grad(Projection(TREE)(y).square().sum(), y, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.sum().backward()
+
+
 def test_misuse_is_refused():
     with pytest.raises(InputError, match="floating-point tensor"):
         Projection(TREE)(torch.tensor([1, 2, 3, 4]))
