@@ -26,11 +26,12 @@ from tests.engine.harness import assert_all_solved, environment, parts, records
 from tests.engine.toy import write_job
 from tests.services import Process, RayCluster, free_ports
 
-# Notice a dead node in seconds, yet forgive a busy one.
-HEALTH_CHECKS = {
+# Notice a dead node in seconds, yet forgive a busy one; keep up with tests that run alongside.
+RAY_SETTINGS = {
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "500",
     "RAY_health_check_failure_threshold": "4",
+    "RAY_worker_niceness": "0",
 }
 
 
@@ -62,7 +63,7 @@ class Cluster:
 
 @pytest.fixture(scope="module")
 def cluster():
-    with RayCluster(0, environment=HEALTH_CHECKS) as head, pytest.MonkeyPatch.context() as patch:
+    with RayCluster(0, environment=RAY_SETTINGS) as head, pytest.MonkeyPatch.context() as patch:
         for name, value in head.client_environment.items():
             patch.setenv(name, value)
         patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # stay on loopback
