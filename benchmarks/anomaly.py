@@ -1,6 +1,6 @@
 """The anomaly search's speed, beside NumPy, DEAP and cma. Each run draws fresh data.
 
-Takes about three minutes: the peers' searches alone need half of one, and Ray starts four times.
+Takes about four minutes: the peers' searches are slow, and Ray starts four times.
 """
 
 import random
@@ -38,9 +38,9 @@ def numpy_fitness(matrix, candidate):
 
 
 def timed(call, *arguments):
-    started = time.perf_counter()
+    started = time.process_time()
     result = call(*arguments)
-    return time.perf_counter() - started, result
+    return time.process_time() - started, result
 
 
 def candidate_row(rows, groups, tied, target):
@@ -197,7 +197,7 @@ def main():
             (candidate_row(*cell) for cell in cells),
         )
         print_table(
-            "Anomaly search: one restart on 100,000 x 14, the peer using the NumPy fitness",
+            "Anomaly search: CPU time of one restart on 100,000 x 14; peers use the NumPy fitness",
             [
                 "Peer",
                 "Evaluations",
