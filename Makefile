@@ -1,31 +1,36 @@
-# Both commands install what they need into .venv first.
-#   make demo    run the bundled counterfactual job
-#   make test    run the test suite; ARGS goes to pytest
+# Each command first installs what it needs into .venv.
+#   make demo      run the bundled counterfactual job
+#   make test      run the test suite; ARGS goes to pytest
+#   make lint      check style, types and the import rules
+#   make develop   only install
 
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install -qq --no-compile --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint develop
 
 demo: .venv/installed
 	$(BIN)/optworkers demo
 
-test: .venv/installed-dev
+test: develop
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: .venv/installed-dev
+lint: develop
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+develop: .venv/installed-dev
+
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable .
-	touch $@
+	$(INSTALL) .
+	@touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable ".[test,lint]"
-	touch $@ .venv/installed
+	$(INSTALL) ".[test,lint]"
+	@touch $@ .venv/installed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
