@@ -33,7 +33,7 @@ class Methods:
         has_time = attempts.seconds < tasks.seconds[: len(attempts.proved)]
         for task in np.flatnonzero(~attempts.proved & has_time).tolist():
             if task and time.monotonic() > deadline:
-                return Attempts(*(values[:task] for values in attempts))
+                return Attempts._make(values[:task] for values in attempts)
             if not is_convex:
                 self._search_under_ceilings(tasks, attempts, task)
             if not attempts.proved[task]:

@@ -122,27 +122,35 @@ class Problem:
         direction forbids that change. A category's interval is its own level.
         """
         bounds = self._bounds
-        low = np.where(bounds.low_widens, np.minimum(bounds.low, rows), bounds.low)
-        high = np.where(bounds.high_widens, np.maximum(bounds.high, rows), bounds.high)
-        return (
-            np.where(bounds.may_fall, low, np.maximum(low, rows)),
-            np.where(bounds.may_rise, high, np.minimum(high, rows)),
-        )
+        low, high = np.empty(rows.shape), np.empty(rows.shape)
+        low[:], high[:] = bounds.low, bounds.high
+        for end, keep_further, applies in (
+            (low, np.minimum, bounds.low_widens),
+            (high, np.maximum, bounds.high_widens),
+            (low, np.maximum, ~bounds.may_fall),
+            (high, np.minimum, ~bounds.may_rise),
+        ):
+            if applies.any():
+                keep_further(end, rows, out=end, where=applies.all() or applies)
+        return low, high
 
     def cost(self, rows: Floats, answers: Floats) -> Floats:
         changed = answers != rows
-        distances = np.where(self.is_categorical, changed, np.abs(answers - rows))
-        return (distances * self.prices).sum(axis=1) + self.sparsity * changed.sum(axis=1)
+        row, feature = np.divmod(np.flatnonzero(changed), len(self.features))
+        distances = np.where(
+            self.is_categorical[feature], 1, np.abs(answers[changed] - rows[changed])
+        )
+        costs = distances * self.prices[feature] + self.sparsity
+        return np.bincount(row, costs, minlength=len(rows)).astype(np.float64)
 
     def obeys_rules(self, rows: Floats, answers: Floats) -> Flags:
         """Whether each answer meets every rule but the target."""
         low, high = self.box(rows)
         allowed = (low <= answers) & (answers <= high)
-        allowed &= ~self.is_integer | (answers == np.round(answers))
-        for position, feature in enumerate(self.features):
-            if isinstance(feature, Categorical):
-                allowed[:, position] |= np.isin(answers[:, position], feature.destinations)
-        obeys = allowed.all(axis=1)
+        for position, destinations in self._destinations.items():
+            allowed[:, position] |= np.isin(answers[:, position], destinations)
+        whole = answers[:, self.is_integer]
+        obeys = allowed.all(axis=1) & (whole == np.round(whole)).all(axis=1)
         if self.max_changes is not None:
             obeys &= (answers != rows).sum(axis=1) <= self.max_changes
         for constraint in self.constraints:
@@ -153,9 +161,14 @@ class Problem:
         return obeys
 
     @cached_property
+    def _destinations(self) -> dict[int, list[int]]:
+        features = enumerate(self.features)
+        return {at: f.destinations for at, f in features if isinstance(f, Categorical)}
+
+    @cached_property
     def _bounds(self) -> "Bounds":
         columns = zip(*map(_bounds_of, self.features), strict=True)
-        return Bounds(*map(np.array, columns))
+        return Bounds._make(np.array(column) for column in columns)
 
 
 class Bounds(NamedTuple):

@@ -57,7 +57,7 @@ class Tasks(NamedTuple):
     excluded: Flags  # (rows, sets, features): no set may be changed in full
 
     def select(self, which: Ints) -> "Tasks":
-        return Tasks(*(values[which] for values in self))
+        return Tasks._make(values[which] for values in self)
 
 
 class Attempts(NamedTuple):

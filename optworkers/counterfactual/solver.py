@@ -214,12 +214,12 @@ def _blank(position: Ints, rank: int, n_features: int) -> Solutions:
 
 
 def _select(records: Solutions, which: slice | Ints | Flags) -> Solutions:
-    return Solutions(records.rows_done, *(values[which] for values in records[1:]))
+    return Solutions._make([records.rows_done, *(values[which] for values in records[1:])])
 
 
 def _concatenate(rows_done: int, pieces: list[Solutions]) -> Solutions:
     columns = zip(*(piece[1:] for piece in pieces), strict=True)
-    return Solutions(rows_done, *map(np.concatenate, columns))
+    return Solutions._make([rows_done, *map(np.concatenate, columns)])
 
 
 def _mirror(records: Solutions) -> Solutions:

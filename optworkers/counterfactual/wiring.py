@@ -9,24 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers.arrays import Floats, Ints
-from optworkers.compiled import REORDER_SUMS, kernel
-
-# Kernels that only other kernels call. They allocate nothing, so they need no reference counts.
-_INNER = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-step = kernel(**_INNER)
-view = kernel(inline="always")  # without reference counts, only inlined code can return an array
-vector_step = kernel(**_INNER, fastmath=REORDER_SUMS)
+from optworkers.compiled import kernel
+from optworkers.counterfactual.steps import stage, step, vector_step
 
 _CACHE_LINE = 8  # doubles
 _VECTOR_LOOP = 32  # doubles that one turn of a vectorized loop takes
 
-OUTPUT = -1  # the place, after all neurons, of the output's own affine term
+OUTPUT = 0  # the place, before all neurons, of the output's own affine term
 
 
 class Wiring(NamedTuple):
     """Weights by source. Layers are padded with neurons that never fire."""
 
-    from_inputs: Floats  # (inputs + 1, places); the last row is zeros and stands for no input
+    from_inputs: Floats  # up to the last place that inputs feed; a last row of zeros is no input
     bias: Floats
     onward: Floats  # (neurons, widest span): weights on the places from the next layer on
     to_output: Floats
@@ -47,12 +42,12 @@ class Pass(NamedTuple):
 def wire(layers: Sequence[tuple[Floats, Floats]], n_inputs: int) -> Wiring:
     """Lay out (weights, bias) pairs, the last being the output's."""
     *hidden, (output_weights, output_bias) = layers
-    starts = np.cumsum([0] + [_round_up(len(bias), _CACHE_LINE) for _, bias in hidden])
+    starts = np.cumsum([_CACHE_LINE] + [_round_up(len(bias), _CACHE_LINE) for _, bias in hidden])
     by_layer = [start + np.arange(len(b)) for start, (_, b) in zip(starts, hidden, strict=False)]
     places = np.concatenate([np.empty(0, np.int64), *by_layer])
-    width = _round_up(starts[-1] + 1, _VECTOR_LOOP)
+    width = _round_up(starts[-1], _VECTOR_LOOP)
 
-    from_inputs, bias = aligned_zeros(n_inputs + 1, width), aligned_zeros(width)
+    from_inputs, bias = np.zeros((n_inputs + 1, width)), aligned_zeros(width)
     to_output = aligned_zeros(width)
     from_inputs[:-1, OUTPUT], bias[OUTPUT] = output_weights[0, :n_inputs], output_bias[0]
     to_output[places] = output_weights[0, n_inputs:]
@@ -70,7 +65,10 @@ def wire(layers: Sequence[tuple[Floats, Floats]], n_inputs: int) -> Wiring:
     onward = aligned_zeros(starts[-1], spans.max(initial=0))
     for top, left, block in blocks:
         onward[top : top + block.shape[0], left : left + block.shape[1]] = block
-    return Wiring(from_inputs, bias, onward, to_output, starts.astype(np.int64), spans, places)
+    read = _round_up(np.flatnonzero(from_inputs.any(axis=0)).max(initial=0) + 1, _VECTOR_LOOP)
+    trimmed = aligned_zeros(n_inputs + 1, read)
+    trimmed[:] = from_inputs[:, :read]
+    return Wiring(trimmed, bias, onward, to_output, starts.astype(np.int64), spans, places)
 
 
 def new_pass(wiring: Wiring) -> Pass:
@@ -95,7 +93,7 @@ def _round_up(count: int, multiple: int) -> int:
 @vector_step
 def dot(left: Floats, right: Floats) -> float:
     total = 0.0
-    for i in range(len(left)):
+    for i in range(min(len(left), len(right))):
         total += left[i] * right[i]
     return total
 
@@ -106,13 +104,19 @@ def copy_into(target: np.ndarray, source: np.ndarray) -> None:
         target[i] = source[i]
 
 
+@step
+def clear(values: Floats) -> None:
+    for i in range(len(values)):
+        values[i] = 0.0
+
+
 @vector_step
 def add_scaled(target: Floats, source: Floats, factor: float) -> None:
-    for i in range(len(target)):
+    for i in range(min(len(target), len(source))):
         target[i] += factor * source[i]
 
 
-@kernel(**_INNER, fastmath={"contract"})
+@vector_step
 def add_sources(target: Floats, weights: Floats, work: Pass, count: int) -> None:
     """Add the first `count` of `work`'s sources, four at a time to save loads and stores."""
     sources, amounts = work.sources, work.amounts
@@ -122,7 +126,7 @@ def add_sources(target: Floats, weights: Floats, work: Pass, count: int) -> None
         a, b = weights[sources[k]], weights[sources[k + 1]]
         c, d = weights[sources[k + 2]], weights[sources[k + 3]]
         of_a, of_b, of_c, of_d = amounts[k], amounts[k + 1], amounts[k + 2], amounts[k + 3]
-        for i in range(len(target)):
+        for i in range(min(len(target), len(a))):
             target[i] = target[i] + of_a * a[i] + of_b * b[i] + of_c * c[i] + of_d * d[i]
 
 
@@ -145,7 +149,7 @@ def _read_output(levels: Floats, to_output: Floats) -> float:
     return total + levels[OUTPUT]
 
 
-@step
+@stage
 def forward(wiring: Wiring, work: Pass) -> float:
     """The score, given the inputs' contribution in `work.levels`, which this completes."""
     levels = work.levels
@@ -161,7 +165,7 @@ def forward(wiring: Wiring, work: Pass) -> float:
     return _read_output(levels, wiring.to_output)
 
 
-@step
+@stage
 def backward(wiring: Wiring, work: Pass) -> None:
     """Fill `work.sensitivity` at the point of the last forward pass."""
     levels, sensitivity = work.levels, work.sensitivity

@@ -7,20 +7,22 @@ from optworkers.counterfactual.search.rule_cuts import may_be_partial
 from optworkers.counterfactual.search.stack import push_node
 from optworkers.counterfactual.search.state import (
     COUNT,
+    NO_VARIABLE,
     ON,
     UNDECIDED,
     Cuts,
     Moves,
     Node,
-    Row,
-    Scratch,
     Tableau,
     live_moves,
 )
-from optworkers.counterfactual.wiring import step
+from optworkers.counterfactual.steps import step
 
 WHOLE_TOLERANCE = 1e-9
 NARROWEST = 1e-9
+# Deciding a move that the relaxed answer uses gains more than splitting one that is on already,
+# and far more than deciding an unused one.
+PRIORITY_IF_ON, PRIORITY_IF_UNUSED = 0.1, 0.03
 
 
 @step
@@ -32,47 +34,42 @@ def round_nearly_whole(moves: Moves, node: Node, tableau: Tableau) -> None:
 
 
 @step
-def fractional_variable(
-    moves: Moves, row: Row, node: Node, tableau: Tableau, tuning: Floats
-) -> int:
-    """The variable whose relaxed value is furthest from one that an answer can have, or -1."""
-    chosen, highest = -1, 0.0
+def fractional_variable(moves: Moves, node: Node, tableau: Tableau) -> int:
+    """A variable whose relaxed value no answer can have: the count, then shares, then steps."""
+    chosen, highest = NO_VARIABLE, 0.0
     for variable in tableau.basic[: tableau.size.rows]:
-        value, priority = node.value[variable], 0.0
-        if variable == COUNT:
-            if node.at.charge > 0 and abs(value - np.rint(value)) > 1e-3:
-                priority = tuning[0]
+        value = node.value[variable]
+        priority = abs(value - np.rint(value)) if moves.whole[variable] else 0.0
+        if variable == COUNT:  # worth a split only where it makes most of the cost
+            priority = 3.0 if priority > 1e-3 and 2 * node.at.charge * value > node.at.bound else 0
         elif node.state[variable] == UNDECIDED and moves.counted[variable]:
-            share = value / node.high[variable] if value > 0 else 0.0
-            priority = 1 + min(share, 1 - share) + tuning[1] * share if 0 < share < 1 else 0.0
-        elif moves.whole[variable]:
-            priority = abs(value - np.rint(value))
+            priority = 1 + value / node.high[variable] if 0 < value < node.high[variable] else 0
         if priority > highest:
             chosen, highest = variable, priority
     return chosen
 
 
 @step
-def widest_move(moves: Moves, node: Node, scratch: Scratch) -> int:
-    """When raising: the move whose freedom loosens the secant cut most, or -1."""
-    chosen, highest = -1, 0.0
+def widest_move(moves: Moves, node: Node) -> int:
+    """When raising: the move whose freedom loosens the secant cut most."""
+    chosen, highest = NO_VARIABLE, 0.0
     for move in live_moves(node):
         width = node.high[move] - node.low[move]
-        if width > NARROWEST:
-            priority = moves.size[move] * width
-            if node.state[move] == ON:
-                priority *= (
-                    scratch.tuning[2] if may_be_partial(moves, node, move) else scratch.tuning[3]
-                )
-            elif node.value[move] == 0:
-                priority *= scratch.tuning[4]
-            else:
-                priority *= (node.value[move] / width) ** scratch.tuning[5]
-                priority += scratch.tuning[6] * node.at.rate * scratch.weight[move]
-                priority = max(priority, 1e-300)
-            if priority > highest:
-                chosen, highest = move, priority
+        priority = moves.size[move] * width
+        if node.state[move] == ON:
+            priority *= PRIORITY_IF_ON
+        elif node.value[move] == 0:
+            priority *= PRIORITY_IF_UNUSED
+        if priority > highest and width > 2 * NARROWEST:
+            chosen, highest = move, priority
     return chosen
+
+
+@step
+def can_split(node: Node, variable: int) -> bool:
+    """False if tightening has just fixed the variable, or left its relaxed value outside."""
+    low, high = node.low[variable], node.high[variable]
+    return low < high and low <= node.value[variable] <= high
 
 
 @step
@@ -80,26 +77,29 @@ def branch(
     moves: Moves, node: Node, cuts: Cuts, tableau: Tableau, stack: Floats, variable: int
 ) -> bool:
     """False if the stack is full."""
-    low, high, value = node.low[variable], node.high[variable], node.value[variable]
-    state = node.state[variable]
-    if state == UNDECIDED:  # off, or on
-        below, above, above_first = 0.0, 0.0, value > 0
-    elif moves.whole[variable]:
-        below = min(np.floor(value), high - 1)
-        if value == np.floor(value):
-            below = np.floor((low + high) / 2)
-        above, above_first = below + 1, value > below + 0.5 or (variable == COUNT and value > below)
-    elif may_be_partial(moves, node, variable):  # short of the end of its room, or there
-        below, above, above_first = 1 - NARROWEST, 1.0, value == 1
-    else:
-        below = above = min(max(value, 0.75 * low + 0.25 * high), 0.25 * low + 0.75 * high)
-        above_first = value >= above
-    for is_first in (False, True):
-        if is_first == above_first:
+    low, high, state = node.low[variable], node.high[variable], node.state[variable]
+    below, above, upper_half_first = _split(moves, node, variable)
+    for is_next in (False, True):
+        if is_next == upper_half_first:
             node.low[variable], node.high[variable], node.state[variable] = above, high, ON
         else:
             node.low[variable], node.high[variable], node.state[variable] = low, below, state
-        if not is_first and not push_node(node, cuts, tableau, stack):
+        if not is_next and not push_node(node, cuts, tableau, stack):
             return False
     node.at.rounds = 0
     return True
+
+
+@step
+def _split(moves: Moves, node: Node, variable: int) -> tuple[float, float, bool]:
+    """Where the lower half ends and the upper begins, and whether the upper looks the better."""
+    low, high, value = node.low[variable], node.high[variable], node.value[variable]
+    if node.state[variable] == UNDECIDED:  # off, or on
+        return 0.0, 0.0, value > 0
+    if moves.whole[variable]:
+        below = np.floor(value if value > np.floor(value) else (low + high) / 2)
+        return below, below + 1, value > below + 0.5 or variable == COUNT
+    if may_be_partial(moves, node, variable):  # short of the end of its room, or there
+        return 1 - NARROWEST, 1.0, value == 1
+    middle = min(max(value, 0.75 * low + 0.25 * high), 0.25 * low + 0.75 * high)
+    return middle, middle, value >= middle

@@ -10,13 +10,14 @@ from optworkers.counterfactual.search.state import (
     live_variables,
     used_moves,
 )
-from optworkers.counterfactual.wiring import copy_into, step, view
+from optworkers.counterfactual.steps import pasted, step
+from optworkers.counterfactual.wiring import copy_into
 
 # Slack cuts are kept for reuse, but only so many: it costs little to derive one again.
 REMEMBERED_CUTS = 48
 
 
-@view
+@pasted
 def blank_cut(cuts: Cuts, node: Node) -> Floats:
     """The coefficients of the next cut, for the caller to fill and then `push_cut`."""
     coefficients = cuts.coefficients[cuts.size.count]

@@ -8,41 +8,30 @@ are each limited, and each limit is a knapsack that narrows the range.
 import numpy as np
 
 from optworkers.arrays import Floats
+from optworkers.counterfactual.search.budgets import list_budgets
 from optworkers.counterfactual.search.points import set_levels, shift_levels
 from optworkers.counterfactual.search.state import (
-    COUNT,
-    ON,
     Enclosure,
     Moves,
     Node,
     Row,
     find_support,
-    live_moves,
 )
-from optworkers.counterfactual.wiring import (
-    Pass,
-    Wiring,
-    add_scaled,
-    add_sources,
-    copy_into,
-    step,
-    vector_step,
-)
+from optworkers.counterfactual.steps import stage, step, vector_step
+from optworkers.counterfactual.wiring import Pass, Wiring, add_scaled, add_sources, clear, copy_into
 
 # The first rows of `Enclosure.forms`. The plain ones are interval arithmetic, at times the tighter.
 PLAIN_LOW, PLAIN_HIGH, CORNER, FIRST_FORM = range(4)
-# The rows of `Enclosure.charges`. A negative charge is for leaving the move's high end.
-BY_COST, BY_COUNT, BY_REDUCED_COST = range(3)
 
 
-@step
+@stage
 def enclose(
     wiring: Wiring, work: Pass, moves: Moves, row: Row, node: Node, enclosure: Enclosure
 ) -> None:
     lower, upper, forms = enclosure.lower, enclosure.upper, enclosure.forms
-    _list_open_moves(moves, row, node, enclosure)
+    list_budgets(moves, row, node, enclosure.budgets)
     _start_forms(wiring, work, moves, row, node, enclosure)
-    n_forms = FIRST_FORM + enclosure.at.n_open
+    n_forms = FIRST_FORM + enclosure.budgets.at.n_open
     for layer in range(len(wiring.spans)):
         start, end = wiring.layer_starts[layer], wiring.layer_starts[layer + 1]
         copy_into(lower[start:end], forms[CORNER][start:end])
@@ -61,27 +50,6 @@ def enclose(
 
 
 @step
-def _list_open_moves(moves: Moves, row: Row, node: Node, enclosure: Enclosure) -> None:
-    """What each limit charges for sending a move across its interval, and how much it allows."""
-    charges, allowed, n_open = enclosure.charges, enclosure.allowed, 0
-    fee, counted_on = moves.cost[COUNT], node.at.n_counted_on
-    allowed[BY_COST] = row.goal.cutoff - row.goal.fixed_cost - fee * counted_on
-    allowed[BY_COUNT] = node.high[COUNT] - counted_on
-    allowed[BY_REDUCED_COST] = row.goal.cutoff - node.at.dual_bound
-    for move in live_moves(node):
-        width = node.high[move] - node.low[move]
-        allowed[BY_COST] -= moves.cost[move] * node.low[move]
-        if width > 0:
-            counts = 1.0 if moves.counted[move] and node.state[move] != ON else 0.0
-            charges[BY_COST, n_open] = moves.cost[move] * width + fee * counts
-            charges[BY_COUNT, n_open] = counts
-            charges[BY_REDUCED_COST, n_open] = node.reduced[move] * width + node.at.charge * counts
-            enclosure.open_moves[n_open] = move
-            n_open += 1
-    enclosure.at.n_open = n_open
-
-
-@step
 def _start_forms(
     wiring: Wiring, work: Pass, moves: Moves, row: Row, node: Node, enclosure: Enclosure
 ) -> None:
@@ -91,17 +59,11 @@ def _start_forms(
     set_levels(wiring, work, moves, row, node, node.low, forms[CORNER])
     copy_into(forms[PLAIN_LOW], forms[CORNER])
     copy_into(forms[PLAIN_HIGH], forms[CORNER])
-    for position in range(enclosure.at.n_open):
-        move, form = enclosure.open_moves[position], forms[FIRST_FORM + position]
-        _clear(form)
+    for position in range(enclosure.budgets.at.n_open):
+        move, form = enclosure.budgets.open_moves[position], forms[FIRST_FORM + position]
+        clear(form)
         shift_levels(wiring, moves, move, node.high[move] - node.low[move], form)
         _widen(forms[PLAIN_LOW], forms[PLAIN_HIGH], form, 0.0, 1.0)
-
-
-@step
-def _clear(form: Floats) -> None:
-    for place in range(len(form)):
-        form[place] = 0.0
 
 
 @vector_step
@@ -130,7 +92,7 @@ def _pass_on(wiring: Wiring, work: Pass, enclosure: Enclosure, layer: int, n_for
             _widen(forms[PLAIN_LOW][fed], forms[PLAIN_HIGH][fed], onward, max(low, 0.0), high)
         if low < 0 < high:
             slopes[neuron] = high / (high - low)
-            _clear(forms[n_forms])
+            clear(forms[n_forms])
             add_scaled(forms[n_forms][fed], onward, slopes[neuron] * -low)
             n_forms += 1
     for form in range(CORNER, earlier_forms):
@@ -142,15 +104,15 @@ def _pass_on(wiring: Wiring, work: Pass, enclosure: Enclosure, layer: int, n_for
     return n_forms
 
 
-@step
+@stage
 def _out_of_reach(moves: Moves, enclosure: Enclosure, neuron: int, way: float) -> float:
     """How much of the moves' joint push on a level, up or down, the strictest limit rules out."""
-    gains, rates, most = enclosure.gains, enclosure.rates, 0.0
-    for limit in range(len(enclosure.allowed)):
+    budgets, gains, rates, most = enclosure.budgets, enclosure.gains, enclosure.rates, 0.0
+    for limit in range(len(budgets.allowed)):
         count, feature, push, demand = 0, -1, 0.0, 0.0
-        for position in range(enclosure.at.n_open):
+        for position in range(budgets.at.n_open):
             gain = way * enclosure.forms[FIRST_FORM + position, neuron]
-            charge, move = enclosure.charges[limit, position], enclosure.open_moves[position]
+            charge, move = budgets.charges[limit, position], budgets.open_moves[position]
             if gain * charge <= 0:
                 continue
             push, demand, rate = push + abs(gain), demand + abs(charge), charge / gain
@@ -159,9 +121,7 @@ def _out_of_reach(moves: Moves, enclosure: Enclosure, neuron: int, way: float) -
                 gain, rate = max(gain, gains[count]), min(rate, rates[count])
             gains[count], rates[count] = abs(gain), rate
             count, feature = count + 1, moves.feature[move] if gain > 0 else -1
-        allowed = (
-            max(enclosure.allowed[limit], 0.0) if demand > enclosure.allowed[limit] else np.inf
-        )
+        allowed = max(budgets.allowed[limit], 0.0) if demand > budgets.allowed[limit] else np.inf
         if push > most:
             most = max(most, push - _knapsack(gains[:count], rates, allowed))
     return most

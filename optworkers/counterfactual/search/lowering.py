@@ -3,7 +3,7 @@
 from optworkers.arrays import Floats
 from optworkers.counterfactual.search.cuts import blank_cut, push_cut
 from optworkers.counterfactual.search.state import SHORTFALL, Cuts, Node, Row, live_moves
-from optworkers.counterfactual.wiring import step
+from optworkers.counterfactual.steps import step
 
 
 @step

@@ -9,6 +9,7 @@ from optworkers.counterfactual.search.cuts import blank_cut, push_cut, violation
 from optworkers.counterfactual.search.enclosure import FIRST_FORM, enclose
 from optworkers.counterfactual.search.points import find_slopes
 from optworkers.counterfactual.search.state import (
+    CUT_AGAIN,
     SHORTFALL,
     Enclosure,
     Node,
@@ -16,10 +17,9 @@ from optworkers.counterfactual.search.state import (
     find_support,
     live_moves,
 )
-from optworkers.counterfactual.wiring import OUTPUT, Pass, Wiring, dot, step
+from optworkers.counterfactual.steps import step
+from optworkers.counterfactual.wiring import OUTPUT, Pass, Wiring, dot
 
-
-CUTS_OFF = -2
 # The progress after which another cut, and new ranges for the neurons, are worth their time.
 WORTH_A_CUT = 0.1
 WORTH_NEW_RANGES = 0.3
@@ -34,11 +34,11 @@ def refine_enclosure(search: Search, way: float, progress: float, fractional: in
     node = search.node
     cuts_off = _add_cut(search, way, progress > WORTH_NEW_RANGES)
     if cuts_off and (node.at.rounds == 0 or progress > WORTH_A_CUT):
-        return CUTS_OFF
+        return CUT_AGAIN
     loosest = _loosest_move(node, search.enclosure)
     if loosest >= 0:
         return loosest
-    return CUTS_OFF if cuts_off else fractional
+    return CUT_AGAIN if cuts_off else fractional
 
 
 @step
@@ -47,7 +47,14 @@ def _add_cut(search: Search, way: float, is_narrower: bool) -> bool:
 
     Returns whether that cuts off the relaxed answer, whose levels are in `enclosure.levels`.
     """
-    wiring, work, _, moves, row, node, cuts, _, scratch, _, enclosure = search
+    wiring, work, moves, row, node = (
+        search.wiring,
+        search.work,
+        search.moves,
+        search.row,
+        search.node,
+    )
+    cuts, scratch, enclosure = search.cuts, search.scratch, search.enclosure
     first_round = row.goal.rounds - node.at.rounds
     if is_narrower or row.goal.enclosed_node != first_round:
         enclose(wiring, work, moves, row, node, enclosure)
@@ -97,8 +104,8 @@ def _linear_bound(wiring: Wiring, work: Pass, enclosure: Enclosure, way: float) 
 def _loosest_move(node: Node, enclosure: Enclosure) -> int:
     """The move whose freedom loosens the last cut most, or -1."""
     chosen, highest = -1, 0.0
-    for position in range(enclosure.at.n_open):
-        move, form = enclosure.open_moves[position], enclosure.forms[FIRST_FORM + position]
+    for position in range(enclosure.budgets.at.n_open):
+        move, form = enclosure.budgets.open_moves[position], enclosure.forms[FIRST_FORM + position]
         blame = 0.0
         for neuron in range(len(form)):
             blame += enclosure.looseness[neuron] * abs(form[neuron])

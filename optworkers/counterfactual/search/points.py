@@ -11,21 +11,22 @@ from optworkers.counterfactual.search.state import (
     live_moves,
     used_moves,
 )
+from optworkers.counterfactual.steps import stage, step
 from optworkers.counterfactual.wiring import (
     Pass,
     Wiring,
     add_scaled,
     add_sources,
+    clear,
     copy_into,
     dot,
-    step,
 )
 
 # A constraint may be missed by this much, relative to its terms.
 CONSTRAINT_SLACK = 1e-12
 
 
-@step
+@stage
 def set_levels(
     wiring: Wiring, work: Pass, moves: Moves, row: Row, node: Node, point: Floats, levels: Floats
 ) -> None:
@@ -57,11 +58,14 @@ def slope_of(wiring: Wiring, work: Pass, moves: Moves, move: int) -> float:
     return slope * moves.unit[move]
 
 
-@step
+@stage
 def find_slopes(wiring: Wiring, work: Pass, moves: Moves, node: Node, slopes: Floats) -> None:
     """The score's derivative by each live move, after a backward pass."""
     previous = COUNT
     for move in live_moves(node):
+        if node.high[move] == node.value[move] == 0:  # ruled out in this very round
+            slopes[move] = 0.0
+            continue
         if moves.feature[move] == moves.feature[previous] and moves.heading[move] != 0:
             slopes[move] = slopes[previous] * moves.unit[move] / moves.unit[previous]
         else:
@@ -120,8 +124,7 @@ def offer(moves: Moves, row: Row, node: Node, point: Floats, score: float) -> bo
         cost += miss / goal.shortfall_unit
     if not (cost < goal.best_cost and obeys_rules(moves, row, node, point)):
         return False
-    for move in range(len(row.best)):
-        row.best[move] = 0.0
+    clear(row.best)
     for move in used_moves(node):
         row.best[move] = point[move]
     # A reach is wanted to a share of the ground gained, however far off the target is.

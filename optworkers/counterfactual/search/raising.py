@@ -1,112 +1,147 @@
 """Raising the score: within a simplex, a convex function lies below the plane through its corners.
 
-The simplex has one corner at a *centre*, which puts each move at the bound that the relaxation
-prefers, and one more along each move. Reduced costs limit how far a cheaper answer can stray from
-the centre, and the simplex is stretched just enough to hold all such answers. As the bound nears
-the incumbent's cost the simplex shrinks, which tightens the next cut in turn.
+The simplex has one corner at a *centre*, which puts each move at one of its bounds, and one more
+along each move. A budget limits how far a cheaper answer can stray from the centre, and the
+simplex is stretched just enough to hold all such answers. As the node's bound nears the
+incumbent's cost, the budget of reduced costs shrinks, which tightens the next cut in turn.
 """
 
 import numpy as np
 
+from optworkers.counterfactual.search.budgets import (
+    BY_COST,
+    BY_COUNT,
+    BY_REDUCED_COST,
+    list_budgets,
+)
 from optworkers.counterfactual.search.cuts import blank_cut, push_cut
 from optworkers.counterfactual.search.points import set_levels, shift_levels
 from optworkers.counterfactual.search.rule_cuts import may_be_partial
 from optworkers.counterfactual.search.state import (
     ON,
     SHORTFALL,
-    Cuts,
+    Budgets,
     Moves,
     Node,
-    Row,
-    Scratch,
+    Search,
+    Hull,
     find_support,
-    live_moves,
 )
-from optworkers.counterfactual.wiring import Pass, Wiring, copy_into, forward, step
+from optworkers.counterfactual.steps import stage, step
+from optworkers.counterfactual.wiring import copy_into, forward
+
+# Moves that cannot all leave the centre at once share a group: those of one feature do, and these.
+PARTIAL_GROUP = -1
+# A shorter step would drown in rounding.
+LEAST_STRETCH = 1e-4
 
 
-@step
-def secant_cut(
-    wiring: Wiring, work: Pass, moves: Moves, row: Row, node: Node, cuts: Cuts, scratch: Scratch
-) -> None:
+@stage
+def secant_cut(search: Search) -> None:
     """The plane through the simplex's corners must reach the floor."""
-    centre = scratch.trial
-    _choose_centre(moves, node, scratch)
-    rate, radius = _least_radius(moves, node, scratch, row.goal.cutoff - node.at.dual_bound)
-    find_support(node, centre)
-    set_levels(wiring, work, moves, row, node, centre, scratch.levels)
+    wiring, work, moves, row, node = (
+        search.wiring,
+        search.work,
+        search.moves,
+        search.row,
+        search.node,
+    )
+    budgets, hull, scratch = search.hull.budgets, search.hull, search.scratch
+    list_budgets(moves, row, node, budgets)
+    best_budget, least_radius = BY_REDUCED_COST, np.inf
+    for budget in (BY_COUNT, BY_COST, BY_REDUCED_COST):
+        if budget != BY_COUNT or 2 * budgets.allowed[budget] < budgets.at.n_open:
+            radius = _fit_hull(moves, node, hull, budget)
+            if radius < least_radius:
+                best_budget, least_radius = budget, radius
+    radius = _fit_hull(moves, node, hull, best_budget)
+
+    find_support(node, hull.centre)
+    set_levels(wiring, work, moves, row, node, hull.centre, scratch.levels)
     copy_into(work.levels, scratch.levels)
     at_centre = forward(wiring, work)
-
-    coefficients, least = blank_cut(cuts, node), row.goal.floor - at_centre
+    coefficients, least = blank_cut(search.cuts, node), row.goal.floor - at_centre
     coefficients[SHORTFALL] = row.goal.shortfall_unit
-    for move in live_moves(node):
-        width = node.high[move] - node.low[move]
-        if width > 0:
-            stretch = radius / max(moves.size[move] * width, rate * scratch.weight[move])
-            distance = stretch * (width if centre[move] == node.low[move] else -width)
-            copy_into(work.levels, scratch.levels)
-            shift_levels(wiring, moves, move, distance, work.levels)
-            coefficients[move] = (forward(wiring, work) - at_centre) / distance
-            least += coefficients[move] * centre[move]
-    push_cut(cuts, node, least, row.goal.tolerance / 2, False)
+    for position, move in enumerate(budgets.open_moves[: budgets.at.n_open]):
+        size, paid = hull.size[position], hull.rate[best_budget] * hull.charge[position]
+        stretch = max(radius / max(size, paid), LEAST_STRETCH)
+        distance = stretch * (node.low[move] + node.high[move] - 2 * hull.centre[move])
+        copy_into(work.levels, scratch.levels)
+        shift_levels(wiring, moves, move, distance, work.levels)
+        coefficients[move] = (forward(wiring, work) - at_centre) / distance
+        least += coefficients[move] * hull.centre[move]
+    push_cut(search.cuts, node, least, row.goal.tolerance / 2, False)
 
 
-@step
-def _choose_centre(moves: Moves, node: Node, scratch: Scratch) -> None:
-    """Put the centre in `trial`, and in `weight` what the dual bound gains at the far bound."""
-    for move in live_moves(node):
-        low, high = node.low[move], node.high[move]
-        upwards = node.reduced[move] * (high - low)
-        if node.state[move] != ON:
-            upwards += node.at.charge * moves.counted[move]
-        if may_be_partial(moves, node, move):
-            is_high = node.state[move] == ON
-        else:
-            is_high = 2 * node.value[move] > low + high
-        scratch.trial[move] = high if is_high else low
-        scratch.weight[move] = max(-upwards if is_high else upwards, 0.0)
+@stage
+def _fit_hull(
+    moves: Moves, node: Node, hull: Hull, budget: int
+) -> float:
+    """Bound the total size of the moves away from the centre that a budget can pay for.
 
-
-@step
-def _least_radius(moves: Moves, node: Node, scratch: Scratch, slack: float) -> tuple[float, float]:
-    """Bound the total size of the moves away from the centre that `slack` can pay for.
-
-    It is a knapsack. Any price per unit of slack gives a bound; a short walk finds a good one.
+    Any price on the budget gives a bound, and a short walk from the last price finds a good one.
     """
-    best_rate, best = 0.0, _radius(moves, node, scratch, slack, 0.0)
-    rate, factor = min(node.at.rate or np.inf, best / slack / 4), 2.0
-    radius = _radius(moves, node, scratch, slack, rate)
-    for attempt in range(12):
-        next_radius = _radius(moves, node, scratch, slack, rate * factor)
+    budgets, allowed = hull.budgets, _choose_centre(moves, node, hull, budget)
+    n_open, partials = budgets.at.n_open, max(node.at.partials_left, 0)
+    unpriced = _radius(hull, n_open, partials, allowed, 0.0)
+    highest_rate = unpriced / max(budgets.allowed[budget], 1e-12)
+    rate, factor = min(hull.rate[budget] or np.inf, highest_rate / 2), 1.0
+    radius = np.inf
+    for attempt in range(14):
+        next_radius = _radius(hull, n_open, partials, allowed, rate * factor)
         if next_radius < radius:
-            rate, radius = rate * factor, next_radius
-        elif attempt == 0:
+            rate, radius, factor = rate * factor, next_radius, factor if attempt else 1.5
+        elif attempt == 1:
             factor = 1 / factor
         else:
             break
-    if radius < best:
-        best_rate, best = rate, radius
-    node.at.rate = rate
-    return best_rate, best
+    hull.rate[budget] = rate if radius < unpriced else 0.0
+    return min(radius, unpriced)
 
 
 @step
-def _radius(moves: Moves, node: Node, scratch: Scratch, slack: float, rate: float) -> float:
-    radius, largest_partial, all_partial = rate * slack, 0.0, 0.0
-    feature, largest_of_feature = -1, 0.0
-    for move in live_moves(node):
-        size = moves.size[move] * (node.high[move] - node.low[move])
-        excess = size - rate * scratch.weight[move]
+def _choose_centre(
+    moves: Moves, node: Node, hull: Hull, budget: int
+) -> float:
+    """Centre on the relaxed answer for reduced costs, else on what is decided.
+
+    Returns what is left of the budget there.
+    """
+    budgets = hull.budgets
+    allowed = budgets.allowed[budget]
+    copy_into(hull.centre, node.low)
+    for position, move in enumerate(budgets.open_moves[: budgets.at.n_open]):
+        low, high, group = node.low[move], node.high[move], moves.feature[move]
+        is_high = 2 * node.value[move] > low + high
+        if may_be_partial(moves, node, move):
+            is_high, group = node.state[move] == ON, PARTIAL_GROUP
+        elif node.state[move] != ON and budget != BY_REDUCED_COST:
+            is_high = False
+        elif is_high:
+            group = PARTIAL_GROUP - move  # alone: it can stop while another of its feature starts
+        charge = (
+            -budgets.charges[budget, position] if is_high else budgets.charges[budget, position]
+        )
+        hull.centre[move] = high if is_high else low
+        hull.size[position] = moves.size[move] * (high - low)
+        hull.charge[position], hull.group[position] = charge, group
+        allowed += min(charge, 0.0)
+    return allowed
+
+
+@step
+def _radius(hull: Hull, n_open: int, partials: int, allowed: float, rate: float) -> float:
+    radius, largest_partial, all_partial = rate * allowed, 0.0, 0.0
+    group, largest_of_group = PARTIAL_GROUP, 0.0
+    for position in range(n_open):
+        excess = hull.size[position] - rate * hull.charge[position]
         if excess <= 0:
             continue
-        if may_be_partial(moves, node, move):
+        if hull.group[position] == PARTIAL_GROUP:
             largest_partial, all_partial = max(largest_partial, excess), all_partial + excess
-        elif scratch.trial[move] > node.low[move]:
-            radius += excess
-        else:  # a feature makes one move at most
-            if moves.feature[move] != feature:
-                feature, largest_of_feature = moves.feature[move], 0.0
-            radius += max(excess - largest_of_feature, 0.0)
-            largest_of_feature = max(largest_of_feature, excess)
-    return radius + min(all_partial, largest_partial * max(node.at.partials_left, 0))
+            continue
+        if hull.group[position] != group:
+            group, largest_of_group = hull.group[position], 0.0
+        radius += max(excess - largest_of_group, 0.0)
+        largest_of_group = max(largest_of_group, excess)
+    return radius + min(all_partial, largest_partial * partials)

@@ -29,7 +29,7 @@ from optworkers.counterfactual.search.state import (
     find_support,
     live_variables,
 )
-from optworkers.counterfactual.wiring import step
+from optworkers.counterfactual.steps import step
 
 
 @step

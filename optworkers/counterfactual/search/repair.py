@@ -23,7 +23,8 @@ from optworkers.counterfactual.search.state import (
     live_moves,
     used_moves,
 )
-from optworkers.counterfactual.wiring import Pass, Wiring, backward, copy_into, forward, step
+from optworkers.counterfactual.steps import stage, step
+from optworkers.counterfactual.wiring import Pass, Wiring, backward, copy_into, forward
 
 NEWTON_STEPS = 12
 MOST_IMPROVEMENTS = 20
@@ -31,7 +32,7 @@ HALVINGS = 4
 KEPT_PROMISE = 0.5
 
 
-@step
+@stage
 def repair(
     wiring: Wiring, work: Pass, moves: Moves, row: Row, node: Node, scratch: Scratch, way: float
 ) -> bool:
@@ -57,7 +58,7 @@ def repair(
     return True
 
 
-@step
+@stage
 def _exchange_moves(
     wiring: Wiring, work: Pass, moves: Moves, row: Row, node: Node, scratch: Scratch, way: float
 ) -> bool:
@@ -76,13 +77,13 @@ def _exchange_moves(
 @step
 def _keep_decided_moves(moves: Moves, node: Node, trial: Floats) -> None:
     for move in live_moves(node):
-        value = node.value[move]
+        value = min(max(node.value[move], node.low[move]), node.high[move])
         is_free = node.state[move] == ON or not moves.counted[move]
         value = value if is_free or value == node.high[move] else 0.0
         trial[move] = np.floor(value) if moves.whole[move] else value
 
 
-@step
+@stage
 def _complete(
     wiring: Wiring,
     work: Pass,
@@ -151,11 +152,13 @@ def _choose_moves(
     last, last_limit, last_cost = -1, 0.0, budget
     best, best_limit, best_efficiency = -1, 0.0, 0.0 if row.goal.shortfall_unit else miss / budget
     for move in live_moves(node):
-        slope, is_new = way * scratch.slopes[move], trial[move] == 0
-        is_counted = is_new and moves.counted[move]
-        if slope <= 0 or (is_new and scratch.taken[moves.feature[move]]):
+        slope, room = way * scratch.slopes[move], node.high[move] - trial[move]
+        is_counted = (trial[move] == 0) & moves.counted[move]
+        full_cost = moves.cost[move] * room + moves.cost[COUNT] * is_counted
+        if slope * room <= min(best_efficiency * full_cost, 0.999 * miss):
+            continue  # nearly all moves stop here
+        if trial[move] == 0 and scratch.taken[moves.feature[move]]:
             continue
-        room = node.high[move] - trial[move]
         for constraint in range(len(row.least)):
             if row.terms[constraint, move] < 0:
                 room = min(

@@ -19,7 +19,8 @@ from optworkers.counterfactual.search.state import (
     live_moves,
     used_moves,
 )
-from optworkers.counterfactual.wiring import copy_into, step
+from optworkers.counterfactual.steps import step
+from optworkers.counterfactual.wiring import copy_into
 
 SHARE_TOLERANCE = 1e-7
 

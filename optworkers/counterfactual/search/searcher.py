@@ -5,14 +5,18 @@ import time
 import numpy as np
 
 from optworkers.counterfactual.problem import Problem
-from optworkers.counterfactual.search.rows import Batch, search_rows
-from optworkers.counterfactual.search.state import new_record
+from optworkers.counterfactual.search.rows import search_rows
+from optworkers.counterfactual.search.state import Batch, new_progress
 from optworkers.counterfactual.search.tree import PROVED
 from optworkers.counterfactual.search.workspace import new_search
 from optworkers.counterfactual.solution import Attempts, Reach, Tasks
 
 # The kernel hands back this often, so that Ctrl-C is heard.
 PAUSE_SECONDS = 0.05
+# A reach only words a message, so it gets a small effort that is the same on every machine: this
+# many products of a move and a neuron, within these numbers of rounds.
+REACH_WORK = 2_000_000
+REACH_ROUNDS = (12, 2000)
 
 
 class Searcher:
@@ -21,6 +25,8 @@ class Searcher:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._search = new_search(problem)
+        round_work = len(self._search.moves.feature) * len(self._search.wiring.bias)
+        self._reach_rounds = int(np.clip(REACH_WORK // round_work, *REACH_ROUNDS))
 
     def cheapest(self, tasks: Tasks, deadline: float = np.inf, ceiling: float = np.inf) -> Attempts:
         """Unchecked attempts for the first tasks: at least one, and none begun after `deadline`.
@@ -54,10 +60,7 @@ class Searcher:
         self, tasks: Tasks, deadline: float, seeks_reach: bool, ceiling: float = np.inf
     ) -> Batch:
         count = len(tasks.rows)
-        progress = new_record(
-            row=np.int64, is_within_row=bool, row_began=float, seeks_reach=bool, ceiling=float
-        )
-        progress["seeks_reach"], progress["ceiling"] = seeks_reach, ceiling
+        progress = new_progress(seeks_reach, ceiling, self._reach_rounds if seeks_reach else 2**62)
         batch = Batch(
             tasks.rows,
             *self._problem.box(tasks.rows),

@@ -7,7 +7,8 @@ import numpy as np
 
 from optworkers.arrays import Floats
 from optworkers.counterfactual.search.state import GONE, Cuts, Node, Tableau, live_variables
-from optworkers.counterfactual.wiring import add_scaled, copy_into, step
+from optworkers.counterfactual.steps import stage, step
+from optworkers.counterfactual.wiring import add_scaled, copy_into
 
 FEASIBLE, INFEASIBLE, STUCK = 0, 1, 2
 
@@ -110,7 +111,7 @@ def _snap_to_bounds(tableau: Tableau, node: Node) -> None:
             node.value[variable] = node.high[variable]
 
 
-@step
+@stage
 def _pivot_out(
     tableau: Tableau, node: Node, cuts: Cuts, row: int, violation: float, heading: float
 ) -> int:

@@ -4,9 +4,10 @@ import numpy as np
 
 from optworkers.arrays import Floats
 from optworkers.counterfactual.search.state import Cuts, Node, Tableau
-from optworkers.counterfactual.wiring import copy_into, step
+from optworkers.counterfactual.steps import step
+from optworkers.counterfactual.wiring import copy_into
 
-PER_VARIABLE, PER_COLUMN, FOOTER = 5, 3, 8
+PER_VARIABLE, PER_COLUMN, FOOTER = 5, 3, 7
 
 
 @step
@@ -35,8 +36,8 @@ def push_node(node: Node, cuts: Cuts, tableau: Tableau, stack: Floats) -> bool:
         copy_into(packed[1 : columns + 1], tableau.entries[row])
         packed = packed[columns + 1 :]
     packed[0], packed[1], packed[2] = at.n_live, rows, columns
-    packed[3], packed[4], packed[5] = at.bound, at.open_bound, at.rate
-    packed[6], packed[7] = cuts.size.count, cuts.size.shared
+    packed[3], packed[4] = at.bound, at.open_bound
+    packed[5], packed[6] = cuts.size.count, cuts.size.shared
     at.stack_top, at.open_bound = end, min(at.open_bound, at.bound)
     cuts.size.shared = cuts.size.count
     return True
@@ -52,8 +53,8 @@ def pop_node(node: Node, cuts: Cuts, tableau: Tableau, stack: Floats, cutoff: fl
             return False
         footer = stack[at.stack_top - FOOTER :]
         at.n_live, rows, columns = int(footer[0]), int(footer[1]), int(footer[2])
-        at.bound, at.open_bound, at.rate = footer[3], footer[4], footer[5]
-        cuts.size.count, cuts.size.shared = int(footer[6]), int(footer[7])
+        at.bound, at.open_bound = footer[3], footer[4]
+        cuts.size.count, cuts.size.shared = int(footer[5]), int(footer[6])
         at.stack_top -= _packed_size(at.n_live, rows, columns)
     packed = stack[at.stack_top :]
     for position in range(at.n_live):

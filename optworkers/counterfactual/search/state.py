@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optworkers.arrays import Flags, Floats, Ints
-from optworkers.counterfactual.wiring import Pass, Wiring, step, view
+from optworkers.counterfactual.steps import pasted, step
+from optworkers.counterfactual.wiring import Pass, Wiring
 
 COUNT = 0  # how many features change, each at the price `sparsity`
 SHORTFALL = 1  # how far the score stays from the target; zero except when seeking the reach
@@ -18,6 +19,9 @@ FIRST_MOVE = 2
 
 # The states of a variable. A move that is on changes its feature, and is counted in full.
 UNDECIDED, ON, GONE = 0, 1, 2
+
+# What a round of the search can decide, other than a variable to split.
+NO_VARIABLE, CUT_AGAIN, CLOSE, GIVE_UP = -1, -2, -3, -4
 
 Record = Any  # one element of a structured array: named scalars that kernels can assign
 
@@ -115,26 +119,39 @@ class Scratch(NamedTuple):
     slopes: Floats  # of the score, by each move
     trial: Floats  # a point other than the relaxed answer
     levels: Floats  # what the start and a point's moves contribute to each pre-activation
-    weight: Floats  # how much of the budget it takes to send each move across its interval
     taken: Flags  # the features that `trial` changes
     surplus: Floats  # by how much `trial` clears each constraint
-    tuning: Floats
+
+
+class Budgets(NamedTuple):
+    open_moves: Ints  # those whose interval is more than a point
+    charges: Floats  # (budgets, open moves)
+    allowed: Floats  # by each budget
+    at: Record
+
+
+class Hull(NamedTuple):
+    """The simplex within which a secant cut holds."""
+
+    budgets: Budgets
+    centre: Floats
+    size: Floats  # of each open move, across its interval
+    charge: Floats  # for sending it away from the centre
+    group: Ints
+    rate: Floats  # the last good price on each budget
 
 
 class Enclosure(NamedTuple):
-    """The neurons' ranges within a node. Used only where the network is not convex."""
+    """The neurons' ranges within a node."""
 
     lower: Floats
     upper: Floats
     forms: Floats  # each level is one row, plus a share in [0, 1] of each later row
-    open_moves: Ints
-    charges: Floats  # (limits, open moves)
-    allowed: Floats  # by each limit
+    budgets: Budgets
     gains: Floats  # of a knapsack's items ...
     rates: Floats  # ... and the charge for a unit of each
     levels: Floats  # at the relaxed answer
     looseness: Floats  # what each neuron may add to the last cut, per unit of its range
-    at: Record
 
 
 class Search(NamedTuple):
@@ -149,6 +166,29 @@ class Search(NamedTuple):
     scratch: Scratch
     stack: Floats  # the open nodes, packed
     enclosure: Enclosure
+    hull: Hull
+
+
+class Batch(NamedTuple):
+    """Tasks, each with the box that its answer must lie in."""
+
+    rows: Floats
+    low: Floats
+    high: Floats
+    floor: Floats
+    top: Floats
+    tolerance: Floats
+    limit: Floats  # seconds
+    excluded: Flags
+    # Filled by the search. When seeking the reach, costs and bounds are distances in score.
+    answer: Floats
+    cost: Floats
+    lower_bound: Floats
+    outcome: Ints
+    seconds: Floats
+    rounds: Ints
+    clock: Ints  # where the system writes the time
+    progress: Record
 
 
 def new_limits(sparsity: float, gap: float, max_changes: int, partials: int) -> Record:
@@ -172,7 +212,6 @@ def new_goal(is_convex: bool) -> Record:
         most_changes=np.int64,
         n_excluded=np.int64,
         rounds=np.int64,
-        nodes=np.int64,
         failed_repairs=np.int64,
         next_repair=np.int64,
         is_convex=bool,
@@ -190,7 +229,6 @@ def new_place() -> Record:
         dual_bound=float,  # the bound that goes with `reduced` and `charge`
         charge=float,  # the relaxation's price for counting one more change
         open_bound=float,  # the least bound of the nodes on the stack
-        rate=float,  # the last good price for the secant cut's knapsack
         n_counted_on=np.int64,
         partials_left=np.int64,
         rounds=np.int64,
@@ -198,17 +236,31 @@ def new_place() -> Record:
     )
 
 
-@view
+def new_progress(seeks_reach: bool, ceiling: float, most_rounds: int) -> Record:
+    progress = new_record(
+        seeks_reach=bool,
+        ceiling=float,  # dearer answers are not looked for
+        most_rounds=np.int64,
+        row=np.int64,
+        is_within_row=bool,
+        row_began=float,
+    )
+    progress["seeks_reach"], progress["ceiling"] = seeks_reach, ceiling
+    progress["most_rounds"] = most_rounds
+    return progress
+
+
+@pasted
 def live_variables(node: Node) -> Ints:
     return node.live[: node.at.n_live]
 
 
-@view
+@pasted
 def live_moves(node: Node) -> Ints:
     return node.live[FIRST_MOVE : node.at.n_live]
 
 
-@view
+@pasted
 def used_moves(node: Node) -> Ints:
     return node.support[: node.at.n_support]
 

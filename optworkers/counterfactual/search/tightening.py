@@ -14,7 +14,7 @@ from optworkers.counterfactual.search.state import (
     live_moves,
     live_variables,
 )
-from optworkers.counterfactual.wiring import step
+from optworkers.counterfactual.steps import step
 
 # A continuous interval is narrowed only by a real share, and never to a sliver.
 WORTHWHILE_SHARE = 0.9

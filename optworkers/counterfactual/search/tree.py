@@ -1,58 +1,72 @@
 """The search itself: refine the node in hand by one cut, or split it, or take up the next."""
 
+import numpy as np
+
 from optworkers.counterfactual.search.branching import (
     branch,
+    can_split,
     fractional_variable,
     round_nearly_whole,
     widest_move,
 )
 from optworkers.counterfactual.search.lowering import tangent_cut
-from optworkers.counterfactual.search.nonconvex import CUTS_OFF, refine_enclosure
+from optworkers.counterfactual.search.nonconvex import refine_enclosure
 from optworkers.counterfactual.search.points import find_slopes, offer, set_levels
 from optworkers.counterfactual.search.raising import secant_cut
 from optworkers.counterfactual.search.relaxation import relax
 from optworkers.counterfactual.search.repair import repair
 from optworkers.counterfactual.search.simplex import INFEASIBLE, STUCK, follow_bounds
 from optworkers.counterfactual.search.stack import pop_node
-from optworkers.counterfactual.search.state import SHORTFALL, Search
+from optworkers.counterfactual.search.state import (
+    CLOSE,
+    CUT_AGAIN,
+    GIVE_UP,
+    NO_VARIABLE,
+    SHORTFALL,
+    Search,
+)
 from optworkers.counterfactual.search.tightening import (
     drop_gone_moves,
     fix_by_reduced_cost,
     propagate,
 )
-from optworkers.counterfactual.wiring import backward, copy_into, forward, step
+from optworkers.counterfactual.steps import pasted
+from optworkers.counterfactual.wiring import backward, copy_into, forward
 
-RUNNING, PROVED, TROUBLE = 0, 1, 2
-
-# What a round of refinement decides, if not a variable to branch on.
-CUT_AGAIN, CLOSE, GIVE_UP = -1, -2, -3
+RUNNING, PROVED, TROUBLE, STOPPED = range(4)
 
 MOST_ROUNDS_AT_A_NODE = 20_000
+MOST_IDLE_ROUNDS = 3
+ROOT_CUTS = 3
+# A round that gains less than this, relative to the gap that it leaves, is followed by a split.
+WORTH_A_CUT = 0.3
+# Each failed repair lengthens the wait for the next, up to this many rounds.
+LONGEST_WAIT = 30
 
 
-@step
+@pasted
 def advance(search: Search) -> int:
     """Do one round of work."""
-    node, goal = search.node, search.row.goal
+    node, cuts, tableau, goal = search.node, search.cuts, search.tableau, search.row.goal
     decision = _refine(search)
     goal.rounds += 1
     node.at.rounds += 1
     if decision == CLOSE:
-        goal.nodes += 1
-        is_open = pop_node(node, search.cuts, search.tableau, search.stack, goal.cutoff)
-        return RUNNING if is_open else PROVED
+        return RUNNING if pop_node(node, cuts, tableau, search.stack, goal.cutoff) else PROVED
     if decision == GIVE_UP or node.at.rounds > MOST_ROUNDS_AT_A_NODE:
         return TROUBLE
-    if decision >= 0 and not branch(
-        search.moves, node, search.cuts, search.tableau, search.stack, decision
+    if decision != CUT_AGAIN and not branch(
+        search.moves, node, cuts, tableau, search.stack, decision
     ):
         return TROUBLE
     return RUNNING
 
 
-@step
+@pasted
 def _refine(search: Search) -> int:
-    wiring, work, _, moves, row, node, cuts, tableau, scratch, _, enclosure = search
+    """Relax the node and look at the relaxed answer. Returns a decision, or a variable to split."""
+    wiring, work, moves, row, node = search.wiring, search.work, search.moves, search.row, search.node
+    cuts, tableau = search.cuts, search.tableau
     goal, at, earlier_bound = row.goal, node.at, node.at.bound
     if not propagate(moves, row, node):
         return CLOSE
@@ -68,51 +82,51 @@ def _refine(search: Search) -> int:
     set_levels(wiring, work, moves, row, node, node.value, work.levels)
     score = forward(wiring, work)
     offer(moves, row, node, node.value, score)
+    if at.bound >= goal.cutoff:
+        return CLOSE
     allowed_miss = goal.tolerance + goal.shortfall_unit * node.value[SHORTFALL]
     too_high, too_low = score > goal.top + allowed_miss, score < goal.floor - allowed_miss
-    variable = fractional_variable(moves, row, node, tableau, scratch.tuning)
-    gain, slack = at.bound - earlier_bound, goal.cutoff - at.bound
-
-    wants_repair = goal.rounds >= goal.next_repair and (too_high or too_low or variable >= 0)
-    if too_high or wants_repair:
-        backward(wiring, work)
-        find_slopes(wiring, work, moves, node, scratch.slopes)
-    if not goal.is_convex:
-        copy_into(enclosure.levels, work.levels)
-    elif too_high:
-        tangent_cut(row, node, cuts, score, scratch.slopes)
-    if wants_repair:
-        way = -1.0 if too_high or (not too_low and goal.top - score < score - goal.floor) else 1.0
-        if not repair(wiring, work, moves, row, node, scratch, way):
-            goal.failed_repairs += 1
-        goal.next_repair = (
-            goal.rounds
-            + 1
-            + min(int(goal.failed_repairs * scratch.tuning[7]), int(scratch.tuning[8]))
-        )
+    variable = fractional_variable(moves, node, tableau)
+    fix_by_reduced_cost(moves, row, node)
+    way = _use_slopes(search, score, too_high)
     if at.bound >= goal.cutoff:
         return CLOSE
 
-    fix_by_reduced_cost(moves, row, node)
-    if not goal.is_convex and (too_low or too_high):
-        split = refine_enclosure(search, 1.0 if too_low else -1.0, gain / slack, variable)
-        if split == CUTS_OFF:
-            return CUT_AGAIN
-        variable = split
+    progress = (at.bound - earlier_bound) / (goal.cutoff - at.bound)
+    cuts_pay = at.rounds == 0 or progress > WORTH_A_CUT
+    # With no incumbent the secants span the whole box, where ranges of neurons can do better.
+    may_be_out_of_reach = goal.rounds == ROOT_CUTS and goal.best_cost == np.inf
+    if (too_low and may_be_out_of_reach) or (not goal.is_convex and (too_low or too_high)):
+        variable = refine_enclosure(search, way, progress, variable)
+    elif too_low and (cuts_pay or goal.rounds < ROOT_CUTS):
+        secant_cut(search)
+        return CUT_AGAIN
     elif too_low:
-        if at.rounds < scratch.tuning[9] or gain > scratch.tuning[10] * slack or goal.rounds < 2:
-            secant_cut(wiring, work, moves, row, node, cuts, scratch)
-            return CUT_AGAIN
-        variable = widest_move(moves, node, scratch)
-    elif too_high and (
-        variable < 0 or at.rounds < scratch.tuning[11] or gain > scratch.tuning[12] * slack
-    ):
+        variable = widest_move(moves, node)
+    elif too_high and (cuts_pay or variable == NO_VARIABLE):
         return CUT_AGAIN
-    if variable < 0:
-        return CUT_AGAIN if at.rounds < 3 else GIVE_UP
-    if (
-        node.low[variable] == node.high[variable]
-        or not node.low[variable] <= node.value[variable] <= node.high[variable]
-    ):
-        return CUT_AGAIN
-    return variable
+    if variable == NO_VARIABLE:  # tightening may yet settle it
+        return CUT_AGAIN if at.rounds < MOST_IDLE_ROUNDS else GIVE_UP
+    return variable if variable >= 0 and can_split(node, variable) else CUT_AGAIN
+
+
+@pasted
+def _use_slopes(search: Search, score: float, too_high: bool) -> float:
+    """Take the tangent at the relaxed answer, and repair that answer from time to time.
+
+    Returns the way to the nearer edge: 1 up or -1 down.
+    """
+    wiring, work, moves, row, node = search.wiring, search.work, search.moves, search.row, search.node
+    goal, scratch = row.goal, search.scratch
+    way = -1.0 if goal.top - score < score - goal.floor else 1.0
+    wants_tangent, wants_repair = too_high and goal.is_convex, goal.rounds >= goal.next_repair
+    copy_into(search.enclosure.levels, work.levels)
+    if wants_tangent or wants_repair:
+        backward(wiring, work)
+        find_slopes(wiring, work, moves, node, scratch.slopes)
+    if wants_tangent:
+        tangent_cut(row, node, search.cuts, score, scratch.slopes)
+    if wants_repair:
+        goal.failed_repairs += not repair(wiring, work, moves, row, node, scratch, way)
+        goal.next_repair = goal.rounds + 1 + min(goal.failed_repairs, LONGEST_WAIT)
+    return way

@@ -14,8 +14,6 @@ CUT_DOUBLES = 16_000_000
 MOST_CUTS = 16_384
 MOST_TIGHT_CUTS = 1024
 
-TUNING = np.array([0, 0, 0.05, 1, 0.05, 1, 0, 0.5, 30, 1, 0.2, 1, 0.2, 0, 0, 0, 0, 0, 0, 0.0])
-
 
 def new_search(problem: Problem) -> state.Search:
     network = presolve(problem)
@@ -42,13 +40,13 @@ def new_search(problem: Problem) -> state.Search:
         goal=state.new_goal(problem.network.is_convex),
     )
     node = state.Node(
-        live=by_variable(np.int64),
+        live=by_variable(np.uint32),
         low=by_variable(),
         high=by_variable(),
         state=by_variable(np.int64),
         value=by_variable(),
         reduced=by_variable(),
-        support=by_variable(np.int64),
+        support=by_variable(np.uint32),
         at=state.new_place(),
     )
     cuts = state.Cuts(
@@ -75,31 +73,51 @@ def new_search(problem: Problem) -> state.Search:
         slopes=by_variable(),
         trial=by_variable(),
         levels=aligned_zeros(n_places),
-        weight=by_variable(),
         taken=np.zeros(n_features, bool),
         surplus=np.zeros(n_constraints),
-        tuning=TUNING,
     )
     stack = np.empty(STACK_DOUBLES)
-    enclosure = _new_enclosure(problem.network.is_convex, n_variables, n_places)
+    budgets = state.Budgets(
+        open_moves=by_variable(np.uint32),
+        charges=np.zeros((3, n_variables)),
+        allowed=np.zeros(3),
+        at=state.new_record(n_open=np.int64),
+    )
+    hull = state.Hull(
+        budgets=budgets,
+        centre=by_variable(),
+        size=by_variable(),
+        charge=by_variable(),
+        group=by_variable(np.int64),
+        rate=np.zeros(3),
+    )
+    enclosure = _new_enclosure(budgets, n_variables, n_places)
     return state.Search(
-        wiring, new_pass(wiring), rules, moves, row, node, cuts, tableau, scratch, stack, enclosure
+        wiring,
+        new_pass(wiring),
+        rules,
+        moves,
+        row,
+        node,
+        cuts,
+        tableau,
+        scratch,
+        stack,
+        enclosure,
+        hull,
     )
 
 
-def _new_enclosure(is_convex: bool, n_variables: int, n_places: int) -> state.Enclosure:
+def _new_enclosure(budgets: state.Budgets, n_variables: int, n_places: int) -> state.Enclosure:
     return state.Enclosure(
         lower=np.zeros(n_places),
         upper=np.zeros(n_places),
-        forms=aligned_zeros(0 if is_convex else FIRST_FORM + n_variables + n_places, n_places),
-        open_moves=np.zeros(n_variables, np.int64),
-        charges=np.zeros((3, n_variables)),
-        allowed=np.zeros(3),
+        forms=aligned_zeros(FIRST_FORM + n_variables + n_places, n_places),
+        budgets=budgets,
         gains=np.zeros(n_variables),
         rates=np.zeros(n_variables),
         levels=np.zeros(n_places),
         looseness=np.zeros(n_places),
-        at=state.new_record(n_open=np.int64),
     )
 
 

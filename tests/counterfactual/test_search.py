@@ -1,0 +1,206 @@
+"""The search on convex networks, with HiGHS switched off, against enumeration and the MILP."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from optworkers.counterfactual import methods, milp
+from optworkers.counterfactual.network import Layer, Network
+from optworkers.counterfactual.problem import Constraint, Numeric, Problem
+from optworkers.counterfactual.search.presolve import presolve
+from optworkers.counterfactual.solution import Status, Targets
+from optworkers.counterfactual.solver import BatchSolver
+from tests.counterfactual.milp.cases import candidates, random_case, random_network
+
+MARGIN = 1e-7
+SETTLED = (Status.OPTIMAL, Status.SATISFIED)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def search_alone():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(methods.Methods, "_ask_highs", lambda *_: None)
+        yield
+
+
+def solve(problem, rows, floor, top, margin=MARGIN):
+    rows = np.atleast_2d(np.asarray(rows, float))
+    targets = Targets(*(np.full(len(rows), value, float) for value in (floor, top, margin)))
+    return BatchSolver(problem).solve(rows, targets, np.inf)
+
+
+def convex_case(seed, *sizes):
+    problem, row, floor, top = random_case(seed, *sizes)
+    network = random_network(np.random.default_rng(seed), problem.network.n_inputs, sizes[2], True)
+    convex = replace(problem, network=network, time_limit=30)
+    shift = convex.score(row[None])[0] - problem.score(row[None])[0]
+    return convex, row, floor + shift, top + shift
+
+
+def linear_problem(weights, features, **options):
+    network = Network((), Layer(np.array([weights], float), np.zeros(1)))
+    return Problem(network, tuple(features), **options)
+
+
+def wide_problem(seed, n_features, widths, **options):
+    rng = np.random.default_rng(seed)
+    features = tuple(Numeric(f"x{i}", 0, 1) for i in range(n_features))
+    problem = Problem(random_network(rng, n_features, widths, True), features, **options)
+    return problem, rng.random((40, n_features))
+
+
+def assert_agrees_with_milp(problem, row, floor, top):
+    found = solve(problem, row, floor, top)
+    expected = milp.solve_row(problem, row, floor + MARGIN, top - MARGIN, seconds=30)
+    assert expected.proved
+    if expected.answer is None:
+        assert found.status[0] == Status.INFEASIBLE
+        return
+    least = problem.cost(row[None], expected.answer[None])[0]
+    assert found.status[0] in SETTLED
+    assert found.cost[0] == pytest.approx(least, rel=2e-4, abs=1e-6)
+    assert found.lower_bound[0] <= least + 1e-6
+    assert floor <= problem.score(found.answer)[0] <= top
+
+
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 2**31),
+    widths=st.lists(st.integers(1, 5), min_size=1, max_size=3),
+    sparsity=st.sampled_from([0, 0.001, 0.1, 10]),
+    is_coarse=st.booleans(),
+    is_concave=st.booleans(),
+)
+def test_continuous_problems_agree_with_the_milp(seed, widths, sparsity, is_coarse, is_concave):
+    """Coarse weights and rows make ties, dead neurons and starts on a kink."""
+    rng = np.random.default_rng(seed)
+    network = random_network(rng, 5, widths, convex=True)
+    row = rng.uniform(-1.2, 1.2, 5)
+    if is_coarse:
+        layers = [Layer(*map(np.round, layer)) for layer in (*network.hidden, network.output)]
+        network, row = Network(tuple(layers[:-1]), layers[-1]), np.round(2 * row) / 2
+    features = tuple(Numeric(f"x{i}", -1, 1) for i in range(5))
+    problem = Problem(network.negated() if is_concave else network, features, sparsity=sparsity)
+    centre = problem.score(row[None])[0] + 4 * rng.normal()
+    floor, top = [(centre, np.inf), (-np.inf, centre), (centre - 0.1, centre + 0.1)][seed % 3]
+    assert_agrees_with_milp(problem, row, floor, top)
+
+
+@settings(max_examples=100)
+@given(seed=st.integers(0, 2**31))
+def test_mixed_problems_with_rules_agree_with_the_milp(seed):
+    assert_agrees_with_milp(*convex_case(seed, 4, 3, (5, 4)))
+
+
+@pytest.mark.parametrize(("sizes", "n_seeds"), [((0, 5, (6, 5)), 150), ((1, 2, (2, 1)), 30)])
+def test_alternatives_match_enumeration(sizes, n_seeds):
+    for seed in range(n_seeds):
+        problem, row, floor, top = convex_case(seed, *sizes)
+        answers = candidates(problem, row, floor, top)
+        found = solve(replace(problem, alternatives=3), row, floor, top)
+        assert found.rank.tolist() == list(range(len(found.rank)))
+        if len(answers) == 0:
+            assert found.status.tolist() == [Status.INFEASIBLE], seed
+            continue
+        for answer, cost, status in zip(found.answer, found.cost, found.status, strict=True):
+            least = problem.cost(np.tile(row, (len(answers), 1)), answers).min()
+            assert status in SETTLED, seed
+            assert cost == pytest.approx(least, rel=2e-4, abs=1e-5), seed
+            answers = answers[~(answers != row)[:, answer != row].all(axis=1)]
+        assert len(found.cost) == 3 or len(answers) == 0, seed
+
+
+@pytest.mark.parametrize("way", [1, -1])
+def test_an_infeasible_row_says_what_is_in_reach(way):
+    for seed in range(60):
+        problem, row, *_ = convex_case(seed, 0, 4, (6, 5))
+        scores = problem.score(candidates(problem, row, -np.inf, np.inf))
+        found = solve(problem, row, *sorted([way * 1e4, way * np.inf]))
+        assert found.status[0] == Status.INFEASIBLE
+        if len(scores) == 0:
+            assert found.lowest[0] > found.highest[0]
+            continue
+        best, bound = (way * scores).max(), way * (found.highest if way > 0 else found.lowest)[0]
+        assert best - 1e-9 <= bound <= best + 0.02, seed
+        assert way * found.nearest[0] == pytest.approx(best, abs=0.02), seed
+
+
+def test_several_integers_can_stop_short_of_their_bounds():
+    features = [Numeric("a", 0, 9, 0.5, integer=True), Numeric("b", 0, 9, 0.4, integer=True)]
+    found = solve(linear_problem([3, 2], features, sparsity=0), [0, 0], 13.9, np.inf)
+    assert found.answer.tolist() == [[4, 1]]
+
+
+def test_a_step_that_jumps_over_the_band_is_taken_back_by_another_feature():
+    features = [Numeric("step", 0, 3, 0.1, integer=True), Numeric("trim", -1, 0, 1.0)]
+    found = solve(linear_problem([10, 4], features), [0, 0], 7, 8)
+    assert found.answer[0] == pytest.approx([1, -0.5], abs=1e-6)
+
+
+def test_a_target_reachable_only_inside_the_margin_is_unknown():
+    problem = linear_problem([1], [Numeric("x", 0, 1)])
+    found = solve(problem, [[0.5]] * 3, [0.9, 0.9995, 1.0005], np.inf, margin=1e-3)
+    assert found.status.tolist() == [Status.OPTIMAL, Status.UNKNOWN, Status.INFEASIBLE]
+    assert found.blocked_by_margin.tolist() == [False, True, False]
+
+
+def test_a_row_stopped_by_the_limit_keeps_a_valid_answer_and_a_true_bound():
+    problem, rows = wide_problem(1, 14, (12, 8), time_limit=60)
+    floor = problem.score(rows) + 150
+    proved = solve(problem, rows, floor, np.inf)
+    stopped = solve(replace(problem, time_limit=1e-9), rows, floor, np.inf)
+    cut_short = stopped.status == Status.FEASIBLE
+    assert cut_short.any()
+    assert (stopped.achieved[cut_short] >= floor[cut_short]).all()
+    assert (stopped.lower_bound[cut_short] <= proved.cost[cut_short]).all()
+    assert (stopped.cost[cut_short] >= proved.lower_bound[cut_short]).all()
+
+
+@pytest.mark.parametrize("change", [-15, 15])
+def test_a_rows_answer_does_not_depend_on_its_batch(change):
+    problem, rows = wide_problem(2, 20, (16, 8))
+    problem = replace(problem, constraints=(Constraint(np.ones(20), 8, 12, "total"),))
+    centre = problem.score(rows) + change
+    together = solve(problem, rows, centre - 1, centre + 1)
+    backwards = solve(problem, rows[::-3], centre[::-3] - 1, centre[::-3] + 1)
+    assert (together.status == Status.OPTIMAL).any()
+    np.testing.assert_array_equal(together.answer[::-3], backwards.answer)
+    np.testing.assert_array_equal(together.achieved[::-3], backwards.achieved)
+
+
+def test_features_of_very_different_sizes_give_the_same_costs():
+    problem, rows = wide_problem(3, 10, (12, 8))
+    sizes = np.logspace(-3, 6, 10)
+    layers = [
+        Layer(np.hstack([weights[:, :10] / sizes, weights[:, 10:]]), bias)
+        for weights, bias in (*problem.network.hidden, problem.network.output)
+    ]
+    features = tuple(Numeric(f"x{i}", 0, size, 1 / size) for i, size in enumerate(sizes))
+    unscaled = Problem(Network(tuple(layers[:-1]), layers[-1]), features)
+    centre = problem.score(rows) + np.tile([-20, 20], 20)
+    expected = solve(problem, rows, centre - 1, centre + 1)
+    found = solve(unscaled, rows * sizes, centre - 1, centre + 1)
+    np.testing.assert_array_equal(found.status, expected.status)
+    np.testing.assert_allclose(found.cost, expected.cost, rtol=2e-4)
+
+
+def test_presolve_folds_a_layer_without_skips_or_biases_and_keeps_the_score():
+    rng = np.random.default_rng(0)
+    first = Layer(rng.normal(size=(6, 3)), np.array([-99, 99, 0, 0, 0, 0.0]))
+    second = Layer(np.hstack([np.zeros((4, 3)), rng.random((4, 6))]), np.zeros(4))
+    output = Layer(np.hstack([np.zeros((1, 9)), rng.random((1, 4))]), np.ones(1))
+    features = tuple(Numeric(name, -1, 1) for name in "abc")
+    problem = Problem(Network((first, second), output), features)
+    smaller, rows = presolve(problem), rng.uniform(-1, 1, (50, 3))
+    assert [len(layer.bias) for layer in smaller.hidden] == [4]
+    np.testing.assert_allclose(smaller.score(rows), problem.score(rows))
+
+
+def test_presolve_keeps_a_neuron_that_an_immutable_value_can_wake():
+    hidden = Layer(np.array([[1.0, 1.0]]), np.array([-5.0]))
+    network = Network((hidden,), Layer(np.array([[0, 0, 1.0]]), np.zeros(1)))
+    problem = Problem(network, (Numeric("x", 0, 1), Numeric("fixed", 0, 1, immutable=True)))
+    assert solve(problem, [1, 10], -np.inf, 5.5).answer[0] == pytest.approx([0.5, 10], abs=1e-6)
