@@ -122,17 +122,13 @@ class Problem:
         direction forbids that change. A category's interval is its own level.
         """
         bounds = self._bounds
-        low, high = np.empty(rows.shape), np.empty(rows.shape)
-        low[:], high[:] = bounds.low, bounds.high
-        for end, keep_further, applies in (
-            (low, np.minimum, bounds.low_widens),
-            (high, np.maximum, bounds.high_widens),
-            (low, np.maximum, ~bounds.may_fall),
-            (high, np.minimum, ~bounds.may_rise),
-        ):
-            if applies.any():
-                keep_further(end, rows, out=end, where=applies.all() or applies)
-        return low, high
+        low = _take_in(bounds.low, rows, bounds.low_widens, -1)
+        high = _take_in(bounds.high, rows, bounds.high_widens, 1)
+        low, high = (
+            _take_in(low, rows, ~bounds.may_fall, 1),
+            _take_in(high, rows, ~bounds.may_rise, -1),
+        )
+        return np.broadcast_to(low, rows.shape).copy(), np.broadcast_to(high, rows.shape).copy()
 
     def cost(self, rows: Floats, answers: Floats) -> Floats:
         changed = answers != rows
@@ -188,3 +184,11 @@ def _bounds_of(feature: Feature) -> tuple[float, float, bool, bool, bool, bool]:
         low, high = np.ceil(low), np.floor(high)
     may_fall, may_rise = feature.direction != "up", feature.direction != "down"
     return low, high, feature.low_is_observed, feature.high_is_observed, may_fall, may_rise
+
+
+def _take_in(ends: Floats, rows: Floats, applies: Flags, way: int) -> Floats:
+    """Push interval ends up (1) or down (-1) to the rows' values, for some of the features."""
+    if not applies.any():
+        return ends
+    values = rows + np.where(applies, 0, -way * np.inf)  # far quicker than a masked operation
+    return (np.maximum if way > 0 else np.minimum)(ends, values, out=values)

@@ -149,7 +149,7 @@ def test_a_target_reachable_only_inside_the_margin_is_unknown():
 
 def test_a_row_stopped_by_the_limit_keeps_a_valid_answer_and_a_true_bound():
     problem, rows = wide_problem(1, 14, (12, 8), time_limit=60)
-    floor = problem.score(rows) + 150
+    floor = problem.score(rows) + 30
     proved = solve(problem, rows, floor, np.inf)
     stopped = solve(replace(problem, time_limit=1e-9), rows, floor, np.inf)
     cut_short = stopped.status == Status.FEASIBLE

@@ -128,7 +128,7 @@ def offer(moves: Moves, row: Row, node: Node, point: Floats, score: float) -> bo
     for move in used_moves(node):
         row.best[move] = point[move]
     # A reach is wanted to a share of the ground gained, however far off the target is.
-    scale = min(cost, abs(1 - cost)) if goal.shortfall_unit else cost
+    scale = min(cost, abs(1 - cost) + 1e-5) if goal.shortfall_unit else cost
     goal.best_cost = cost
     goal.cutoff = min(goal.cutoff, cost - goal.gap * scale - 1e-12 * cost)
     return True

@@ -20,11 +20,10 @@ from optworkers.counterfactual.search.rule_cuts import may_be_partial
 from optworkers.counterfactual.search.state import (
     ON,
     SHORTFALL,
-    Budgets,
+    Hull,
     Moves,
     Node,
     Search,
-    Hull,
     find_support,
 )
 from optworkers.counterfactual.steps import stage, step
@@ -74,9 +73,7 @@ def secant_cut(search: Search) -> None:
 
 
 @stage
-def _fit_hull(
-    moves: Moves, node: Node, hull: Hull, budget: int
-) -> float:
+def _fit_hull(moves: Moves, node: Node, hull: Hull, budget: int) -> float:
     """Bound the total size of the moves away from the centre that a budget can pay for.
 
     Any price on the budget gives a bound, and a short walk from the last price finds a good one.
@@ -100,9 +97,7 @@ def _fit_hull(
 
 
 @step
-def _choose_centre(
-    moves: Moves, node: Node, hull: Hull, budget: int
-) -> float:
+def _choose_centre(moves: Moves, node: Node, hull: Hull, budget: int) -> float:
     """Centre on the relaxed answer for reduced costs, else on what is decided.
 
     Returns what is left of the budget there.

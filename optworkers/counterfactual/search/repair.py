@@ -92,7 +92,7 @@ def _complete(
     node: Node,
     scratch: Scratch,
     way: float,
-    feels_its_way: bool,
+    feels_its_way: bool | np.bool_,  # numba would compile a copy for each literal
 ) -> bool:
     """Add the moves of best gain per cost to `trial`, trying at each turn to finish with one.
 

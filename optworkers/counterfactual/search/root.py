@@ -5,7 +5,19 @@ import numpy as np
 from optworkers.arrays import Flags, Floats
 from optworkers.counterfactual.search.simplex import start_tableau
 from optworkers.counterfactual.search.state import (
-    COUNT, FIRST_MOVE, ON, SHORTFALL, UNDECIDED, Batch, Moves, Node, Row, Rules, Search, live_moves, live_variables,
+    COUNT,
+    FIRST_MOVE,
+    ON,
+    SHORTFALL,
+    UNDECIDED,
+    Batch,
+    Moves,
+    Node,
+    Row,
+    Rules,
+    Search,
+    live_moves,
+    live_variables,
 )
 from optworkers.counterfactual.steps import stage, step
 from optworkers.counterfactual.wiring import clear, copy_into, feed_inputs, forward
@@ -42,7 +54,12 @@ def plant(search: Search, batch: Batch, task: int) -> bool:
         dearest += moves.cost[variable] * node.high[variable]
     goal.cutoff = min(1.001 * dearest + 1e-9, batch.progress.ceiling)
 
-    node.at.bound, node.at.open_bound, node.at.rounds, node.at.stack_top = goal.fixed_cost, np.inf, 0, 0
+    node.at.bound, node.at.open_bound, node.at.rounds, node.at.stack_top = (
+        goal.fixed_cost,
+        np.inf,
+        0,
+        0,
+    )
     search.cuts.size.count, search.cuts.size.shared = 0, 0
     clear(search.hull.rate)
     start_tableau(search.tableau, node, moves.cost)
@@ -145,5 +162,3 @@ def _shift_constraints(rules: Rules, moves: Moves, row: Row, node: Node) -> None
         )
         for move in live_moves(node):
             row.terms[constraint, move] = terms[moves.feature[move]] * moves.unit[move]
-
-

@@ -7,6 +7,7 @@ from optworkers.counterfactual.search.state import (
     FIRST_MOVE,
     GONE,
     ON,
+    SHORTFALL,
     UNDECIDED,
     Moves,
     Node,
@@ -53,6 +54,7 @@ def fix_by_reduced_cost(moves: Moves, row: Row, node: Node) -> None:
 @step
 def propagate(moves: Moves, row: Row, node: Node) -> bool:
     """Draw the consequences of the moves that are on. False if they contradict the rules."""
+    node.high[SHORTFALL] = min(node.high[SHORTFALL], 2 * row.goal.best_cost)
     counted_on, partials = 0, 0
     live = live_moves(node)
     for position, move in enumerate(live):
