@@ -15,7 +15,7 @@ from optworkers.tables.csv_layout import Layout, open_stream, wrong_encoding
 from optworkers.tables.files import reading
 from optworkers.tables.numerals import raw_bytes
 
-LEAST_BLOCK_BYTES = 1 << 21
+LEAST_BLOCK_BYTES = 1 << 22
 MOST_BLOCK_BYTES = 1 << 24
 LONGEST_ROW_BYTES = 1 << 24
 BLOCK_BYTES_PER_COLUMN = 1 << 13
