@@ -99,8 +99,10 @@ def trees(random: Generator) -> Rows:
         ("three levels, greedy", "greedy", ([[25] * 20] * 20, [[10] * 10] * 10)),
         ("three levels, joint", "joint", ([[25] * 20] * 20, [[10] * 10] * 10)),
     ):
-        large, small = (per_row(stations(random, shape), 128, method) for shape in shapes)
-        yield compared(f"10,000 leaves against 1,000, {label}", large, small, "at most 15x")
+        for rows in (16, 128):  # at 128, the larger batch no longer fits in the cache
+            large, small = (per_row(stations(random, shape), rows, method) for shape in shapes)
+            case = f"10,000 leaves against 1,000, {label}, {rows} rows"
+            yield compared(case, large, small, "at most 15x")
 
 
 def pyarrow_seconds(job: Path, out: Path) -> float:

@@ -37,6 +37,7 @@ class Projection(torch.nn.Module):
         super().__init__()
         self.projector = Projector(tree, method, group_columns, round)
 
+    @torch.compiler.disable  # `torch.compile` cannot trace into numba
     def forward(
         self, y: torch.Tensor, total: Any = None, *, low: Any = None, high: Any = None
     ) -> torch.Tensor:
@@ -65,6 +66,7 @@ class _Project(torch.autograd.Function):
         return (_guarded_gradients if torch.is_grad_enabled() else _gradients)(ctx, upstream)
 
 
+@torch.compiler.disable
 def _gradients(ctx: Any, upstream: torch.Tensor) -> Gradients:
     by_proposal, by_row_total = ctx.derivatives.vjp(_array(upstream))
     by_total = None if ctx.total is None else _summed_like(ctx.total, by_row_total)

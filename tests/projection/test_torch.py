@@ -73,6 +73,12 @@ def test_a_second_derivative_is_refused_rather_than_wrong():
         gradient.sum().backward()
 
 
+def test_the_layer_works_inside_a_compiled_training_step():
+    layer, y = Projection(TREE), torch.tensor([2.0, 2, 3, 3], requires_grad=True)
+    torch.compile(lambda: (4 * layer(y))[0].backward(), backend="eager")()
+    assert y.grad.tolist() == [3, -1, -1, -1]
+
+
 def test_misuse_is_refused():
     with pytest.raises(InputError, match="floating-point tensor"):
         Projection(TREE)(torch.tensor([1, 2, 3, 4]))
