@@ -8,12 +8,20 @@ take about five minutes, since the peers are slow. For workers and memory see be
 """
 
 import argparse
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
+from skl2onnx import to_onnx
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.neural_network import MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from benchmarks.counterfactual_dice import run_dice
 from benchmarks.counterfactual_jobs import Job, Run, statuses
@@ -128,6 +136,25 @@ def options(scale: float) -> None:
     print_table("Options on grid118/lower", SPEED_HEADER, rows)
 
 
+def not_convex(scale: float) -> None:
+    """Ordinary networks, trained here to mimic the adult model."""
+    job = Job.sample("adult/recourse")
+    inputs, scores = job.encode(job.rows).astype(np.float32), job.predict(job.rows)
+
+    def rows(folder: Path) -> Iterator[list[str]]:
+        for widths in ((100,), (64, 32), (32, 32, 32)):
+            network = MLPRegressor(hidden_layer_sizes=widths, max_iter=100, random_state=0)
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                pipeline = make_pipeline(StandardScaler(), network).fit(inputs, scores)
+            path = folder / f"{len(widths)}.onnx"
+            path.write_bytes(to_onnx(pipeline, inputs[:1]).SerializeToString())
+            trained = replace(job, model=path).with_rows(scaled(10_000, scale))
+            yield from speed_rows(f"adult, layers of {widths}", trained, "", scaled(10, scale))
+
+    with TemporaryDirectory() as folder:
+        print_table("Networks that are not convex", SPEED_HEADER, rows(Path(folder)))
+
+
 def dice(scale: float) -> None:
     if not find_spec("dice_ml"):
         print("\nDiCE (dice-ml) is not installed: skipped.")
@@ -153,7 +180,8 @@ def dice(scale: float) -> None:
 
 
 SECTIONS = {
-    section.__name__: section for section in (lowering, raising, band, tables, options, dice)
+    section.__name__: section
+    for section in (lowering, raising, band, tables, options, not_convex, dice)
 }
 
 

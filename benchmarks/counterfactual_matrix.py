@@ -124,7 +124,7 @@ def make_job(cell: Cell, path: Path, rng: np.random.Generator) -> Job:
     job = Job(path, rows, rows, {"cost": cost, "solver": {"time_limit": TIME_LIMIT}})
     changes, sign = 3 if cell.mostly_infeasible else cell.changes, 1 if cell.rises else -1
     shifts = [sign * greedy_shift(job, position, changes, sign) for position in range(5)]
-    shift = sign * float(max(shifts) if cell.mostly_infeasible else 0.9 * np.median(shifts))
+    shift = sign * float(1.01 * max(shifts) if cell.mostly_infeasible else 0.9 * np.median(shifts))
     return job.with_settings(
         target={"at_least" if cell.rises else "at_most": shift, "relative": True}
     )

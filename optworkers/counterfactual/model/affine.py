@@ -29,10 +29,19 @@ class Variables:
     n_inputs: int
     activations: list[Activation] = field(default_factory=list)
     current_node: str = ""
+    centres: dict[int, float] = field(default_factory=dict)  # see `note_centres`
 
     @property
     def count(self) -> int:
         return self.n_inputs + sum(len(step.argument.bias) for step in self.activations)
+
+    def note_centres(self, operand: "Affine") -> None:
+        """Record what a scaler takes from each input before a product, or 0 if products differ."""
+        reads = operand.weights != 0
+        for row in np.flatnonzero(reads.sum(axis=1) == 1):
+            if (column := int(reads[row].argmax())) < self.n_inputs:
+                centre = -operand.bias[row] / operand.weights[row, column]
+                self.centres[column] = centre * (self.centres.get(column, centre) == centre)
 
     def tensor(self, first: int, shape: tuple[int, ...]) -> "Affine":
         """Consecutive variables, as a tensor."""
@@ -104,6 +113,7 @@ class Affine:
             raise ValueError(f"shapes {self.shape} and {matrix.shape} do not fit")
         shape = self.shape[:-1] + matrix.shape[1:]
         check_size(int(np.prod(shape)), MAX_NEURONS, "values in one layer")
+        self.variables.note_centres(self)
         mixing = matrix.reshape(len(matrix), -1).T
         weights = mixing @ self.weights.reshape(-1, len(matrix), self.weights.shape[1])
         bias = self.bias.reshape(-1, len(matrix)) @ mixing.T

@@ -15,6 +15,7 @@ class Folded(NamedTuple):
     network: Network
     link: Link
     bulk: Floats  # `Affine.bulk` of each neuron, and last of the score
+    centre: Floats  # of the inputs
 
 
 def fold(output: Affine) -> Folded:
@@ -43,7 +44,8 @@ def fold(output: Affine) -> Folded:
     if not all(np.isfinite(array).all() for layer in layers for array in layer):
         raise InputError("some weights are NaN or infinite, or a scale is zero. Train it again.")
     network = Network(tuple(layers[:-1]), layers[-1])
-    return Folded(network, link, np.concatenate([part.bulk for part in parts]))
+    centre = np.array([variables.centres.get(column, 0.0) for column in range(network.n_inputs)])
+    return Folded(network, link, np.concatenate([part.bulk for part in parts]), centre)
 
 
 def _with_first_variables(tensor: Affine) -> list[tuple[int, Activation]]:

@@ -30,12 +30,12 @@ def load_model(location: str | PathLike[str], output: str | int | None = None) -
         choice = choose_output(graph, traced, output)
         if isinstance(tensor := traced[choice.tensor], InputError):
             raise tensor
-        network, link, bulk = fold(tensor.take(np.array([choice.column])))
+        network, link, bulk, centre = fold(tensor.take(np.array([choice.column])))
         graph = graph.leading_to(choice.tensor)
         model = Model(
             network=network,
             link=link,
-            rounding=analyse_rounding(network, bulk, precision(graph)),
+            rounding=analyse_rounding(network, bulk, centre, precision(graph)),
             input_names=_input_names(graph),
             output_name=choice.name if choice.label is None else f"class {choice.label}",
             graph=graph,

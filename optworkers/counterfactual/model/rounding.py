@@ -20,44 +20,60 @@ OTHER_ROUNDINGS = 4
 
 
 class Rounding(NamedTuple):
-    """The bound at a point is the norm of its inputs, neurons and score, weighted."""
+    """The square of the bound at a point is a quadratic in its inputs, neurons and score."""
 
     network: Network
     roundoff: float
-    squared_weights: Floats  # of each input, each neuron and the score
-    squared_constant: float
+    quadratic: Floats  # of each input and each neuron
+    linear: Floats  # of each input
+    constant: float
+    score_weight: float
+    last_sum_weight: float  # of the score less its offset, which is added after that sum
+    score_offset: float
     slopes: Floats  # how fast the bound can grow with each input
 
     def measure(self, inputs: Floats) -> tuple[Floats, Floats]:
         """The score of each row, and the bound on its error."""
-        scores, variances = self.network.measure(inputs, self.squared_weights[:-1])
-        variances += self.squared_weights[-1] * scores**2
-        return scores, np.sqrt(variances + self.squared_constant)
+        scores, squares = self.network.measure(inputs, self.quadratic)
+        squares += np.einsum("ri,i->r", inputs, self.linear) + self.constant
+        return scores, np.sqrt(squares + self.of_score(scores) ** 2)
 
     def of_score(self, scores: Floats) -> Floats:
         """The part of the bound that a score of this size brings by itself."""
-        return np.sqrt(self.squared_weights[-1]) * np.abs(scores)
+        last_sums = scores - self.score_offset
+        return np.sqrt(self.score_weight * scores**2 + self.last_sum_weight * last_sums**2)
 
 
-def analyse_rounding(network: Network, bulk: Floats, dtype: np.dtype) -> Rounding:
-    n_inputs = network.n_inputs
-    effects = _effects_on_score(network)
-    variances = OTHER_ROUNDINGS * effects**2
-    constant = 0.0
-    for layer in (*network.hidden, network.output):
-        first = layer.weights.shape[1]
-        own = slice(first, first + len(layer.bias))
-        # A sum of n terms rounds n partial sums, which run from zero to the total or back.
-        partial_sums = np.count_nonzero(layer.weights, axis=1) / 3 * effects[own] ** 2
-        variances[own] += partial_sums
-        variances[:first] += partial_sums @ layer.weights**2
-        constants = bulk[own.start - n_inputs : own.stop - n_inputs] + layer.bias**2
-        constant += float(variances[own] @ constants)
-    roundoff = float(np.finfo(dtype).eps) / 2
+def analyse_rounding(network: Network, bulk: Floats, centre: Floats, dtype: np.dtype) -> Rounding:
+    """The network's sums are taken to see each input less its `centre`."""
+    roundoff, n_inputs = float(np.finfo(dtype).eps) / 2, network.n_inputs
     # In float64 the solvers' own tolerances are larger than the model's rounding.
     factor = ROUNDING_VARIANCE * (DEVIATIONS * max(roundoff, 1e-9)) ** 2
-    slopes = _slopes(network, factor * variances)
-    return Rounding(network, roundoff, factor * variances, factor * constant, slopes)
+    per_rounding = factor * _effects_on_score(network) ** 2
+    outside_sums = OTHER_ROUNDINGS * per_rounding
+    layers = (*network.hidden, network.output)
+    # A sum of n terms rounds n partial sums, which grow with its terms and with its total.
+    n_terms = np.concatenate([np.count_nonzero(layer.weights, axis=1) for layer in layers])
+    as_total = np.append(np.zeros(n_inputs), n_terms / 3) * per_rounding
+    as_term = np.zeros_like(as_total)
+    for weights, bias in layers:
+        first = weights.shape[1]
+        as_term[:first] += as_total[first : first + len(bias)] @ weights**2
+    offsets = np.concatenate([bias + weights[:, :n_inputs] @ centre for weights, bias in layers])
+    constant = outside_sums[n_inputs:] @ bulk + as_term[:n_inputs] @ centre**2
+    constant += (as_total + as_term)[n_inputs:-1] @ offsets[:-1] ** 2
+    squared_weights = outside_sums + as_total + as_term
+    return Rounding(
+        network,
+        roundoff,
+        quadratic=squared_weights[:-1],
+        linear=-2 * as_term[:n_inputs] * centre,
+        constant=float(constant),
+        score_weight=float(outside_sums[-1]),
+        last_sum_weight=float(as_total[-1]),
+        score_offset=float(offsets[-1]),
+        slopes=_slopes(network, squared_weights),
+    )
 
 
 def _effects_on_score(network: Network) -> Floats:

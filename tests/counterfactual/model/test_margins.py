@@ -40,7 +40,7 @@ def test_the_error_bound_holds_in_onnxruntime_and_is_not_wasteful(tmp_path, case
     for inputs in (rows, rows * 1000):
         baseline = model.baseline(inputs)
         errors = np.abs(run_onnx(tmp_path / "model.onnx", inputs)[0].ravel() - baseline.score)
-        assert 0.005 < (errors / baseline.error).max() < 1
+        assert 0.01 < (errors / baseline.error).max() < 1
 
 
 @pytest.mark.parametrize("case", CASES)
