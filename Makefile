@@ -6,7 +6,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install -qq --no-compile --editable
+INSTALL := $(BIN)/pip install -qq
 
 .PHONY: demo test lint develop
 
@@ -25,12 +25,13 @@ lint: develop
 develop: .venv/installed-dev
 
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(INSTALL) .
+	$(INSTALL) --editable .
 	@touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(INSTALL) ".[test,lint]"
-	@touch $@ .venv/installed
+# Few of PyTorch's modules are ever imported, so compiling them all would be wasted.
+.venv/installed-dev: .venv/installed
+	$(INSTALL) --no-compile --editable ".[test,lint]"
+	@touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
