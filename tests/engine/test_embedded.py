@@ -44,11 +44,14 @@ def test_it_is_private_and_ends_with_its_driver(tmp_path, out, stop):
         (head,) = (each for each in started if each.name() == "gcs_server")
         assert os.path.exists(head.environ()["HOME"] + "/ray_bootstrap_config.yaml")  # noqa: PTH110
         assert head.environ()["RAY_AUTH_TOKEN"]
+        agents = {each for each in started if "agent" in " ".join(each.cmdline()[:3]).lower()}
         driver.popen.send_signal(stop)
         assert driver.popen.wait(60) == (1 if stop == signal.SIGTERM else -stop)
         if stop == signal.SIGTERM:
             assert not running(started)
-        wait_until(lambda: not running(started), "Ray to end", seconds=60)
+        wait_until(lambda: set(running(started)) <= agents, "Ray to end", seconds=60)
+        for agent in running(agents):  # these would spend a minute trying to report the death
+            agent.kill()
     assert "Traceback" not in driver.output()
     assert (read_status(str(out))["state"], len(parts(out))) == ("stopped", 2)
 

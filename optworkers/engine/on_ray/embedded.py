@@ -64,7 +64,6 @@ def _settings() -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
         "RAY_raylet_start_wait_time_s": "120",
         "RAY_worker_niceness": "0",  # or any other busy program would starve the job
-        "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # how long agents outlive a killed driver
     }
     if len(tempfile.gettempdir()) > _LONGEST_TEMP_FOLDER:
         settings["RAY_TMPDIR"] = os.environ.get("RAY_TMPDIR", "/tmp")
