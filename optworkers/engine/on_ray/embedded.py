@@ -62,6 +62,7 @@ def _settings() -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_agent_register_timeout_ms": "120000",  # a busy machine starts Ray slowly
         "RAY_raylet_start_wait_time_s": "120",
         "RAY_worker_niceness": "0",  # or any other busy program would starve the job
     }
