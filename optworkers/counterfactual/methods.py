@@ -6,15 +6,18 @@ import numpy as np
 
 from optworkers.arrays import Ints
 from optworkers.counterfactual.problem import Problem
-from optworkers.counterfactual.search.searcher import Searcher
+from optworkers.counterfactual.search.searcher import Effort, Searcher
 from optworkers.counterfactual.solution import Attempts, Reach, Tasks
 
-# Without convexity, the shares of a row's time for a first search, and for all before HiGHS's turn.
-FIRST_SEARCH_SHARE = 0.02
-SEARCH_SHARE = 0.6
+# How much of a row's time may be gone when its first search ends, and when HiGHS takes over.
+TIME_SHARES = {"convex": (0.85, 1.0), "other": (0.3, 0.6)}
+# Without convexity, the first search is there to find a good answer, and has this much effort.
+FIRST_SEARCH_WORK = 8_000_000
 # After the first search, costs below these shares of the best answer's are ruled out in turn. A
 # small budget gives tight bounds, so a pass is short, and leaves a lower bound or a better answer.
-CEILINGS = (0.4, 0.55, 0.7, 0.8, 0.9, 1.0)
+CEILINGS = (0.4, 0.55, 0.7, 0.8, 0.9, 0.95, 1.0)
+# With no answer yet, these costs stand in. They tame bounds that were written to mean "no limit".
+BLIND_CEILINGS = (1e2, 1e5, np.inf)
 
 
 class Methods:
@@ -23,42 +26,42 @@ class Methods:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self._searcher = Searcher(problem)
+        is_convex = problem.network.is_convex
+        self._first_share, self._search_share = TIME_SHARES["convex" if is_convex else "other"]
+        self._first_work = np.inf if is_convex else FIRST_SEARCH_WORK
 
     def cheapest(self, tasks: Tasks, deadline: float = np.inf) -> Attempts:
         """Attempts for the first tasks: at least one, and none begun after `deadline`."""
-        is_convex = self.problem.network.is_convex
-        first_seconds = tasks.seconds * (1 if is_convex else FIRST_SEARCH_SHARE)
-        attempts = self._search(tasks._replace(seconds=first_seconds), deadline)
+        hurried = tasks._replace(seconds=self._first_share * tasks.seconds)
+        attempts = self._search(hurried, deadline, Effort(work=self._first_work))
         self._recheck(tasks, attempts, np.arange(len(attempts.proved)))
-        has_time = attempts.seconds < tasks.seconds[: len(attempts.proved)]
-        for task in np.flatnonzero(~attempts.proved & has_time).tolist():
+        for task in np.flatnonzero(~attempts.proved).tolist():
             if task and time.monotonic() > deadline:
                 return Attempts._make(values[:task] for values in attempts)
-            if not is_convex:
-                self._search_under_ceilings(tasks, attempts, task)
-            if not attempts.proved[task]:
+            self._search_under_ceilings(tasks, attempts, task)
+            if not attempts.proved[task] and attempts.seconds[task] < tasks.seconds[task]:
                 self._ask_highs(tasks, attempts, task)
         return attempts
 
     def reach(self, tasks: Tasks) -> Reach:
         return self._searcher.reach(tasks)
 
-    def _search(self, tasks: Tasks, deadline: float, ceiling: float = np.inf) -> Attempts:
+    def _search(self, tasks: Tasks, deadline: float, effort: Effort) -> Attempts:
         """Try a band's nearer edge alone first: only a discrete step or a rule can overshoot it."""
         is_band = np.isfinite(tasks.floor) & np.isfinite(tasks.top) & (tasks.floor <= tasks.top)
         if not is_band.any():
-            return self._searcher.cheapest(tasks, deadline, ceiling)
+            return self._searcher.cheapest(tasks, deadline, effort)
         falls = tasks.score > tasks.top
         nearer_edge = tasks._replace(
             floor=np.where(is_band & falls, -np.inf, tasks.floor),
             top=np.where(is_band & ~falls, np.inf, tasks.top),
         )
-        attempts = self._searcher.cheapest(nearer_edge, deadline, ceiling)
+        attempts = self._searcher.cheapest(nearer_edge, deadline, effort)
         overshot = self._recheck(tasks, attempts, np.flatnonzero(is_band[: len(attempts.proved)]))
         if len(overshot):
             seconds = tasks.seconds[overshot] - attempts.seconds[overshot]
             again = self._searcher.cheapest(
-                tasks.select(overshot)._replace(seconds=seconds), ceiling=ceiling
+                tasks.select(overshot)._replace(seconds=seconds), np.inf, effort
             )
             attempts.answer[overshot], attempts.proved[overshot] = again.answer, again.proved
             attempts.lower_bound[overshot] = np.maximum(
@@ -68,20 +71,22 @@ class Methods:
         return attempts
 
     def _search_under_ceilings(self, tasks: Tasks, attempts: Attempts, task: int) -> None:
-        for share in CEILINGS:
+        is_blind = np.isnan(attempts.cost[task])
+        for step in BLIND_CEILINGS if is_blind else CEILINGS:
             cost = np.fmin(attempts.cost[task], np.inf)
-            ceiling = share * (1 - 0.999 * self.problem.gap) * cost
-            seconds = SEARCH_SHARE * tasks.seconds[task] - attempts.seconds[task]
+            cutoff = (1 - 0.999 * self.problem.gap) * cost
+            ceiling = min(step, cutoff) if is_blind else step * cutoff
+            seconds = self._search_share * tasks.seconds[task] - attempts.seconds[task]
             if seconds <= 0 or ceiling <= attempts.lower_bound[task]:
                 continue
             single = tasks.select(np.array([task]))._replace(seconds=np.array([seconds]))
-            found = self._search(single, np.inf, ceiling)
+            found = self._search(single, np.inf, Effort(ceiling=ceiling))
             self._recheck(single, found, np.array([0]))
             attempts.seconds[task] += found.seconds[0]
             if found.cost[0] < cost:
                 cost = attempts.cost[task] = found.cost[0]
                 attempts.answer[task], attempts.achieved[task] = found.answer[0], found.achieved[0]
-            bound = max(attempts.lower_bound[task], min(found.lower_bound[0], ceiling))
+            bound = max(attempts.lower_bound[task], found.lower_bound[0])
             attempts.lower_bound[task] = bound
             attempts.proved[task] = bound >= (1 - self.problem.gap) * cost * (1 - 1e-11)
             if attempts.proved[task] or not found.proved[0]:

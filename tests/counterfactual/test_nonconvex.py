@@ -20,8 +20,9 @@ def solve(problem, row, floor, top):
 
 @pytest.fixture(params=["one search", "under ceilings"])
 def search_alone(request, monkeypatch):
-    share = 1.0 if request.param == "one search" else 1e-6
-    monkeypatch.setattr(methods, "FIRST_SEARCH_SHARE", share)
+    monkeypatch.setattr(
+        methods, "FIRST_SEARCH_WORK", np.inf if request.param == "one search" else 0
+    )
     monkeypatch.setattr(methods.Methods, "_ask_highs", lambda *_: None)
 
 

@@ -187,6 +187,25 @@ def test_features_of_very_different_sizes_give_the_same_costs():
     np.testing.assert_allclose(found.cost, expected.cost, rtol=2e-4)
 
 
+@pytest.mark.parametrize("change", [-10, 10])
+@pytest.mark.parametrize("vast", [1e9, 1e20])
+def test_bounds_that_stand_for_no_limit_change_no_cost(change, vast):
+    problem, rows = wide_problem(5, 12, (16, 8))
+    band = np.sort([problem.score(rows) + change, np.full(len(rows), change * np.inf)], axis=0)
+    wide, vaster = (
+        solve(
+            replace(
+                problem, features=tuple(replace(f, low=-end, high=end) for f in problem.features)
+            ),
+            rows,
+            *band,
+        )
+        for end in (100, vast)
+    )
+    np.testing.assert_array_equal(vaster.status, Status.OPTIMAL)
+    np.testing.assert_allclose(vaster.cost, wide.cost, rtol=2e-4)
+
+
 def test_presolve_folds_a_layer_without_skips_or_biases_and_keeps_the_score():
     rng = np.random.default_rng(0)
     first = Layer(rng.normal(size=(6, 3)), np.array([-99, 99, 0, 0, 0, 0.0]))

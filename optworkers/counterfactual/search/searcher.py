@@ -1,9 +1,11 @@
 """The search, as Python calls it."""
 
 import time
+from typing import NamedTuple
 
 import numpy as np
 
+from optworkers.arrays import Floats
 from optworkers.counterfactual.problem import Problem
 from optworkers.counterfactual.search.rows import search_rows
 from optworkers.counterfactual.search.state import Batch, new_progress
@@ -13,10 +15,16 @@ from optworkers.counterfactual.solution import Attempts, Reach, Tasks
 
 # The kernel hands back this often, so that Ctrl-C is heard.
 PAUSE_SECONDS = 0.05
-# A reach only words a message, so it gets a small effort that is the same on every machine: this
-# many products of a move and a neuron, within these numbers of rounds.
+# A reach only words a message, so it gets little work.
 REACH_WORK = 2_000_000
-REACH_ROUNDS = (12, 2000)
+FEWEST_ROUNDS = 12
+
+
+class Effort(NamedTuple):
+    """Limits on a search that, unlike time, are the same on every machine."""
+
+    ceiling: float = np.inf  # proofs and bounds cover only the answers that cost less
+    work: float = np.inf  # rounds, times moves, times neurons
 
 
 class Searcher:
@@ -25,21 +33,16 @@ class Searcher:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._search = new_search(problem)
-        round_work = len(self._search.moves.feature) * len(self._search.wiring.bias)
-        self._reach_rounds = int(np.clip(REACH_WORK // round_work, *REACH_ROUNDS))
 
-    def cheapest(self, tasks: Tasks, deadline: float = np.inf, ceiling: float = np.inf) -> Attempts:
-        """Unchecked attempts for the first tasks: at least one, and none begun after `deadline`.
-
-        Proofs and bounds cover only the answers that cost less than `ceiling`.
-        """
-        batch = self._run(tasks, deadline, seeks_reach=False, ceiling=ceiling)
+    def cheapest(self, tasks: Tasks, deadline: float, effort: Effort) -> Attempts:
+        """Unchecked attempts for the first tasks: at least one, and none begun after `deadline`."""
+        batch = self._run(tasks, deadline, effort, seeks_reach=False)
         done = slice(batch.progress["row"])
         return Attempts(
             answer=batch.answer[done],
             achieved=np.full(done.stop, np.nan),
             cost=np.full(done.stop, np.nan),
-            lower_bound=batch.lower_bound[done],
+            lower_bound=np.minimum(batch.lower_bound[done], effort.ceiling),
             proved=batch.outcome[done] == PROVED,
             seconds=batch.seconds[done],
         )
@@ -48,7 +51,8 @@ class Searcher:
         """How near each task gets to its one finite edge."""
         rises = tasks.floor > -np.inf
         edge, way = np.where(rises, tasks.floor, tasks.top), np.where(rises, 1, -1)
-        batch = self._run(tasks._replace(seconds=np.full(len(edge), np.inf)), np.inf, True)
+        untimed = tasks._replace(seconds=np.full(len(edge), np.inf))
+        batch = self._run(untimed, np.inf, Effort(work=REACH_WORK), seeks_reach=True)
         is_short = batch.lower_bound > tasks.tolerance
         attained = self._problem.score(np.where(np.isnan(batch.answer), tasks.rows, batch.answer))
         with np.errstate(invalid="ignore"):
@@ -56,14 +60,16 @@ class Searcher:
         bound = np.where(np.isinf(batch.lower_bound), -way * np.inf, bound)
         return Reach(np.where(np.isinf(batch.cost), np.nan, attained), bound, batch.seconds)
 
-    def _run(
-        self, tasks: Tasks, deadline: float, seeks_reach: bool, ceiling: float = np.inf
-    ) -> Batch:
+    def _run(self, tasks: Tasks, deadline: float, effort: Effort, seeks_reach: bool) -> Batch:
         count = len(tasks.rows)
-        progress = new_progress(seeks_reach, ceiling, self._reach_rounds if seeks_reach else 2**62)
+        work_per_round = len(self._search.moves.feature) * len(self._search.wiring.bias)
+        most_rounds = int(np.clip(effort.work / work_per_round, FEWEST_ROUNDS, 2.0**62))
+        progress = new_progress(seeks_reach, effort.ceiling, most_rounds)
+        low, high = self._affordable_box(tasks.rows, effort.ceiling)
         batch = Batch(
             tasks.rows,
-            *self._problem.box(tasks.rows),
+            low,
+            high,
             tasks.floor,
             tasks.top,
             tasks.tolerance,
@@ -83,3 +89,11 @@ class Searcher:
             is_late = time.monotonic() >= deadline and not progress["is_within_row"]
             if progress["row"] == count or is_late:
                 return batch
+
+    def _affordable_box(self, rows: Floats, ceiling: float) -> tuple[Floats, Floats]:
+        low, high = self._problem.box(rows)
+        if ceiling == np.inf:
+            return low, high
+        furthest = ceiling / self._problem.prices
+        furthest = np.where(self._problem.is_integer, np.ceil(furthest), furthest)
+        return np.maximum(low, rows - furthest), np.minimum(high, rows + furthest)
