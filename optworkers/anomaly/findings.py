@@ -37,7 +37,7 @@ def _on_fitness(detector: Detector, tie_bonus: float) -> list[str]:
     if detector.weights == baseline.weights:
         findings = [
             f"The search found nothing better than equal weights (fitness {baseline.fitness:.2f}), "
-            "so they are used."
+            "small rewards for tied scores aside, so they are used."
         ]
     else:
         is_same = detector.shared_alerts >= _NEARLY_ALL * max(detector.flagged, baseline.flagged)

@@ -8,6 +8,7 @@ from optworkers.anomaly.search.space import TAU_RANGE, towards_equal
 from optworkers.arrays import Floats
 
 TIE = 1e-3  # values of F this close count as equal
+_MOST_LUCK = 0.5  # of F that a few repeated rows bring by landing on a percentile
 _BLENDS = np.linspace(0, 1, 65)[:, None]
 
 
@@ -26,7 +27,9 @@ def plainest_winner(
     """Equal weights if they tie with the best candidate; else the nearest blend that does."""
     winner, best = max((restart.best() for restart in restarts), key=lambda found: found[1])
     equal = np.full(fitness.groups, 1 / fitness.groups)
-    if fitness(equal, equal_tau) >= best - TIE:
+    # Which weights put repeated rows on a percentile is chance, so it must not pick the alerts.
+    luck = np.clip(fitness.tie_bonus(winner[:-1], winner[-1]), 0, _MOST_LUCK)
+    if fitness(equal, equal_tau) >= best - luck - TIE:
         return equal, equal_tau
     blends, tau = towards_equal(winner[:-1], _BLENDS), float(winner[-1])
     ties = fitness(blends, tau) >= best - TIE

@@ -45,6 +45,14 @@ def test_equal_weights_win_a_tie_whatever_the_seed():
     assert said(detectors[0], "nothing better than equal weights")
 
 
+def test_a_small_reward_for_repeated_rows_does_not_move_the_weights():
+    matrix = np.random.default_rng(0).normal(size=(3000, 6))
+    matrix[:20] = matrix[20:40] = np.random.default_rng(1).normal(-0.7, 0.5, (20, 6))
+    detector, restarts = tune(matrix, Settings(optimizer="ga"))
+    assert max(restart.best()[1] for restart in restarts) > detector.fitness + 0.01
+    assert detector.weights == detector.equal_weights.weights
+
+
 def test_a_real_gain_is_kept_and_shrunk_towards_equal_weights():
     matrix = np.random.default_rng(1).normal(size=(3000, 6))
     matrix[:2, 0] = -500  # spoils the separation unless this group counts little
