@@ -4,7 +4,7 @@
 
 Our time per row is a whole run's over its rows, with start-up, reading and writing; larger tables
 repeat the sample rows. A peer's is for its solves alone, on the first rows. All sections together
-take about five minutes, since the peers are slow. For workers and memory see benchmarks.engine.
+take about eight minutes, since the peers are slow. For workers and memory see benchmarks.engine.
 """
 
 import argparse
@@ -148,8 +148,8 @@ def not_convex(scale: float) -> None:
                 pipeline = make_pipeline(StandardScaler(), network).fit(inputs, scores)
             path = folder / f"{len(widths)}.onnx"
             path.write_bytes(to_onnx(pipeline, inputs[:1]).SerializeToString())
-            trained = replace(job, model=path).with_rows(scaled(10_000, scale))
-            yield from speed_rows(f"adult, layers of {widths}", trained, "", scaled(10, scale))
+            trained = replace(job, model=path).with_rows(scaled(2_000, scale))
+            yield from speed_rows(f"adult, layers of {widths}", trained, "", scaled(4, scale))
 
     with TemporaryDirectory() as folder:
         print_table("Networks that are not convex", SPEED_HEADER, rows(Path(folder)))

@@ -133,7 +133,7 @@ def make_job(cell: Cell, path: Path, rng: np.random.Generator) -> Job:
 def in_python(job: Job) -> tuple[pd.DataFrame, float]:
     model, features = load_model(job.model), job.feature_table(job.reference)
     started = time.perf_counter()
-    explanations = explain(model, job.rows, features=features, **job.settings)
+    explanations = explain(model, job.rows, **job.settings | {"features": features})
     seconds = time.perf_counter() - started
     return explanations.to_pandas(), seconds
 
