@@ -80,7 +80,9 @@ def _out_of_reach(low: float, high: float, lowest: float, highest: float, neares
     elif low > -np.inf and high < np.inf:
         return "every change falls short of that band or steps over it"
     else:
-        return "no change gets that far"
+        edge = high if high < np.inf else low
+        found = "" if np.isnan(nearest) else f"; {number(nearest, edge)} is reachable"
+        return f"no change gets that far{found}"
     if abs(nearest - bound) <= SAME_REACH * abs(edge - bound):
         return f"the {extreme} reachable prediction is {number(nearest, edge)}"
     found = "" if np.isnan(nearest) else f"; {number(nearest, bound)} is reachable"

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from optworkers.counterfactual import methods, milp
+from optworkers.counterfactual import messages, methods, milp
 from optworkers.counterfactual.network import Layer, Network
 from optworkers.counterfactual.problem import Numeric, Problem
 from optworkers.counterfactual.solution import Status, Targets
@@ -76,3 +76,8 @@ def test_a_huge_box_costs_no_precision(price):
     assert found.status[0] == Status.OPTIMAL
     assert 4 <= found.achieved[0] <= 4.5
     assert found.cost[0] == pytest.approx(0.1 + 4 * price, rel=1e-4)
+
+
+def test_an_infeasible_row_names_a_reachable_score_even_without_a_bound():
+    words = messages._out_of_reach(-np.inf, 0.0, -np.inf, np.inf, nearest=0.25)
+    assert words == "no change gets that far; 0.25 is reachable"
