@@ -12,8 +12,8 @@ from optworkers.counterfactual.problem import Problem
 from optworkers.counterfactual.solution import Attempts, Solutions, Status, Targets, Tasks
 
 # Rows are taken in chunks that grow while they are quick, so that a time slice is kept.
-LARGEST_CHUNK = 512
-QUICK_CHUNK_SECONDS = 0.05
+FIRST_CHUNK, LARGEST_CHUNK = 4, 512
+QUICK_CHUNK_SECONDS = 0.1
 
 
 def describe_method(problem: Problem, has_floor: bool, has_top: bool) -> str:
@@ -35,6 +35,7 @@ class BatchSolver:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+        self._chunk_size = FIRST_CHUNK
 
     def __reduce__(self) -> tuple[type, tuple[Problem]]:
         return BatchSolver, (self.problem,)
@@ -65,15 +66,16 @@ class BatchSolver:
         if self._is_mirrored:
             targets, scores = Targets(-targets.top, -targets.floor, targets.margin), -scores
         chunks: list[Solutions] = []
-        done, size = 0, 4
+        done = 0
         while not chunks or (done < len(rows) and time.monotonic() < deadline):
-            started, part = time.monotonic(), slice(done, done + size)
+            started, size = time.monotonic(), self._chunk_size
+            part = slice(done, done + size)
             chunk_targets = Targets(*(values[part] for values in targets))
             chunk = _Chunk(self._methods, rows[part], chunk_targets, scores[part]).solve(deadline)
             chunks.append(chunk._replace(position=chunk.position + done))
             done += chunk.rows_done
-            is_quick = time.monotonic() - started < QUICK_CHUNK_SECONDS
-            size = min(4 * size, LARGEST_CHUNK) if is_quick else max(size // 2, 1)
+            affordable = QUICK_CHUNK_SECONDS * chunk.rows_done / (time.monotonic() - started)
+            self._chunk_size = int(np.clip(affordable, 1, min(4 * size, LARGEST_CHUNK)))
         solutions = _concatenate(done, chunks)
         return _mirror(solutions) if self._is_mirrored else solutions
 

@@ -94,6 +94,7 @@ class Searcher:
         low, high = self._problem.box(rows)
         if ceiling == np.inf:
             return low, high
-        furthest = ceiling / self._problem.prices
+        with np.errstate(divide="ignore"):
+            furthest = ceiling / self._problem.prices
         furthest = np.where(self._problem.is_integer, np.ceil(furthest), furthest)
         return np.maximum(low, rows - furthest), np.minimum(high, rows + furthest)
