@@ -1,5 +1,6 @@
 """Decides where work runs: in this process, on an embedded Ray, or on a cluster."""
 
+import logging
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -9,9 +10,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from optworkers.engine.pool import LocalPool, Pool
-from optworkers.errors import InputError
+from optworkers.errors import InputError, RunStoppedError
 
 RAY_START_SECONDS = 10.0  # to start and stop an embedded Ray and its workers
+
+_log = logging.getLogger(__name__)
 
 
 def inside_ray_job() -> bool:
@@ -19,7 +22,7 @@ def inside_ray_job() -> bool:
 
 
 class Placement(ExitStack):
-    """Starts or joins Ray when a pool first needs it, and leaves it on exit."""
+    """Starts or joins Ray on request, and leaves it on exit."""
 
     def __init__(self, workers: int | None, address: str | None) -> None:
         super().__init__()
@@ -52,18 +55,22 @@ class Placement(ExitStack):
     ) -> Pool:
         if not on_ray:
             return LocalPool(factory, shared)
-        self._connect()
         from optworkers.engine.on_ray.pools import ActorPool, TaskPool
 
         return (ActorPool if actors else TaskPool)(factory, shared, self._workers)
 
-    def _connect(self) -> None:
-        if self._is_connected:
-            return
+    def connect(self) -> bool:
+        """False if an embedded Ray fails to start, as it does on a very busy machine."""
         from optworkers.engine.on_ray.connection import connection
 
-        self.enter_context(connection(self._address, self._workers or usable_cores()))
-        self._is_connected = True
+        if not self._is_connected:
+            try:
+                self.enter_context(connection(self._address, self._workers or usable_cores()))
+                self._is_connected = True
+            except RunStoppedError as error:
+                _log.warning("%s\nThe job goes on in this process, on one core.", error)
+                self._workers = 0
+        return self._is_connected
 
 
 def usable_cores() -> int:

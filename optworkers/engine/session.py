@@ -43,7 +43,7 @@ class Session:
     @contextmanager
     def workers(self, factory: Callable[..., Any], *shared: Any, most: int) -> Iterator[Workers]:
         seconds = self.plan.workload.preparation_seconds(self.plan.rows)
-        on_ray = self.placement.prefers_ray(seconds if most > 1 else 0.0)
+        on_ray = self.placement.prefers_ray(seconds if most > 1 else 0.0) and self._connect()
         with closing(self._pool(factory, shared, on_ray=on_ray, actors=True)) as pool:
             yield PoolWorkers(pool, most)
 
@@ -63,9 +63,9 @@ class Session:
         """Begin in this process unless Ray was asked for; move there once that would pay."""
         setup = (solver, self.plan.schema, self.folder, retry)
         schedule.feed = Feed(self.plan.table)
-        if not self.placement.insists_on_ray:
+        if not (self.placement.prefers_ray(0.0) and self._connect()):
             with closing(self._pool(Worker, (*setup, None), on_ray=False, actors=True)) as pool:
-                while not schedule.is_done and not self._has_outgrown_process(schedule):
+                while not schedule.is_done and not self._moves_to_ray(schedule):
                     self._advance(schedule, pool, on_ray=False)
         if schedule.is_done:
             return
@@ -80,9 +80,13 @@ class Session:
             while not schedule.is_done:
                 self._advance(schedule, pool, on_ray=True)
 
-    def _has_outgrown_process(self, schedule: Schedule) -> bool:
+    def _moves_to_ray(self, schedule: Schedule) -> bool:
         is_measured = schedule.pace.seconds_measured >= TRIAL_SECONDS
-        return is_measured and self.placement.prefers_ray(schedule.seconds_left)
+        return is_measured and self.placement.prefers_ray(schedule.seconds_left) and self._connect()
+
+    def _connect(self) -> bool:
+        self.display.update("Starting Ray")
+        return self.placement.connect()
 
     def _advance(self, schedule: Schedule, pool: Pool, on_ray: bool) -> None:
         self.lease.require_held()
@@ -104,7 +108,6 @@ class Session:
         input_sizes: Sizes | None = None,
     ) -> Pool:
         if on_ray:
-            self.display.update("Starting Ray workers")
             checks = (self.folder, self.lease.token, self.plan.job.input, input_sizes)
             factory, shared = _build_if_shared, (*checks, factory, *shared)
         return self.placement.pool(factory, shared, on_ray=on_ray, actors=actors)

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import signal
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -76,3 +77,10 @@ def test_a_job_that_proves_long_moves_to_it(tmp_path, out, monkeypatch):
     assert_all_solved(out, 100)
     assert [pid == os.getpid() for pid in records(out)["pid"].to_pylist()[::99]] == [True, False]
     assert process_state() == before
+
+
+def test_the_job_goes_on_here_if_it_fails_to_start(tmp_path, out, monkeypatch, caplog):
+    monkeypatch.setattr("ray.init", Mock(side_effect=Exception("timed out")))
+    optworkers.run(write_job(tmp_path, 100, prepare=2), out, workers=2)
+    assert_all_solved(out, 100)
+    assert caplog.text.count("Ray did not start: timed out") == 1

@@ -28,7 +28,6 @@ from tests.services import Process, RayCluster, free_ports
 
 # Notice a dead node in seconds, yet forgive a busy one; keep up with tests that run alongside.
 RAY_SETTINGS = {
-    "RAY_agent_register_timeout_ms": "120000",
     "RAY_raylet_start_wait_time_s": "120",
     "RAY_health_check_period_ms": "500",
     "RAY_health_check_failure_threshold": "4",

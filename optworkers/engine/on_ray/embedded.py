@@ -51,9 +51,7 @@ def _start(cores: int, options: dict[str, Any]) -> None:
     try:
         ray.init("local", num_cpus=cores, num_gpus=0, include_dashboard=False, **options)
     except Exception as error:
-        raise RunStoppedError(
-            f"Ray did not start: {error}\n`--workers 0` runs the job without Ray."
-        ) from error
+        raise RunStoppedError(f"Ray did not start: {error}") from error
 
 
 def _settings() -> dict[str, str]:
@@ -62,8 +60,6 @@ def _settings() -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
-        "RAY_agent_register_timeout_ms": "120000",  # a busy machine starts Ray slowly
-        "RAY_raylet_start_wait_time_s": "120",
         "RAY_worker_niceness": "0",  # or any other busy program would starve the job
     }
     if len(tempfile.gettempdir()) > _LONGEST_TEMP_FOLDER:
