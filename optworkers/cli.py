@@ -15,8 +15,8 @@ import typer
 
 import optworkers
 from optworkers import console
-from optworkers.engine.wording import counted
 from optworkers.errors import InputError, RunStoppedError, naming
+from optworkers.wording import counted
 
 app = typer.Typer(
     add_completion=False,

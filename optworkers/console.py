@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optworkers.engine.progress import progress_in_words
-from optworkers.engine.wording import counted, counts_in_words, duration_in_words
+from optworkers.wording import counted, counts_in_words, duration_in_words
 
 if TYPE_CHECKING:
     from optworkers.engine.plan import Plan

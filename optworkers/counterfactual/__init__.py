@@ -1,19 +1,17 @@
 """The cheapest change to a row that moves a ReLU network's prediction to a target.
 
-Setting up: `settings` and `job` validate, `model` reads the network, and `order` and `features`
-resolve them into one `problem`.
-Each batch, in `explainer`: `reading` makes arrays, `targets` and `margins` make bands, `solver`
-answers them by `search` or `milp`, and `messages` and `records` make the results.
-Ways in: `workload` for the engine, and `in_memory` for `explain`.
-Ways out: `results`, `explanations` and `report`, which share `views` and `findings`.
+`job` validates a job file, `model` reads the network, and `definition` resolves both into one
+`problem`. `answering` takes each batch from cells to records, by way of `solver`, which calls
+`search` or `milp`. The ways in are `workload` for the engine and `in_memory` for `explain`.
+The ways out are `results` and `report`, on top of `analysis`.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from optworkers.counterfactual.explanations import Explanations
-    from optworkers.counterfactual.in_memory import explain
+    from optworkers.counterfactual.in_memory.explain import explain
+    from optworkers.counterfactual.in_memory.explanations import Explanations
     from optworkers.counterfactual.job import CounterfactualJob
     from optworkers.counterfactual.model import load_model
 
@@ -21,8 +19,8 @@ __all__ = ["CounterfactualJob", "Explanations", "explain", "load_model"]
 
 _HOMES = {
     "CounterfactualJob": "job",
-    "Explanations": "explanations",
-    "explain": "in_memory",
+    "Explanations": "in_memory.explanations",
+    "explain": "in_memory.explain",
     "load_model": "model",
 }
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from optworkers.counterfactual.settings import Settings
+from optworkers.counterfactual.definition.settings import Settings
 from optworkers.job import Job, Location
 
 

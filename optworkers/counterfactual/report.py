@@ -9,9 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optworkers.arrays import Flags
-from optworkers.counterfactual.findings import FIGURE_COLUMNS, value_counts
-from optworkers.counterfactual.wording import number
-from optworkers.engine.wording import counted
+from optworkers.counterfactual.analysis.findings import FIGURE_COLUMNS, value_counts
 from optworkers.report import charts
 from optworkers.report.groups import Groups, mean_bars
 from optworkers.report.page import (
@@ -31,6 +29,7 @@ from optworkers.report.page import (
 from optworkers.report.statuses import key_column, key_of
 from optworkers.report.tallies import Sample, flags, floats
 from optworkers.results import Results
+from optworkers.wording import counted, number
 
 ANSWERS_SAMPLED = 5000
 ANSWERS_SHOWN = 6

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from optworkers.counterfactual import findings, views
+from optworkers.counterfactual.analysis import findings, views
 from optworkers.results import Results
 from optworkers.tables import ColumnType
 

@@ -4,16 +4,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from optworkers.counterfactual import description
-from optworkers.counterfactual.explainer import SAMPLE_ROWS, Explainer
-from optworkers.counterfactual.features import build_problem
+from optworkers.counterfactual.answering import description
+from optworkers.counterfactual.answering.explainer import SAMPLE_ROWS, Explainer
+from optworkers.counterfactual.answering.reading import file_reference, input_columns
+from optworkers.counterfactual.answering.records import OWN_COLUMNS
+from optworkers.counterfactual.definition.features import build_problem
+from optworkers.counterfactual.definition.order import feature_names, order_of_table
+from optworkers.counterfactual.definition.settings import TargetSettings
 from optworkers.counterfactual.job import CounterfactualJob
 from optworkers.counterfactual.model import load_model
-from optworkers.counterfactual.order import feature_names, order_of_table
 from optworkers.counterfactual.problem import Problem
-from optworkers.counterfactual.reading import file_reference, input_columns
-from optworkers.counterfactual.records import OWN_COLUMNS
-from optworkers.counterfactual.settings import TargetSettings
 from optworkers.counterfactual.solution import Status
 from optworkers.engine.protocol import Preparation, Workload
 from optworkers.errors import InputError

@@ -8,7 +8,6 @@ from typing import Any
 import jinja2
 
 import optworkers
-from optworkers.engine.wording import counted, duration_in_words
 from optworkers.kinds import kind_module
 from optworkers.output import publishing
 from optworkers.report import page as parts
@@ -17,6 +16,7 @@ from optworkers.report.page import Card, Page
 from optworkers.report.statuses import outcomes, unanswered_card
 from optworkers.results import Results
 from optworkers.storage import is_uri
+from optworkers.wording import counted, duration_in_words
 
 DEFAULT_NAME = "report.html"
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from optworkers.counterfactual import explain
-from optworkers.counterfactual.observed import observe
+from optworkers.counterfactual.definition.observed import observe
 from tests.counterfactual import loans
 
 

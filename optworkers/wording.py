@@ -1,7 +1,7 @@
-"""Numbers, lists and answers as people read them."""
+"""Numbers and lists as messages word them."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 MOST_LISTED = 8
 
@@ -24,9 +24,18 @@ def listed(items: Iterable[str], separator: str = ", ") -> str:
     return separator.join(items)
 
 
-def change_in_words(change: Mapping[str, Any]) -> str:
-    """One item of `changes`, as in `age 31 -> 34`."""
-    if change["after_level"] is not None:
-        return f"{change['feature']} {change['before_level']} -> {change['after_level']}"
-    before, after = change["before"], change["after"]
-    return f"{change['feature']} {number(before, after)} -> {number(after, before)}"
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def counts_in_words(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {status}" for status, count in Counter(counts).most_common())
+
+
+def duration_in_words(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60:,} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from optworkers.arrays import Floats
-from optworkers.counterfactual.features import Reference
+from optworkers.counterfactual.answering.targets import written_ends
+from optworkers.counterfactual.definition.features import Reference
+from optworkers.counterfactual.definition.settings import TargetSettings
 from optworkers.counterfactual.problem import Categorical, Problem
-from optworkers.counterfactual.settings import TargetSettings
-from optworkers.counterfactual.targets import written_ends
-from optworkers.counterfactual.wording import number
 from optworkers.job import CsvOptions
 from optworkers.tables import Columns, ColumnType, open_table, read_levels, read_numbers
+from optworkers.wording import number
 
 LARGEST_VALUE = float(np.finfo(np.float32).max)
 LARGEST_INTEGER = 2.0**53  # beyond it, a double skips whole numbers

@@ -3,13 +3,12 @@
 import numpy as np
 
 from optworkers.arrays import Floats
-from optworkers.counterfactual.features import can_hold
+from optworkers.counterfactual.answering.targets import Bands
+from optworkers.counterfactual.definition.features import can_hold
 from optworkers.counterfactual.model import Model
 from optworkers.counterfactual.problem import Numeric, Problem
 from optworkers.counterfactual.solution import Solutions, Status
-from optworkers.counterfactual.targets import Bands
-from optworkers.counterfactual.wording import listed, number
-from optworkers.engine.wording import counted
+from optworkers.wording import counted, listed, number
 
 SAME_REACH = 1e-3  # of the distance to the target: a bound this near a reached value goes unsaid
 OUT_OF_TIME = "The time limit came before an answer or a proof. Retry with a longer `time_limit`."

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers.arrays import Flags, Floats
+from optworkers.counterfactual.definition.settings import TargetSettings
 from optworkers.counterfactual.model import Model
-from optworkers.counterfactual.settings import TargetSettings
-from optworkers.counterfactual.wording import number
 from optworkers.errors import InputError
+from optworkers.wording import number
 
 
 class Bands(NamedTuple):

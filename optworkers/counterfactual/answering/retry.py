@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from optworkers.counterfactual.messages import unproved
+from optworkers.counterfactual.answering.messages import unproved
 
 Record = dict[str, Any]
 

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from optworkers.counterfactual.explainer import Explainer, Sample
+from optworkers.counterfactual.answering.explainer import Explainer, Sample
+from optworkers.counterfactual.answering.targets import target_in_words
 from optworkers.counterfactual.problem import Categorical, Feature, Numeric, Problem
 from optworkers.counterfactual.solver import describe_method
-from optworkers.counterfactual.targets import target_in_words
-from optworkers.counterfactual.wording import listed, number
-from optworkers.engine.wording import counted
+from optworkers.wording import counted, listed, number
 
 SCALE_NAMES = {
     "range": "as a share of the feature's range",

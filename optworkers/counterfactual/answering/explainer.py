@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from optworkers.arrays import Ints
-from optworkers.counterfactual import retry
-from optworkers.counterfactual.margins import Aims, solve_with_margin, take_aim
-from optworkers.counterfactual.messages import band_in_words, solution_messages
+from optworkers.counterfactual.answering import retry
+from optworkers.counterfactual.answering.margins import Aims, solve_with_margin, take_aim
+from optworkers.counterfactual.answering.messages import band_in_words, solution_messages
+from optworkers.counterfactual.answering.reading import read_cells
+from optworkers.counterfactual.answering.records import solved_records, unsolved_records
+from optworkers.counterfactual.answering.targets import check_within_model, output_range
+from optworkers.counterfactual.definition.settings import TargetSettings
 from optworkers.counterfactual.model import Model
 from optworkers.counterfactual.problem import Problem
-from optworkers.counterfactual.reading import read_cells
-from optworkers.counterfactual.records import solved_records, unsolved_records
-from optworkers.counterfactual.settings import TargetSettings
 from optworkers.counterfactual.solver import BatchSolver
-from optworkers.counterfactual.targets import check_within_model, output_range
 from optworkers.engine.protocol import Answers
 from optworkers.errors import InputError
 

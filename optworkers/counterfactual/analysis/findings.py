@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from optworkers.counterfactual.wording import change_in_words, number
+from optworkers.wording import number
 
 FIGURE_COLUMNS = ["rank", "cost", "lower_bound", "n_changes", "changes"]
 MOST_CHANGES_SHOWN = 4
@@ -78,7 +78,7 @@ def record_in_words(record: Mapping[str, Any], id_column: str | None) -> str:
         return f"{who}: already on target, at {number(record['prediction'])}"
     if record["changes"] is None:
         return f"{who}: {record['status']}. {record['message']}"
-    changes = [change_in_words(change) for change in record["changes"]]
+    changes = [_change_in_words(change) for change in record["changes"]]
     if len(changes) > MOST_CHANGES_SHOWN:
         shown = MOST_CHANGES_SHOWN - 1
         changes[shown:] = [f"and {len(changes) - shown} more"]
@@ -87,6 +87,14 @@ def record_in_words(record: Mapping[str, Any], id_column: str | None) -> str:
         f"{who}: {', '.join(changes)} (prediction {number(before, after)} -> "
         f"{number(after, before)}, cost {record['cost']:.3g}, {record['status']})"
     )
+
+
+def _change_in_words(change: Mapping[str, Any]) -> str:
+    """One item of `changes`, as in `age 31 -> 34`."""
+    if change["after_level"] is not None:
+        return f"{change['feature']} {change['before_level']} -> {change['after_level']}"
+    before, after = change["before"], change["after"]
+    return f"{change['feature']} {number(before, after)} -> {number(after, before)}"
 
 
 def highlights(first_records: pa.Table, id_column: str | None, rows: int) -> list[str]:

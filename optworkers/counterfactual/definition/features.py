@@ -5,8 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from optworkers.arrays import Floats
+from optworkers.counterfactual.definition.observed import Observed, observe
+from optworkers.counterfactual.definition.settings import (
+    ConstraintSettings,
+    FeatureSettings,
+    Settings,
+)
 from optworkers.counterfactual.network import Network
-from optworkers.counterfactual.observed import Observed, observe
 from optworkers.counterfactual.problem import (
     CONSTRAINT_TOLERANCE,
     Categorical,
@@ -15,9 +20,8 @@ from optworkers.counterfactual.problem import (
     Numeric,
     Problem,
 )
-from optworkers.counterfactual.settings import ConstraintSettings, FeatureSettings, Settings
-from optworkers.counterfactual.wording import listed, number
 from optworkers.errors import InputError, did_you_mean
+from optworkers.wording import listed, number
 
 # Yields the named columns of the `ranges_from` table, as (rows, columns) blocks.
 Reference = Callable[[Sequence[str]], Iterable[Floats]]

@@ -10,16 +10,16 @@ import numpy as np
 import pyarrow as pa
 from pydantic import ValidationError
 
-from optworkers.counterfactual.description import described_features
-from optworkers.counterfactual.explainer import SAMPLE_ROWS, Explainer
-from optworkers.counterfactual.explanations import Explanations
-from optworkers.counterfactual.features import Reference, build_problem
-from optworkers.counterfactual.frames import column_names_of, select
+from optworkers.counterfactual.answering.description import described_features
+from optworkers.counterfactual.answering.explainer import SAMPLE_ROWS, Explainer
+from optworkers.counterfactual.answering.reading import file_reference, input_columns
+from optworkers.counterfactual.answering.records import RECORD
+from optworkers.counterfactual.definition.features import Reference, build_problem
+from optworkers.counterfactual.definition.order import feature_names, order_of_table
+from optworkers.counterfactual.definition.settings import Settings
+from optworkers.counterfactual.in_memory.explanations import Explanations
+from optworkers.counterfactual.in_memory.frames import column_names_of, select
 from optworkers.counterfactual.model import Model, load_model
-from optworkers.counterfactual.order import feature_names, order_of_table
-from optworkers.counterfactual.reading import file_reference, input_columns
-from optworkers.counterfactual.records import RECORD
-from optworkers.counterfactual.settings import Settings
 from optworkers.errors import InputError
 from optworkers.job import CsvOptions
 from optworkers.job_errors import explain_invalid

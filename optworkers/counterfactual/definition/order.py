@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from optworkers.counterfactual.settings import Settings
-from optworkers.counterfactual.wording import listed
-from optworkers.engine.wording import counted
+from optworkers.counterfactual.definition.settings import Settings
 from optworkers.errors import InputError, did_you_mean
+from optworkers.wording import counted, listed
 
 
 def feature_names(

@@ -8,14 +8,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from optworkers.counterfactual.findings import figures, record_in_words, value_counts
-from optworkers.counterfactual.views import (
+from optworkers.counterfactual.analysis.findings import figures, record_in_words, value_counts
+from optworkers.counterfactual.analysis.views import (
     Described,
     counterfactual_rows,
     key_columns,
     long_changes,
 )
-from optworkers.engine.wording import counted, counts_in_words
+from optworkers.wording import counted, counts_in_words
 
 MOST_RECORDS_SHOWN = 10
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from optworkers.arrays import Flags, Floats, Ints
+from optworkers.counterfactual.answering.targets import Bands, place_bands
 from optworkers.counterfactual.model import Baseline, Model
 from optworkers.counterfactual.problem import Problem
 from optworkers.counterfactual.solution import Solutions, Status, Targets
 from optworkers.counterfactual.solver import BatchSolver
-from optworkers.counterfactual.targets import Bands, place_bands
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""From a job's settings, its model and its reference table to one `Problem`."""
