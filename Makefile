@@ -6,7 +6,10 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install -qq
+INSTALL := $(BIN)/pip install -qq --editable
+
+# Otherwise each of the many processes that Ray and the tests start compiles the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint develop
 
@@ -25,13 +28,12 @@ lint: develop
 develop: .venv/installed-dev
 
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(INSTALL) --editable .
+	$(INSTALL) .
 	@touch $@
 
-# Few of PyTorch's modules are ever imported, so compiling them all would be wasted.
-.venv/installed-dev: .venv/installed
-	$(INSTALL) --no-compile --editable ".[test,lint]"
-	@touch $@
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL) ".[test,lint]"
+	@touch $@ .venv/installed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
