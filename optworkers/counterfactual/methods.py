@@ -7,6 +7,7 @@ import numpy as np
 from optworkers.arrays import Ints
 from optworkers.counterfactual.problem import Problem
 from optworkers.counterfactual.search.searcher import Effort, Searcher
+from optworkers.counterfactual.search.workspace import GAP_SHARE
 from optworkers.counterfactual.solution import Attempts, Reach, Tasks
 
 # How much of a row's time may be gone when its first search ends, and when HiGHS takes over.
@@ -74,7 +75,7 @@ class Methods:
         is_blind = np.isnan(attempts.cost[task])
         for step in BLIND_CEILINGS if is_blind else CEILINGS:
             cost = np.fmin(attempts.cost[task], np.inf)
-            cutoff = (1 - 0.999 * self.problem.gap) * cost
+            cutoff = (1 - GAP_SHARE * self.problem.gap) * cost
             ceiling = min(step, cutoff) if is_blind else step * cutoff
             seconds = self._search_share * tasks.seconds[task] - attempts.seconds[task]
             if seconds <= 0 or ceiling <= attempts.lower_bound[task]:

@@ -24,9 +24,8 @@ def describe_method(problem: Problem, has_floor: bool, has_top: bool) -> str:
         shape, lowers, raises = "concave, so the target is mirrored", has_floor, has_top
     else:
         return "search, then the exact MILP on HiGHS: the network is neither convex nor concave"
-    searches = ["lowering search (tangent cuts)"] * lowers + [
-        "raising search (secant cuts)"
-    ] * raises
+    needed = {"lowering search (tangent cuts)": lowers, "raising search (secant cuts)": raises}
+    searches = [search for search, is_needed in needed.items() if is_needed]
     return f"{' and '.join(searches)}: the network is {shape}"
 
 
@@ -109,11 +108,8 @@ class _Chunk:
         met = (floor + margin <= self.scores) & (self.scores <= top - margin)
         if met.any():
             met[met] = self.problem.obeys_rules(self.rows[met], self.rows[met])
-            records.status[met], records.cost[met], records.lower_bound[met] = (
-                Status.SATISFIED,
-                0,
-                0,
-            )
+            records.status[met] = Status.SATISFIED
+            records.cost[met] = records.lower_bound[met] = 0
             records.answer[met], records.achieved[met] = self.rows[met], self.scores[met]
         return met
 
@@ -147,10 +143,8 @@ class _Chunk:
             floor=np.where(lowers, -np.inf, tasks.floor), top=np.where(lowers, tasks.top, np.inf)
         )
         reach = self.methods.reach(one_sided)
-        lowest, highest = (
-            np.where(lowers, reach.bound, -np.inf),
-            np.where(lowers, np.inf, reach.bound),
-        )
+        lowest = np.where(lowers, reach.bound, -np.inf)
+        highest = np.where(lowers, np.inf, reach.bound)
         rules_block = np.isposinf(lowest) | np.isneginf(highest)
         records.lowest[which] = np.where(rules_block, np.inf, lowest)
         records.highest[which] = np.where(rules_block, -np.inf, highest)

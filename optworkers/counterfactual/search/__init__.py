@@ -1,5 +1,6 @@
-"""Branch and cut over the changes to a row, for convex networks.
+"""Branch and cut over the changes to a row.
 
-One tree serves both directions. `lowering` cuts off points that score too high, `raising` those
-that score too low, and `rule_cuts` those that break a rule. See docs/counterfactual-method.md.
+One tree serves every problem. For a convex network, `lowering` cuts off points that score too high
+and `raising` those that score too low; for any other, `nonconvex` does both. `rule_cuts` cuts off
+points that break a rule. Start reading at `tree`, beside docs/counterfactual-method.md.
 """

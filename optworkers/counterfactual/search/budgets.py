@@ -7,7 +7,8 @@ end. A negative charge is for leaving the high end instead.
 from optworkers.counterfactual.search.state import COUNT, ON, Budgets, Moves, Node, Row, live_moves
 from optworkers.counterfactual.steps import stage
 
-BY_REDUCED_COST, BY_COST, BY_COUNT = range(3)
+N_BUDGETS = 3
+BY_REDUCED_COST, BY_COST, BY_COUNT = range(N_BUDGETS)
 
 
 @stage

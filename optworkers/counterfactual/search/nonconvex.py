@@ -10,6 +10,7 @@ from optworkers.counterfactual.search.enclosure import FIRST_FORM, enclose
 from optworkers.counterfactual.search.points import find_slopes
 from optworkers.counterfactual.search.state import (
     CUT_AGAIN,
+    NO_VARIABLE,
     SHORTFALL,
     Enclosure,
     Node,
@@ -27,7 +28,7 @@ WORTH_NEW_RANGES = 0.3
 
 @step
 def refine_enclosure(search: Search, way: float, progress: float, fractional: int) -> int:
-    """Cut while that closes enough of the gap; else the variable to split, or -1 if none is left.
+    """Cut while that closes enough of the gap; else the variable to split, if one is left.
 
     `progress` is what the last round gained, relative to the gap that it left.
     """
@@ -36,7 +37,7 @@ def refine_enclosure(search: Search, way: float, progress: float, fractional: in
     if cuts_off and (node.at.rounds == 0 or progress > WORTH_A_CUT):
         return CUT_AGAIN
     loosest = _loosest_move(node, search.enclosure)
-    if loosest >= 0:
+    if loosest != NO_VARIABLE:
         return loosest
     return CUT_AGAIN if cuts_off else fractional
 
@@ -47,13 +48,8 @@ def _add_cut(search: Search, way: float, is_narrower: bool) -> bool:
 
     Returns whether that cuts off the relaxed answer, whose levels are in `enclosure.levels`.
     """
-    wiring, work, moves, row, node = (
-        search.wiring,
-        search.work,
-        search.moves,
-        search.row,
-        search.node,
-    )
+    wiring, work = search.wiring, search.work
+    moves, row, node = search.moves, search.row, search.node
     cuts, scratch, enclosure = search.cuts, search.scratch, search.enclosure
     first_round = row.goal.rounds - node.at.rounds
     if is_narrower or row.goal.enclosed_node != first_round:
@@ -102,8 +98,8 @@ def _linear_bound(wiring: Wiring, work: Pass, enclosure: Enclosure, way: float) 
 
 @step
 def _loosest_move(node: Node, enclosure: Enclosure) -> int:
-    """The move whose freedom loosens the last cut most, or -1."""
-    chosen, highest = -1, 0.0
+    """The move whose freedom loosens the last cut most."""
+    chosen, highest = NO_VARIABLE, 0.0
     for position in range(enclosure.budgets.at.n_open):
         move, form = enclosure.budgets.open_moves[position], enclosure.forms[FIRST_FORM + position]
         blame = 0.0

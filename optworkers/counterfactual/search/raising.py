@@ -38,13 +38,8 @@ LEAST_STRETCH = 1e-4
 @stage
 def secant_cut(search: Search) -> None:
     """The plane through the simplex's corners must reach the floor."""
-    wiring, work, moves, row, node = (
-        search.wiring,
-        search.work,
-        search.moves,
-        search.row,
-        search.node,
-    )
+    wiring, work = search.wiring, search.work
+    moves, row, node = search.moves, search.row, search.node
     budgets, hull, scratch = search.hull.budgets, search.hull, search.scratch
     list_budgets(moves, row, node, budgets)
     best_budget, least_radius = BY_REDUCED_COST, np.inf

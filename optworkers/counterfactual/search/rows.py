@@ -44,7 +44,7 @@ def search_rows(search: Search, batch: Batch, pause_after: float, stop_after: fl
         is_late = goal.rounds > 0 and now - progress.row_began >= batch.limit[task]
         if outcome != RUNNING or is_late or goal.rounds >= progress.most_rounds:
             batch.outcome[task] = STOPPED if outcome == RUNNING else outcome
-            batch.seconds[task], batch.rounds[task] = now - progress.row_began, goal.rounds
+            batch.seconds[task] = now - progress.row_began
             _write_answer(search, batch, task)
             progress.row, progress.is_within_row = task + 1, False
 

@@ -80,7 +80,6 @@ class Searcher:
             lower_bound=np.empty(count),
             outcome=np.empty(count, np.int64),
             seconds=np.empty(count),
-            rounds=np.empty(count, np.int64),
             clock=np.zeros(2, np.int64),
             progress=progress,
         )

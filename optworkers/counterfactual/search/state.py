@@ -186,7 +186,6 @@ class Batch(NamedTuple):
     lower_bound: Floats
     outcome: Ints
     seconds: Floats
-    rounds: Ints
     clock: Ints  # where the system writes the time
     progress: Record
 

@@ -65,13 +65,8 @@ def advance(search: Search) -> int:
 @pasted
 def _refine(search: Search) -> int:
     """Relax the node and look at the relaxed answer. Returns a decision, or a variable to split."""
-    wiring, work, moves, row, node = (
-        search.wiring,
-        search.work,
-        search.moves,
-        search.row,
-        search.node,
-    )
+    wiring, work = search.wiring, search.work
+    moves, row, node = search.moves, search.row, search.node
     cuts, tableau = search.cuts, search.tableau
     goal, at, earlier_bound = row.goal, node.at, node.at.bound
     if not propagate(moves, row, node):
@@ -122,13 +117,8 @@ def _use_slopes(search: Search, score: float, too_high: bool) -> float:
 
     Returns the way to the nearer edge: 1 up or -1 down.
     """
-    wiring, work, moves, row, node = (
-        search.wiring,
-        search.work,
-        search.moves,
-        search.row,
-        search.node,
-    )
+    wiring, work = search.wiring, search.work
+    moves, row, node = search.moves, search.row, search.node
     goal, scratch = row.goal, search.scratch
     way = -1.0 if goal.top - score < score - goal.floor else 1.0
     wants_tangent, wants_repair = too_high and goal.is_convex, goal.rounds >= goal.next_repair
