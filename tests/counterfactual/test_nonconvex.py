@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from optworkers.counterfactual import messages, methods, milp
+from optworkers.counterfactual import methods, milp
+from optworkers.counterfactual.answering import messages
 from optworkers.counterfactual.network import Layer, Network
 from optworkers.counterfactual.problem import Numeric, Problem
 from optworkers.counterfactual.solution import Status, Targets
