@@ -4,7 +4,7 @@
 py_modules:
   - optworkers
 pip:
-  - charset-normalizer>=3.4
+  - chardet>=7.8
   - cma>=4.2
   - filelock>=3.24.2
   - highspy>=1.16

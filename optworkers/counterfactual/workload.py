@@ -23,7 +23,7 @@ from optworkers.tables import InputTable, MissingColumnError, column_names, open
 # Rough times of a row. Downhill is to lower a convex network, or to raise a concave one.
 DOWNHILL_SECONDS = 1e-4
 UPHILL_SECONDS = 2e-3
-NON_CONVEX_SECONDS = 0.5
+NON_CONVEX_SECONDS, NON_CONVEX_NEURONS = 0.5, 100  # far less for fewer neurons
 RECORD_BYTES = 256
 FEATURE_BYTES = 8  # an answer is held as a whole row until its changes are listed
 
@@ -87,7 +87,8 @@ def _seconds_per_row(problem: Problem, target: TargetSettings) -> float:
         downhill = {"at_most"} if network.is_convex else {"at_least"}
         seconds = DOWNHILL_SECONDS if target.terms.keys() == downhill else UPHILL_SECONDS
     else:
-        seconds = NON_CONVEX_SECONDS
+        size = min(network.n_neurons / NON_CONVEX_NEURONS, 1)
+        seconds = max(NON_CONVEX_SECONDS * size**3, UPHILL_SECONDS)
     return seconds * problem.alternatives
 
 

@@ -7,7 +7,7 @@ from optworkers.tables.cells import (
     read_matrix,
     read_numbers,
 )
-from optworkers.tables.columns import Columns, ColumnType, MissingColumnError
+from optworkers.tables.columns import Columns, ColumnType, MissingColumnError, require_columns
 from optworkers.tables.files import table_files
 from optworkers.tables.source import column_names, open_table
 from optworkers.tables.table import InputTable
@@ -24,5 +24,6 @@ __all__ = [
     "read_levels",
     "read_matrix",
     "read_numbers",
+    "require_columns",
     "table_files",
 ]

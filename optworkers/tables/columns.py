@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 
 from optworkers.errors import InputError, did_you_mean
+from optworkers.wording import listed
 
 # Batches from a CSV file carry this column too: why a row could not be read, or null.
 UNREADABLE = "optworkers:unreadable"
@@ -63,8 +64,8 @@ def require_columns(
         return found
     taken = set(found.values())
     unused = [name for position, name in enumerate(header) if position not in taken]
-    others = f", nor {_some(missing[1:])}" if missing[1:] else ""
-    hint = did_you_mean(missing[0], unused) or f" Its columns are {_some(header)}."
+    others = f", nor {_quoted(missing[1:])}" if missing[1:] else ""
+    hint = did_you_mean(missing[0], unused) or f" Its columns are {_quoted(header)}."
     error = MissingColumnError(
         f"{location} has no column {missing[0]!r}{others}.{hint} "
         "Correct the name in the job or in the table."
@@ -92,6 +93,5 @@ def is_unnamed(name: str) -> bool:
     return re.fullmatch(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__", name) is not None
 
 
-def _some(names: Sequence[str], most: int = 8) -> str:
-    listed = ", ".join(repr(name[:60]) for name in names[:most])
-    return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed
+def _quoted(names: Sequence[str]) -> str:
+    return listed(repr(name[:60]) for name in names)

@@ -2,28 +2,23 @@
 
 import csv
 import io
-import math
-import re
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-import charset_normalizer
 import pyarrow as pa
 
 from optworkers.errors import InputError
 from optworkers.job import CsvOptions
 from optworkers.storage import locate
 from optworkers.tables.columns import fold
+from optworkers.tables.csv_encoding import decode
 from optworkers.tables.files import first_bytes, reading
 from optworkers.tables.numerals import is_numeral
 
 SEPARATORS = ",;\t|"
-# In order of trust. Short texts fit many code pages equally well, so others must be named.
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|\0.\0")
 GZIP_MAGIC = b"\x1f\x8b"
 HEAD_BYTES = 1 << 20
 HEAD_ROWS = 200  # the header is among these
@@ -66,8 +61,8 @@ class Reading(NamedTuple):
 
 
 def find_layout(location: str, expected: Collection[str], options: CsvOptions) -> Layout:
-    text, encoding = _decode(location, _read_head(location), options.encoding)
     names = {fold(name) for name in expected}
+    text, encoding = decode(location, _read_head(location), options.encoding, names)
     readings = [
         _split_header(rows, separator, names)
         for separator in options.separator or SEPARATORS
@@ -88,32 +83,12 @@ def open_stream(location: str) -> pa.NativeFile:
     return filesystem.open_input_stream(path, compression="gzip" if is_gzip else "detect")
 
 
-def wrong_encoding(location: str) -> InputError:
-    return InputError(
-        f"{location} is not text in the encoding expected. Save it as UTF-8, or name its "
-        'encoding in the job: `encoding = "cp1252"`, say, under [csv] for Western European '
-        "Windows text."
-    )
-
-
 def _read_head(location: str) -> bytes:
     """The first lines, whole."""
     with reading(location), open_stream(location) as stream:
         lines = io.BufferedReader(stream)
         head = lines.read(HEAD_BYTES) + lines.readline(HEAD_BYTES) + lines.readline(HEAD_BYTES)
         return head + lines.read(1) if lines.peek(1).startswith(b"\0") else head  # as in UTF-16
-
-
-def _decode(location: str, head: bytes, encoding: str | None) -> tuple[str, str]:
-    if encoding is None:
-        matches = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=math.inf)
-        encoding = min((match.encoding for match in matches), key=ENCODINGS.index, default=None)
-        if encoding is None or (encoding == "cp1252" and NOT_WESTERN.search(head)):
-            raise wrong_encoding(location)
-    try:
-        return head.decode(encoding).removeprefix("\ufeff"), encoding
-    except UnicodeError:
-        raise wrong_encoding(location) from None
 
 
 def _split(text: str, separator: str) -> list[Row]:

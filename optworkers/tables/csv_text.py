@@ -11,7 +11,8 @@ from pyarrow import csv
 
 from optworkers.arrays import Flags, Ints
 from optworkers.errors import InputError
-from optworkers.tables.csv_layout import Layout, open_stream, wrong_encoding
+from optworkers.tables.csv_encoding import wrong_encoding
+from optworkers.tables.csv_layout import Layout, open_stream
 from optworkers.tables.files import reading
 from optworkers.tables.numerals import raw_bytes
 

@@ -365,3 +365,43 @@ def test_a_feature_may_have_the_name_of_a_key_column():
     features = {"order": ["rank"], "min": 0, "max": 9}
     found = explain(loans.linear_model(1), [3], target={"at_most": 5}, features=features)
     assert found.counterfactuals().to_pylist() == [{"row": 0, "rank_": 0, "rank": 3}]
+
+
+def test_a_target_beyond_a_sigmoid_is_infeasible():
+    settings = loans.settings(target={"at_least": 50})
+    (record,) = explain(loans.model(sigmoid=True), loans.applicant(), **settings)
+    assert record["status"] == "infeasible"
+    assert "at least 50, but the model's output is always above 0 and below 1" in record["message"]
+
+
+@pytest.mark.parametrize(("key", "way"), [("at_least", 1), ("at_most", -1)])
+def test_a_relative_target_within_rounding_of_a_sigmoids_end_is_unknown(key, way):
+    found = explain(
+        loans.linear_model(1, sigmoid=True),
+        {"x": [0, 0, 0], "step": way * np.array([0.4, 0.5 - 1e-8, 0.6])},
+        target={key: "step", "relative": True},
+        features={"order": ["x"], "min": -100, "max": 100},
+    )
+    assert [record["status"] for record in found] == ["optimal", "unknown", "infeasible"]
+    assert "rounding could undo it" in found[1]["message"]
+
+
+@pytest.mark.parametrize("sparsity", [0, 0.1])
+def test_a_feature_of_no_weight_costs_only_the_change(sparsity):
+    found = loans.ask(debt={"weight": 0}, cost={"sparsity": sparsity})
+    assert (found[0]["status"], list(loans.moves(found[0]))) == ("optimal", ["debt"])
+    assert found[0]["cost"] == pytest.approx(sparsity)
+    assert found.summary()["largest_gap"] <= 1e-4
+
+
+def test_columns_in_memory_match_as_a_files_do():
+    rows = [{"Debt ": 6, "JOB": "clerk"}, {"Debt ": 6, "income": 20, "JOB": "clerk"}]
+    first, second = loans.ask(rows)
+    assert first["message"] == "income is empty"
+    assert second["changes"] == loans.ask()[0]["changes"]
+
+
+def test_rows_past_the_cells_of_one_call_are_answered(monkeypatch):
+    whole = loans.ask(loans.ROWS).table().drop_columns("seconds")
+    monkeypatch.setattr("optworkers.counterfactual.answering.explainer.CELLS_AT_ONCE", 15)
+    assert loans.ask(loans.ROWS).table().drop_columns("seconds") == whole

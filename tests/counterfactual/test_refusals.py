@@ -26,7 +26,7 @@ CONTRADICTIONS = [
     ({"solver": {"time_limit": 0}}, "`solver.time_limit`"),
     ({"solver": {"alternatives": 0}}, "`solver.alternatives`"),
     ({"debt": {"min": 11}}, r"`feature.debt` should not have `min` \(11\) above `max` \(10\)"),
-    ({"debt": {"weight": 0}}, "`feature.debt.weight`"),
+    ({"debt": {"weight": -1}}, "`feature.debt.weight`"),
     ({"debt": {"immutable": True, "direction": "up"}}, "`immutable` or `direction`"),
     ({"debt": {"allowed": ["a"]}}, "`allowed` is for categories"),
     ({"debt": {"max": None}}, "'debt' may change but has no `max`"),
@@ -80,13 +80,6 @@ def test_the_width_must_match_the_model(order, remedy):
     with pytest.raises(InputError, match=f"2 inputs, but the features fill {len(order)}.*{remedy}"):
         explain(
             loans.linear_model(1, 1), [1, 1], target={"at_most": 0}, features={"order": [*order]}
-        )
-
-
-def test_a_probability_cannot_be_a_percentage():
-    with pytest.raises(InputError, match=r"at least 50, but .* always above 0 and below 1"):
-        explain(
-            loans.model(sigmoid=True), loans.applicant(), **loans.settings(target={"at_least": 50})
         )
 
 

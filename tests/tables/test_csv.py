@@ -49,6 +49,8 @@ FORMS = {
     "cp1252": CLEAN.encode("cp1252"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "gzip": gzip.compress(GERMAN.encode("cp1252")),
+    "utf-16 without a bom": CLEAN.encode("utf-16-le"),
+    "dos end of file": CLEAN + "\x1a",
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
@@ -227,15 +229,28 @@ def test_other_compressions_go_by_the_name(tmp_path, suffix, codec):
     assert open_table(path, COLUMNS, CsvOptions()).read()["load"].to_pylist() == EXPECTED["load"]
 
 
+def test_the_jobs_own_names_settle_the_code_page(read):
+    assert read("Price (£),n\n1.5,2\n".encode("cp1252"), {"Price (£)": NUMBER}).num_rows == 1
+
+
+def test_a_late_accent_is_read_as_utf_8(read):
+    rows = read(CLEAN.replace("ä", "a") + "1,2.5,3,cook\n" * 100_000 + "1,2,3,Bäcker\n")
+    assert rows["job"][-1].as_py() == "Bäcker"
+
+
 def test_numbered_columns_are_names(save):
     assert column_names(save(",0,1,2\n0,.5,.1,.2\n1,NA,NA,NA\n"), CsvOptions()) == ["0", "1", "2"]
 
 
-def test_another_code_page_is_read_when_named(read):
-    content = CLEAN.replace("Bäcker", "Повар").encode("cp1251")
-    with pytest.raises(InputError, match="encoding"):
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("Повар", "cp1251"), ("Wrocław", "cp1250"), ("Şişli", "cp1254"), ("東京都の会社員", "cp932")],
+)
+def test_another_code_page_is_asked_for_and_read_when_named(read, word, encoding):
+    content = CLEAN.replace("Bäcker", word).encode(encoding)
+    with pytest.raises(InputError, match=f"line 3: '{word}' could .*`encoding = \"{encoding}\"`"):
         read(content)
-    assert read(content, encoding="cp1251")["job"][1].as_py() == "Повар"
+    assert read(content, encoding=encoding)["job"][1].as_py() == word
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ class Tally:
         self.total_cost += float(cost.sum())
         self.least_cost = min(self.least_cost, float(cost.min()))
         self.most_cost = max(self.most_cost, float(cost.max()))
-        self.largest_gap = max(self.largest_gap, float((1 - lower_bound / cost).max()))
+        gaps = 1 - lower_bound[cost > 0] / cost[cost > 0]
+        self.largest_gap = float(gaps.max(initial=self.largest_gap))
         self.sizes.update(value_counts(best["n_changes"]))
         self.features.update(value_counts(best["changes"].flatten().field("feature")))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from optworkers.counterfactual.answering.explainer import Explainer, Sample
-from optworkers.counterfactual.answering.targets import target_in_words
+from optworkers.counterfactual.answering.targets import output_range, target_in_words
 from optworkers.counterfactual.problem import Categorical, Feature, Numeric, Problem
 from optworkers.counterfactual.solver import describe_method
 from optworkers.wording import counted, listed, number
@@ -40,13 +40,13 @@ def describe(explainer: Explainer, sample: Sample, scale: str) -> dict[str, str]
 
 
 def details(explainer: Explainer, sample: Sample) -> dict[str, Any]:
-    problem = explainer.problem
+    problem, margins = explainer.problem, sample.aims.margin[~sample.aims.is_at_brink]
     return {
         "target": target_in_words(explainer.target),
         "output": explainer.model.output_name,
         "method": _method(explainer),
         "gap": problem.gap,
-        "margin": float(np.median(sample.aims.margin)) if len(sample.aims.rows) else None,
+        "margin": float(np.median(margins)) if len(margins) else None,
         "features": [feature.name for feature in problem.features],
         "resolved_features": described_features(problem),
     }
@@ -72,6 +72,8 @@ def _sample_in_words(explainer: Explainer, sample: Sample) -> Iterator[str]:
         on_target = np.count_nonzero(bands.depth(scores) >= 0)
         yield f"{len(scores):,} predicted from {number(lowest)} to {number(highest)}"
         yield f"{on_target:,} on target already"
+    if beyond := np.count_nonzero(bands.is_beyond_model):
+        yield f"{beyond:,} cannot reach it, as {output_range(explainer.model)}"
     if sample.faults:
         row = min(sample.faults)
         yield f"{len(sample.faults):,} invalid, such as row {row}: {sample.faults[row]}"

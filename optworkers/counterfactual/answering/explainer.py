@@ -10,10 +10,14 @@ import pyarrow as pa
 from optworkers.arrays import Ints
 from optworkers.counterfactual.answering import retry
 from optworkers.counterfactual.answering.margins import Aims, solve_with_margin, take_aim
-from optworkers.counterfactual.answering.messages import band_in_words, solution_messages
+from optworkers.counterfactual.answering.messages import (
+    WITHIN_MARGIN,
+    band_in_words,
+    solution_messages,
+)
 from optworkers.counterfactual.answering.reading import read_cells
 from optworkers.counterfactual.answering.records import solved_records, unsolved_records
-from optworkers.counterfactual.answering.targets import check_within_model, output_range
+from optworkers.counterfactual.answering.targets import output_range
 from optworkers.counterfactual.definition.settings import TargetSettings
 from optworkers.counterfactual.model import Model
 from optworkers.counterfactual.problem import Problem
@@ -22,6 +26,7 @@ from optworkers.engine.protocol import Answers
 from optworkers.errors import InputError
 
 SAMPLE_ROWS = 256  # looked at before any work, to check and describe the target
+CELLS_AT_ONCE = 250_000  # larger arrays are mapped afresh each time, and page faults add up
 
 Piece = tuple[Ints, pa.RecordBatch]  # records, and the row of the batch that each belongs to
 
@@ -49,8 +54,7 @@ class Explainer:
         self._solver.warm_up()
 
     def check_target(self, first_rows: pa.RecordBatch) -> Sample:
-        """Refuse a target that no row could have, judging by the first rows."""
-        check_within_model(self.target, self.model)
+        """Refuse a band that is too narrow for every row, judging by the first rows."""
         _, aims, faults = self._aim(first_rows)
         too_narrow = aims.is_too_narrow
         has_room = ~too_narrow & (aims.margin > 0)
@@ -59,15 +63,16 @@ class Explainer:
         return Sample(aims, faults)
 
     def solve(self, rows: pa.RecordBatch, seconds: float) -> Answers:
+        rows = rows.slice(0, max(1, CELLS_AT_ONCE // self.problem.network.n_inputs))
         positions, aims, faults = self._aim(rows)
-        too_narrow, beyond = aims.is_too_narrow, aims.bands.is_beyond_model
+        too_narrow, beyond, brink = aims.is_too_narrow, aims.bands.is_beyond_model, aims.is_at_brink
         for row in np.flatnonzero(too_narrow).tolist():
             faults[positions[row]] = self._narrowness(aims, row)
         invalid = unsolved_records("invalid_input", list(faults.values()))
         pieces = [(np.fromiter(faults, np.int64), invalid)]
-        if (too_narrow | beyond).any():
+        if not (remaining := ~(too_narrow | beyond | brink)).all():
             pieces.append((positions[beyond], self._beyond_model(aims.take(beyond))))
-            remaining = ~(too_narrow | beyond)
+            pieces.append((positions[brink], self._at_brink(aims.take(brink))))
             positions, aims = positions[remaining], aims.take(remaining)
         if len(positions) == 0:
             return _in_row_order(pieces, rows.num_rows)
@@ -103,6 +108,10 @@ class Explainer:
         bands = map(band_in_words, aims.bands.low, aims.bands.high)
         messages = [f"The target is {band}, but {limits}." for band in bands]
         return unsolved_records("infeasible", messages, self.model.to_output(aims.scores))
+
+    def _at_brink(self, aims: Aims) -> pa.RecordBatch:
+        messages = [WITHIN_MARGIN] * len(aims.rows)
+        return unsolved_records("unknown", messages, self.model.to_output(aims.scores))
 
     def _narrowness(self, aims: Aims, row: int) -> str:
         low, high, floor, top, _ = (field[row] for field in aims.bands)

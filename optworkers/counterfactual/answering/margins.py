@@ -28,8 +28,13 @@ class Aims:
 
     @property
     def is_too_narrow(self) -> Flags:
-        has_room = self.bands.floor + self.margin < self.bands.top - self.margin
-        return ~has_room & (self.margin > 0) & ~self.bands.is_beyond_model
+        has_room = 2 * self.margin < self.bands.width
+        return ~has_room & (self.margin > 0) & ~self.bands.is_beyond_model & ~self.is_at_brink
+
+    @property
+    def is_at_brink(self) -> Flags:
+        """Whether rounding could push a relative band past all that the model can put out."""
+        return self.margin == np.inf
 
     def take(self, wanted: Flags) -> "Aims":
         return Aims(
@@ -63,10 +68,12 @@ def _drift_of_edges(baseline: Baseline, bands: Bands) -> Floats:
     """
     model, error = baseline.model, baseline.error
     shift = model.to_output(baseline.score + error) - model.to_output(baseline.score)
+    shift += model.link.error(baseline.score, model.rounding.roundoff)
     with np.errstate(invalid="ignore"):
         floor_drift = model.to_score(bands.low + shift) - bands.floor
         top_drift = bands.top - model.to_score(bands.high - shift)
-    drift = np.nan_to_num([floor_drift, top_drift], posinf=0, neginf=0).max(axis=0)
+    matters = np.isfinite([bands.floor, bands.top]) & ~bands.is_beyond_model & ~bands.needs_no_move
+    drift = np.where(matters, [floor_drift, top_drift], 0).max(axis=0)
     return np.maximum(drift - error, 0)
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from optworkers.arrays import Flags, Floats
 from optworkers.counterfactual.definition.settings import TargetSettings
 from optworkers.counterfactual.model import Model
-from optworkers.errors import InputError
 from optworkers.wording import number
 
 
@@ -23,6 +22,13 @@ class Bands(NamedTuple):
     def is_beyond_model(self) -> Flags:
         """Whether the band lies past all that the model can put out, as 1.2 for a probability."""
         return (self.floor == np.inf) | (self.top == -np.inf)
+
+    @property
+    def width(self) -> Floats:
+        """On the score; 0 beyond the model."""
+        return np.subtract(
+            self.top, self.floor, np.zeros_like(self.top), where=self.top > self.floor
+        )
 
     def depth(self, scores: Floats) -> Floats:
         """How far inside its band each score is; negative outside."""
@@ -52,17 +58,6 @@ def place_bands(ends: Floats, relative: bool, model: Model, scores: Floats) -> B
     floor = np.where(needs_no_move, np.minimum(floor, scores), floor)
     top = np.where(needs_no_move, np.maximum(top, scores), top)
     return Bands(low, high, floor, top, needs_no_move)
-
-
-def check_within_model(target: TargetSettings, model: Model) -> None:
-    """Refuse a target, common to all rows, that the model can never put out."""
-    if target.relative or target.columns:
-        return
-    if place_bands(written_ends(target, {}, 1), False, model, np.zeros(1)).is_beyond_model[0]:
-        raise InputError(
-            f"[target] asks for a prediction {target_in_words(target)}, but {output_range(model)}. "
-            "Write the target in the units of that output."
-        )
 
 
 def output_range(model: Model) -> str:

@@ -131,7 +131,7 @@ class FeatureSettings(Section):
     max: float | None = None
     integer: bool = False
     direction: Literal["up", "down", "any"] = "any"
-    weight: Positive = 1.0
+    weight: float = Field(default=1.0, ge=0)
     scale: Positive | None = None
     immutable: bool = False
     levels: Names | None = None

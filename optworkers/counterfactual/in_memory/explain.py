@@ -27,7 +27,6 @@ from optworkers.tables import column_names, read_numbers
 
 Keys = Mapping[str, Any]  # a table of the job file, as a dict
 
-ROWS_AT_ONCE = 4096
 SECONDS_AT_ONCE = 0.5  # Ctrl-C is heard between calls to the solver
 
 
@@ -151,7 +150,7 @@ def _answer(explainer: Explainer, inputs: pa.RecordBatch, copied: Sequence[str])
     batches, owners = [pa.RecordBatch.from_pylist([], RECORD)], [np.empty(0, np.int64)]
     done = 0
     while done < inputs.num_rows:
-        answers = explainer.solve(inputs.slice(done, ROWS_AT_ONCE), SECONDS_AT_ONCE)
+        answers = explainer.solve(inputs.slice(done), SECONDS_AT_ONCE)
         batches.append(answers.records)
         owners.append(done + np.asarray(answers.positions))
         done += answers.rows_done

@@ -1,13 +1,13 @@
 """Reads rows that are already in memory: data frames, Arrow tables, mappings and arrays."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from optworkers.errors import InputError, did_you_mean
+from optworkers.errors import InputError
+from optworkers.tables import require_columns
 
 
 def column_names_of(data: Any) -> list[str] | None:
@@ -21,18 +21,12 @@ def select(data: Any, names: Sequence[str], features: Sequence[str], what: str) 
     if hasattr(data, "reset_index") and set(data.index.names) & (set(names) - set(data.keys())):
         data = data.reset_index()  # a pandas frame that holds a wanted column as its index
     if _is_list_of_rows(data):
-        data = {label: [row.get(label) for row in data] for label in data[0]}
+        data = {label: [row.get(label) for row in data] for label in _labels(data) or ()}
     labels = _labels(data)
     if labels is None:
         data, labels = _columns_of_array(data, features, what), list(features)
-    by_name = {str(label): label for label in labels}
-    counts = Counter(map(str, labels))
-    for name in names:
-        if counts[name] == 0:
-            raise InputError(f"`{what}` has no column {name!r}.{did_you_mean(name, by_name)}")
-        if counts[name] > 1:
-            raise InputError(f"`{what}` has {counts[name]} columns called {name!r}. Keep one.")
-    columns = {name: _as_arrow(data[by_name[name]]) for name in names}
+    positions = require_columns(f"`{what}`", list(map(str, labels)), names)
+    columns = {name: _as_arrow(data[labels[position]]) for name, position in positions.items()}
     if len({len(column) for column in columns.values()}) > 1:
         raise InputError(f"The columns of `{what}` differ in length. Give each a value per row.")
     return pa.record_batch(columns)
@@ -44,7 +38,7 @@ def _is_list_of_rows(data: Any) -> bool:
 
 def _labels(data: Any) -> list[Any] | None:
     if _is_list_of_rows(data):
-        return list(data[0])
+        return list(dict.fromkeys(label for row in data for label in row))
     if isinstance(data, pa.Table | pa.RecordBatch):
         return data.schema.names
     if hasattr(data, "columns"):

@@ -50,15 +50,21 @@ class Link(NamedTuple):
         with np.errstate(all="ignore"):
             return np.sign(self.scale) * curve.inverse(np.clip(curved, curve.lowest, curve.highest))
 
+    def error(self, scores: Floats, roundoff: float) -> Floats:
+        """How far a runtime's output can be from the true one, given the exact score."""
+        if self.curve == "identity":
+            return np.zeros_like(scores)
+        outputs = self.to_output(scores)
+        size = np.abs(outputs - self.offset)
+        if self.curve != "exp":
+            size = np.maximum(size, abs(self.scale))
+        return roundoff * (CURVE_ERROR * size + abs(outputs))
+
     def allowance(self, edges: Floats, inward: int, roundoff: float) -> Floats:
         """How far from each edge a score must be for the rounded output to be on its side."""
         if self.curve == "identity":
             return np.zeros_like(edges)
-        outputs = self.to_output(edges)
-        size = np.abs(outputs - self.offset)
-        if self.curve != "exp":
-            size = np.maximum(size, abs(self.scale))
         with np.errstate(invalid="ignore"):
-            safe = self.to_score(outputs + inward * roundoff * (CURVE_ERROR * size + abs(outputs)))
+            safe = self.to_score(self.to_output(edges) + inward * self.error(edges, roundoff))
             safe = np.where(np.isinf(safe), inward * SATURATED, safe)
             return np.where(np.isfinite(edges), np.maximum(inward * (safe - edges), 0), 0)
