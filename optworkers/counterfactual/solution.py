@@ -43,6 +43,8 @@ class Solutions(NamedTuple):
     nearest: Floats  # where infeasible: the best score that some allowed change does reach, or NaN
     # Records that are `unknown` because only the margin blocks them, not the time limit.
     blocked_by_margin: Flags
+    # Proved answers after which the time limit came before the next alternative was settled.
+    more_may_exist: Flags
 
 
 class Tasks(NamedTuple):

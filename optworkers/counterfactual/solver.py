@@ -168,6 +168,8 @@ class _Chunk:
         excluded = np.zeros((len(best.position), 0, self.rows.shape[1]), bool)
         for rank in range(1, self.problem.alternatives):
             proved = ranks[-1].status == Status.OPTIMAL
+            if not proved.any():
+                break
             which = ranks[-1].position[proved]
             changed = ranks[-1].answer[proved] != self.rows[which]
             excluded = np.concatenate([excluded[proved], changed[:, None]], axis=1)
@@ -175,6 +177,7 @@ class _Chunk:
             attempts = self.methods.cheapest(self._tasks(which)._replace(excluded=excluded))
             self._record(records, np.arange(len(which)), attempts)
             found = ~np.isnan(records.cost)
+            ranks[-1].more_may_exist[proved] = ~found & ~attempts.proved
             ranks.append(_select(records, found))
             excluded = excluded[found]
         records = _concatenate(0, ranks)
@@ -206,6 +209,7 @@ def _blank(position: Ints, rank: int, n_features: int) -> Solutions:
         highest=np.full(count, np.inf),
         nearest=np.full(count, np.nan),
         blocked_by_margin=np.zeros(count, bool),
+        more_may_exist=np.zeros(count, bool),
     )
 
 

@@ -128,6 +128,29 @@ def test_an_infeasible_row_says_what_is_in_reach(way):
         assert way * found.nearest[0] == pytest.approx(best, abs=0.02), seed
 
 
+def test_alternatives_end_when_there_are_no_more():
+    problem = linear_problem(
+        [1, 1], [Numeric("a", 0, 1), Numeric("b", 0, 1, 2)], alternatives=10**6
+    )
+    found = solve(problem, [0, 0], 0.5, np.inf)
+    assert found.cost == pytest.approx([0.6, 1.1], abs=1e-6)
+    assert not found.more_may_exist.any()
+
+
+def test_an_alternative_that_the_limit_cuts_off_is_not_taken_for_the_last(monkeypatch):
+    cheapest = methods.Methods.cheapest
+
+    def with_no_time_for_alternatives(self, tasks, deadline=np.inf):
+        attempts = cheapest(self, tasks, deadline)
+        if tasks.excluded.size:
+            attempts.cost[:], attempts.proved[:] = np.nan, False
+        return attempts
+
+    monkeypatch.setattr(methods.Methods, "cheapest", with_no_time_for_alternatives)
+    problem = linear_problem([1, 1], [Numeric("a", 0, 1), Numeric("b", 0, 1)], alternatives=2)
+    assert solve(problem, [0, 0], 0.5, np.inf).more_may_exist.tolist() == [True]
+
+
 def test_several_integers_can_stop_short_of_their_bounds():
     features = [Numeric("a", 0, 9, 0.5, integer=True), Numeric("b", 0, 9, 0.4, integer=True)]
     found = solve(linear_problem([3, 2], features, sparsity=0), [0, 0], 13.9, np.inf)

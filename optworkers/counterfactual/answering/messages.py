@@ -12,6 +12,7 @@ from optworkers.wording import counted, listed, number
 
 SAME_REACH = 1e-3  # of the distance to the target: a bound this near a reached value goes unsaid
 OUT_OF_TIME = "The time limit came before an answer or a proof. Retry with a longer `time_limit`."
+NO_TIME_FOR_MORE = "The time limit came before the next alternative; more may exist."
 WITHIN_MARGIN = (
     "The target can at best be reached so narrowly that the model's rounding could undo it. "
     "Loosen the target or a rule a little."
@@ -25,6 +26,7 @@ def solution_messages(
     status = solutions.status
     messages = dict.fromkeys(np.flatnonzero(status == Status.UNKNOWN).tolist(), OUT_OF_TIME)
     messages |= dict.fromkeys(np.flatnonzero(solutions.blocked_by_margin).tolist(), WITHIN_MARGIN)
+    messages |= dict.fromkeys(np.flatnonzero(solutions.more_may_exist).tolist(), NO_TIME_FOR_MORE)
     for record in np.flatnonzero(status == Status.FEASIBLE).tolist():
         messages[record] = unproved(solutions.cost[record], solutions.lower_bound[record])
 
