@@ -5,7 +5,7 @@ import pytest
 
 from optworkers import shipping
 from optworkers.counterfactual.demo import write_demo
-from optworkers.engine.identity import identify
+from optworkers.engine.identity import identifying
 from optworkers.engine.plan import plan_run
 from optworkers.job import load_job
 from optworkers.shipping import JOB_FILE, Shipment
@@ -17,6 +17,11 @@ def job_file(tmp_path):
     (job_file.parent / ".env").write_text("PASSWORD=hunter2")
     (job_file.parent / ".gitignore").write_text("*.onnx\n*.parquet\n")
     return job_file
+
+
+def identify(job):
+    with identifying(job) as identity:
+        return identity.result()
 
 
 def rename_in(job_file, old, new):
