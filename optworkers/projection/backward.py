@@ -17,12 +17,7 @@ from optworkers.projection.lanes import (
 from optworkers.projection.layout import Layout, Nodes
 from optworkers.projection.masks import ALL_LANES, FOLLOWS, FREE, Bits
 from optworkers.projection.tiles import children, leaves_under
-from optworkers.projection.transfer import (
-    as_tile,
-    read_tile,
-    write_column,
-    write_tile,
-)
+from optworkers.projection.transfer import as_tile, read_tile, write_column, write_tile
 
 TILE_COUNT = 2
 

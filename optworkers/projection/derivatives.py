@@ -1,29 +1,28 @@
 """Compact Jacobians, and what can be made of them."""
 
 import math
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from optworkers.arguments import as_floats
 from optworkers.arrays import Flags
 from optworkers.errors import InputError
-from optworkers.projection.arguments import as_floats, as_rows, with_batch
+from optworkers.memory import node_memory
 from optworkers.projection.backward import TILE_COUNT, dense_jacobians, vector_jacobian_products
-from optworkers.projection.layout import Layout
+from optworkers.projection.batches import as_rows, with_batch
 from optworkers.projection.masks import FOLLOWS, FREE, Bits
-from optworkers.projection.transfer import (
-    tile_memory,
-)
+from optworkers.projection.transfer import tile_memory
+from optworkers.projection.tree import Tree
 
 
 @dataclass(slots=True, eq=False)
 class Derivatives:
     """The derivatives of a batch of allocations by their proposals and totals."""
 
-    layout: Layout
+    tree: Tree
     joint: bool
     proposals: int
     masks: Bits
@@ -42,10 +41,10 @@ class Derivatives:
 
     def vjp(self, upstream: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
         """The gradients by the proposals and by the totals, given that by the allocations."""
-        upstream = as_floats(upstream, "upstream")
+        upstream = as_floats(upstream, "upstream", self.tree.leaf_names)
         if upstream.dtype != self.dtype:
             upstream = upstream.astype(self.dtype)
-        shape = (*self.batch_shape, self._leaves)
+        shape = (*self.batch_shape, len(self.tree.leaf_names))
         if upstream.shape != shape:
             raise InputError(f"`upstream` has shape {upstream.shape}, not the allocation's {shape}")
         upstream = as_rows(upstream)
@@ -53,23 +52,19 @@ class Derivatives:
         by_total = np.empty((len(upstream), 1), self.dtype)
         memory = tile_memory(TILE_COUNT, self.masks.shape[2])
         vector_jacobian_products(
-            self.layout[:], self.joint, self.masks, upstream, by_proposal, by_total, memory
+            self.tree.layout()[:], self.joint, self.masks, upstream, by_proposal, by_total, memory
         )
         return with_batch(by_proposal, self.batch_shape), by_total.reshape(self.batch_shape)
 
     def dense(self) -> NDArray[Any]:
         """(..., proposals + 1, leaves): a row for each proposal, then the total's."""
-        shape = (math.prod(self.batch_shape), self.proposals + 1, self._leaves)
+        shape = (math.prod(self.batch_shape), self.proposals + 1, len(self.tree.leaf_names))
         _refuse_too_large(shape, self.dtype)
         jacobians = np.empty(shape, self.dtype)
         row_masks = np.empty(self.masks.shape[1:], np.uint8)
         memory = tile_memory(TILE_COUNT, self.masks.shape[2])
-        dense_jacobians(self.layout, self.joint, self.masks, jacobians, row_masks, memory)
+        dense_jacobians(self.tree.layout(), self.joint, self.masks, jacobians, row_masks, memory)
         return with_batch(jacobians, self.batch_shape)
-
-    @property
-    def _leaves(self) -> int:
-        return len(self.layout.low) - len(self.layout.groups)
 
     def _unpacked(self, kind: int) -> Flags:
         packed = self.masks[:, kind, :-1]
@@ -79,7 +74,7 @@ class Derivatives:
 
 def _refuse_too_large(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     size = math.prod(shape) * dtype.itemsize
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = node_memory()
     if size > memory / 2:
         raise InputError(
             f"dense Jacobians of shape {shape} take {size / 1e9:,.1f} GB, more than half of this "

@@ -31,7 +31,8 @@ class Faults:
 
     def message(self, row: int, total_name: str = "the total") -> str:
         notes = self.notes[row]
-        total = f"{total_name} is {self.totals[row % len(self.totals), 0]:.15g}"
+        value = float(self.totals[row % len(self.totals), 0])
+        total = f"{total_name} is {value:.15g}"
         units = " in whole units" if self.settings.most_units else ""
         match int(notes[forward.FAULT]):
             case forward.BAD_PROPOSAL:
@@ -40,7 +41,7 @@ class Faults:
             case forward.BAD_TOTAL:
                 return f"{total}; {_USABLE}"
             case forward.FRACTIONAL_TOTAL:
-                return f"{total}; rounding needs a whole number"
+                return f"{total_name} is {value}; rounding needs a whole number"
             case forward.TOTAL_OUT_OF_RANGE:
                 least, most = notes[forward.LEAST], notes[forward.MOST]
                 return f"{total}, but the bounds allow only {least:.15g} to {most:.15g}{units}"

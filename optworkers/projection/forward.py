@@ -24,12 +24,7 @@ from optworkers.projection.masks import ALL_LANES, Bits, mark
 from optworkers.projection.methods import add_up_proposals, greedy, joint
 from optworkers.projection.rounding import round_shares
 from optworkers.projection.tiles import Tiles, as_tiles, children, sum_over
-from optworkers.projection.transfer import (
-    read_column,
-    read_tile,
-    write_column,
-    write_tile,
-)
+from optworkers.projection.transfer import read_column, read_tile, write_column, write_tile
 
 # What is wrong with a row. A positive fault is one more than a node whose range is empty.
 BAD_PROPOSAL, BAD_TOTAL, FRACTIONAL_TOTAL, TOTAL_OUT_OF_RANGE, TOO_MANY_UNITS = -1, -2, -3, -4, -5

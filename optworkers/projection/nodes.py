@@ -2,16 +2,25 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, cast
 
-from optworkers.errors import InputError, did_you_mean
+from optworkers.errors import InputError
 from optworkers.projection.layout import LARGEST_NUMBER
 
 MOST_LEVELS = 200
 KEYS = ("name", "min", "max", "equals", "zone_id", "children")
+_SYNONYMS = {
+    "min": {"minimum", "low", "lower", "lo", "lb", "least"},
+    "max": {"maximum", "high", "upper", "hi", "ub", "most", "capacity", "cap", "limit"},
+    "equals": {"eq", "exactly", "fixed"},
+    "zone_id": {"zone"},
+}
 TOO_DEEP = f"the tree has more than {MOST_LEVELS} levels below its root; merge some groups"
 
 
@@ -83,10 +92,7 @@ def _read_node(
     node = Node(str(name), parent)
     if named.setdefault(node.name, node) is not node:
         raise node.error(f"its name is also that of {named[node.name].path!r}; rename one")
-    for key in entry:
-        if key not in KEYS:
-            hint = did_you_mean(str(key), KEYS) or f" The keys are {', '.join(KEYS)}."
-            raise node.error(f"unknown key {key!r}.{hint}")
+    _refuse_misnamed_keys(entry, node)
     _read_range(entry, node)
     if (zone_id := entry.get("zone_id")) is not None:
         if not isinstance(zone_id, Real) or zone_id % 1:
@@ -99,6 +105,39 @@ def _read_node(
     for position, child in enumerate(children or (), start=1):
         node.children.append(_read_node(child, node, f"child {position}", level + 1, named))
     return node
+
+
+def _refuse_misnamed_keys(entry: Mapping[str, Any], node: Node) -> None:
+    """Other keys may describe a node, unless ignoring one could lose a bound or a subtree."""
+    for key, value in entry.items():
+        if key in KEYS:
+            continue
+        if isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value):
+            meant = "children"
+        elif isinstance(value, Real) and not isinstance(value, bool):
+            meant = _key_meant_by(str(key))
+        else:
+            meant = str(key).casefold()
+        if meant in KEYS and meant not in entry:
+            raise node.error(
+                f"unknown key {key!r}. Did you mean {meant!r}? Rename it, or if it only describes "
+                f'the node, add `"{meant}": null`.'
+            )
+
+
+@lru_cache(maxsize=256)
+def _key_meant_by(key: str) -> str:
+    """The known key that a number's key misspells or rewords, such as `maxBikes`; else empty."""
+    words = [word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", key)]
+    for known, synonyms in _SYNONYMS.items():
+        is_jumbled = any(sorted(word) == sorted(known) for word in words)
+        if (
+            is_jumbled
+            or synonyms.intersection(words)
+            or get_close_matches(key.casefold(), [known], cutoff=0.65)
+        ):
+            return known
+    return ""
 
 
 def _read_range(entry: Mapping[str, Any], node: Node) -> None:

@@ -6,23 +6,16 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from optworkers.arguments import as_floats
 from optworkers.arrays import Floats
 from optworkers.errors import InputError, did_you_mean
-from optworkers.projection.arguments import (
-    as_floats,
-    as_rows,
-    broadcast,
-    columns_by_name,
-    with_batch,
-)
+from optworkers.projection.batches import as_rows, broadcast, with_batch
 from optworkers.projection.derivatives import Derivatives
 from optworkers.projection.faults import Faults
 from optworkers.projection.forward import DISTANCE, NOTE_COUNT, Settings, project_rows
 from optworkers.projection.lanes import LANES
 from optworkers.projection.tiles import TILE_COUNT
-from optworkers.projection.transfer import (
-    tile_memory,
-)
+from optworkers.projection.transfer import tile_memory
 from optworkers.projection.tree import DECIMAL_SLACK, Tree
 
 Method = Literal["greedy", "joint"]
@@ -36,8 +29,9 @@ _SETTINGS = {
     for size, most_units, slack in ((4, 2.0**24, 2.0**-22), (8, 1e12, DECIMAL_SLACK))
 }
 
-# glibc hands freed memory back to the system until it has once freed a block about this large.
-# Mapping each step's outputs afresh would cost a training loop more than projecting them.
+# glibc hands freed memory back to the system until it has once freed a block about this large,
+# and mapping each step's outputs afresh costs a training loop several times the projection.
+# The block is never touched, and any NumPy temporary of its size has the same effect.
 np.empty(31 << 20, np.uint8)
 
 
@@ -72,8 +66,8 @@ def project(
     """Make proposals feasible: within every bound of the tree, and summing to the total.
 
     Args:
-        y: Proposals, (..., k), in the order of `tree.leaf_names`; or a data frame with a column
-            for each. float32 stays float32.
+        y: Proposals, (..., k), in the order of `tree.leaf_names`; or a data frame, pandas row
+            or dict, matched by name, as `low` and `high` may be. float32 stays float32.
         tree: The bounds.
         total: One number, or one for each row. The default is the root's `equals`.
         method: "greedy" shares out from the root down; "joint" finds the nearest point overall.
@@ -143,15 +137,15 @@ class Projector:
         projected = Projected(
             with_batch(allocation, batch_shape),
             with_batch(notes[:, DISTANCE], batch_shape),
-            Derivatives(layout, settings.joint, self.width, masks, batch_shape, y.dtype),
+            Derivatives(self.tree, settings.joint, self.width, masks, batch_shape, y.dtype),
         )
         faults = Faults(self.tree, settings, proposals, totals, notes) if any_fault else None
         return projected, faults
 
     def _proposals(self, y: Any) -> NDArray[Any]:
-        if hasattr(y, "columns"):
-            y = columns_by_name(y, self.proposal_names)
-        y = as_floats(y, "y")
+        y = as_floats(y, "y", self.proposal_names)
+        if y.shape == (0,):  # an empty list of rows
+            return y.reshape(0, self.width)
         if y.shape[-1:] != (self.width,):
             each = "leaf" if self.width == len(self.tree.leaf_names) else "leaf and each group"
             raise InputError(
@@ -165,8 +159,8 @@ class Projector:
         total = self.tree.total if total is None else total
         if total is None:
             raise InputError("there is no total: pass `total`, or give the tree's root an `equals`")
-        if isinstance(total, float):
-            return np.array(((total,),))
+        if isinstance(total, (float, int)):
+            return np.array(((total,),), np.float64)
         totals = as_floats(total, "total").astype(np.float64)
         if totals.size != 1 and totals.shape not in (batch_shape, (*batch_shape, 1)):
             totals = broadcast(totals, batch_shape, "total").copy()
@@ -177,8 +171,11 @@ class Projector:
     ) -> Floats:
         shape = (*batch_shape, len(self.tree.leaf_names))
         bounds = np.empty((2, *shape))
-        bounds[0] = -np.inf if low is None else broadcast(as_floats(low, "low"), shape, "low")
-        bounds[1] = np.inf if high is None else broadcast(as_floats(high, "high"), shape, "high")
+        for side, (name, given, default) in enumerate(
+            (("low", low, -np.inf), ("high", high, np.inf))
+        ):
+            values = as_floats(default if given is None else given, name, self.tree.leaf_names)
+            bounds[side] = broadcast(values, shape, name)
         bounds = bounds.reshape(2, -1, shape[-1])
         if self.round:
             np.ceil(bounds[0], out=bounds[0])

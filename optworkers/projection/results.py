@@ -52,7 +52,7 @@ class ProjectionResults(Results):
         words = self._answers(rows, "jacobian_mask").to_pylist()
         letters = np.frombuffer("".join(words).encode(), np.uint8)
         return Derivatives(
-            self.tree.layout(),
+            self.tree,
             joint=self.job["method"] == "joint",
             proposals=len(self._proposal_names),
             masks=from_letters(letters.reshape(len(words), len(self.tree.names) - 1)),

@@ -6,9 +6,7 @@ from optworkers.arrays import Floats
 from optworkers.compiled import kernel
 from optworkers.projection.lanes import Numbers, Tile, lane_helper, lanes
 from optworkers.projection.layout import Layout, Nodes
-from optworkers.projection.transfer import (
-    as_tile,
-)
+from optworkers.projection.transfer import as_tile
 
 
 class Box(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from optworkers.arguments import as_floats
 from optworkers.arrays import Floats
 from optworkers.errors import InputError
 from optworkers.projection.layout import GROUP, Layout
@@ -63,6 +64,9 @@ class Tree:
         names: Sequence[str] | None = None,
     ) -> Self:
         """A flat tree. One of `low`, `high` and `names` must have an entry for each leaf."""
+        if names is None:  # pandas rows and dicts bring their own
+            names = next(filter(None, map(_index_names, (low, high))), None)
+        low, high = as_floats(low, "low", names), as_floats(high, "high", names)
         shapes = [np.shape(low), np.shape(high), () if names is None else (len(names),)]
         if len(set(shapes) - {()}) != 1 or len(shape := max(shapes)) != 1:
             raise InputError(
@@ -100,7 +104,7 @@ class Tree:
         least, most = self.total_range(whole)
         slack = DECIMAL_SLACK * abs(total)
         if whole and total % 1:
-            raise self._root.error(f"a total of {total:.15g} cannot be shared out in whole units")
+            raise self._root.error(f"a total of {total} cannot be shared out in whole units")
         if not least - slack <= total <= most + slack:
             raise self._root.error(
                 f"it cannot hold a total of {total:.15g}, only {least:.15g} to {most:.15g}"
@@ -109,7 +113,7 @@ class Tree:
 
     def shares(self, allocation: ArrayLike) -> Floats:
         """What every node holds, (..., nodes), given what the leaves do, (..., leaves)."""
-        by_leaf = np.moveaxis(np.asarray(allocation), -1, 0)
+        by_leaf = np.moveaxis(as_floats(allocation, "allocation", self.leaf_names), -1, 0)
         by_node = np.empty((len(self.nodes), *by_leaf.shape[1:]))
         by_node[: len(self.leaf_names)] = by_leaf
         for group in self.layout().groups[::-1]:
@@ -126,6 +130,11 @@ class Tree:
     def __reduce__(self) -> tuple[Any, ...]:
         # As text, because pickle would recurse too far into a deep tree.
         return _from_text, (json.dumps(self.to_dict()),)
+
+
+def _index_names(bounds: Any) -> list[str]:
+    labels = list(bounds.keys()) if hasattr(bounds, "keys") else []
+    return labels if all(isinstance(label, str) for label in labels) else []
 
 
 def _from_text(text: str) -> Tree:

@@ -78,6 +78,10 @@ def with_cell(shape, cell, value, fill=2.0):
         ({"y": with_cell((12, 4), (9, 2), np.nan)}, "row 9: c is nan"),
         ({"y": with_cell((2, 3, 4), (1, 2, 0), -np.inf)}, r"row \(1, 2\): a is -inf"),
         ({"y": with_cell((3, 4), (2, 1), 1e200)}, r"row 2: b is 1e\+200.*1e\+100"),
+        ({"y": np.ma.masked_equal(with_cell((3, 4), (1, 1), 99), 99)}, "row 1: b is nan"),
+        ({"y": pd.DataFrame([[1, 1, 1, pd.NA]], columns=[*"abcd"])}, "row 0: d is nan"),
+        ({"y": pd.DataFrame([[1] * 5], columns=[*"abcdd"])}, "Give each name once"),
+        ({"total": 0.1 * 3 * 20, "round": True}, "the total is 6.000000000000001; rounding"),
         ({"total": [8, np.nan, 8]}, "row 1: the total is nan"),
         ({"total": [8, 8, 17]}, "row 2: the total is 17, but the bounds allow only 3 to 16"),
         ({"total": [8, 8.5, 8], "round": True}, "row 1: the total is 8.5; rounding needs"),
@@ -104,3 +108,27 @@ def with_cell(shape, cell, value, fill=2.0):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         project(**{"y": np.ones((3, 4)), "tree": TREE} | arguments)
+
+
+@pytest.mark.parametrize("labelled", [dict, pd.Series, lambda row: pd.DataFrame([row])])
+def test_every_labelled_argument_is_matched_by_name(labelled):
+    def backwards(*values):
+        return labelled(dict(zip("dcba", values[::-1], strict=True)))
+
+    bounds = {"low": backwards(0, 0, 0, 2), "high": backwards(1, 9, 9, 9)}
+    projected = project(backwards(4, 3, 2, 0), TREE, **bounds)
+    assert projected.allocation.ravel().tolist() == [1, 4, 1, 2]
+    by_proposal, _ = project(backwards(2, 2, 2, 2), TREE).vjp(backwards(4, 0, 0, 0))
+    assert by_proposal.ravel().tolist() == [3, -1, -1, -1]
+    assert TREE.shares(backwards(1, 2, 3, 4)).ravel().tolist() == [1, 2, 3, 4, 3, 7, 10]
+
+
+def test_bounds_bring_their_own_names():
+    tree = Tree.from_bounds(pd.Series({"a": 1, "b": 2}), {"b": 4, "a": 3})
+    assert tree.leaf_names == ("a", "b")
+    assert tree.layout().high.tolist() == [3, 4, 7]
+
+
+def test_unlabelled_tables_and_empty_lists_are_taken_as_arrays():
+    assert project(pd.DataFrame([[3, 1, 2, 2]]), TREE).allocation.tolist() == [[3, 1, 2, 2]]
+    assert project([], TREE).allocation.shape == (0, 4)

@@ -131,3 +131,25 @@ def test_a_bad_file_is_refused_with_the_place(tmp_path, content, message):
         (tmp_path / "tree.json").write_bytes(content)
     with pytest.raises(InputError, match=message):
         Tree.from_json(tmp_path / "tree.json")
+
+
+def test_descriptive_keys_are_ignored():
+    about = {"label": "Dock", "lat": 52.5, "lon": 13.4, "id": 7, "zone": "B", "tags": ["new"]}
+    leaves = [{"name": "a", "max": 4, "capacity": 20} | about, {"name": "b", "max": None, "cap": 1}]
+    tree = Tree.from_dict(under_root(*leaves, description="Fleet", meta={"year": 2024}))
+    assert tree.layout().high.tolist() == [4, np.inf, np.inf]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "meant"),
+    [
+        *[(key, 4, "max") for key in ("mx", "mxa", "maximum", "maxBikes", "upper", "capacity")],
+        *[(key, 4, "min") for key in ("MIN", "minn", "min_units", "lower_bound")],
+        ("equal", 4, "equals"),
+        ("zoneId", 4, "zone_id"),
+        ("stations", [{"name": "b"}], "children"),
+    ],
+)
+def test_a_key_that_may_stand_for_a_missing_one_is_refused(key, value, meant):
+    with pytest.raises(InputError, match=f"'r/a': unknown key '{key}'. Did you mean '{meant}'"):
+        Tree.from_dict(under_root({"name": "a", key: value}))

@@ -1,11 +1,7 @@
 """Refuses a matrix that cannot be held, before it is read."""
 
-from contextlib import suppress
-from pathlib import Path
-
-import psutil
-
 from optworkers.errors import InputError
+from optworkers.memory import node_memory
 
 MOST_COLUMNS = 2000
 # The table as read, the matrix, its tiles, Ray's copy of those, and room to work.
@@ -26,11 +22,3 @@ def require_room(source: str, rows: int, columns: int, values: str) -> None:
             f"memory: this node's {memory / 2**30:.1f} GiB allow {most_rows:,} rows. Tune on a "
             "sample, then score everything with `detector`, which has no limit."
         )
-
-
-def node_memory() -> int:
-    """In bytes: the machine's, or the container's limit if that is lower."""
-    memory = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):  # no such file, or "max"
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory
