@@ -92,7 +92,8 @@ def _known_keys(annotation: Any, table: Key = ()) -> Iterator[Key]:
 def _explain_key(key: Key, faults: list[ErrorDetails], known: list[Key]) -> str:
     fault, name = faults[0], f"`{_dotted(key)}`"
     if fault["type"] == "extra_forbidden":
-        return f"{name} is not a known key.{_suggest_key(key, known)}"
+        named_table = isinstance(fault["input"], dict) and _suggest_table(key, known)
+        return f"{name} is not a known key.{named_table or _suggest_key(key, known)}"
     if fault["type"] == "missing":
         if inside := _keys_of(key, known):
             return f"the table [{_dotted(key)}] is missing. Add it; it takes {', '.join(inside)}."
@@ -116,6 +117,12 @@ def _wanted(fault: ErrorDetails) -> str:
     if family in TOML_TYPES and detail in ("type", "parsing", "from_float"):
         return f"be {TOML_TYPES[family]}"
     return fault["msg"].split("should ", 1)[-1].split(" after validation")[0]
+
+
+def _suggest_table(key: Key, known: list[Key]) -> str:
+    """As [feature.age] for [features.age]."""
+    tables = (f"{other[0]}.{key[-1]}" for other in known if other[1:2] == (ANY_NAME,))
+    return did_you_mean(_dotted(key), tables) if len(key) == 2 else ""
 
 
 def _suggest_key(key: Key, known: list[Key]) -> str:

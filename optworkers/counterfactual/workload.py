@@ -16,9 +16,8 @@ from optworkers.counterfactual.model import load_model
 from optworkers.counterfactual.problem import Problem
 from optworkers.counterfactual.solution import Status
 from optworkers.engine.protocol import Preparation, Workload
-from optworkers.errors import InputError
 from optworkers.job import Location
-from optworkers.tables import InputTable, MissingColumnError, column_names, open_table
+from optworkers.tables import InputTable, column_names
 
 # Rough times of a row. Downhill is to lower a convex network, or to raise a concave one.
 DOWNHILL_SECONDS = 1e-4
@@ -43,10 +42,8 @@ class CounterfactualWorkload(Workload):
         self.bytes_per_row = problem.alternatives * (RECORD_BYTES + FEATURE_BYTES * len(names))
         self._job = job
         self._explainer = Explainer(model, problem, job.target)
-        try:
-            table = open_table(job.input, self.columns, job.csv)
-        except MissingColumnError as error:
-            raise InputError(f"{error} {self.column_purpose(error.column)}") from None
+
+    def check_input(self, table: InputTable) -> None:
         self._sample = self._explainer.check_target(_first_rows(table))
 
     def column_purpose(self, name: str) -> str:

@@ -47,6 +47,7 @@ def plan_run(job: Job) -> Plan:
         table = open_table(job.input, columns, job.csv)
     except MissingColumnError as error:
         raise InputError(f"{error} {workload.column_purpose(error.column)}".strip()) from None
+    workload.check_input(table)
     rows = table.count_rows()
     fields = [_ROW, *map(table.schema.field, copied), *_OUTCOME, *workload.schema]
     return Plan(job, workload, columns, table, rows, pa.schema(fields, workload.schema.metadata))

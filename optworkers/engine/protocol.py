@@ -87,6 +87,9 @@ class Workload(ABC):
     def describe(self) -> dict[str, str]:
         """Labelled lines for `optworkers check`."""
 
+    def check_input(self, table: InputTable) -> None:  # noqa: B027
+        """Look at the opened input, before `describe` and `details`. May raise `InputError`."""
+
     def column_purpose(self, name: str) -> str:
         """A sentence on why the job wants a column, for when the input lacks it."""
         return ""

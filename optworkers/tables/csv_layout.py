@@ -71,7 +71,7 @@ def find_layout(location: str, expected: Collection[str], options: CsvOptions) -
     if not readings:
         raise InputError(f"{location} is empty. It needs at least a header row of column names.")
     best = max(readings, key=Reading.merit)
-    _check(location, best)
+    _check(location, best, names)
     header = (best.header.cells + [""] * best.width)[: best.width]
     return Layout(encoding, best.separator, header, best.header.line)
 
@@ -137,7 +137,7 @@ def _usual_width(rows: list[Row]) -> int:
     return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
 
 
-def _check(location: str, best: Reading) -> None:
+def _check(location: str, best: Reading, names: set[str]) -> None:
     header = best.header
     numerals = [cell for cell in header.cells if is_numeral(cell)]
     # Whole numbers that rise, such as years or pandas' 0, 1, 2, can be names.
@@ -146,6 +146,11 @@ def _check(location: str, best: Reading) -> None:
         raise InputError(
             f"{location}: line {header.line} holds numbers, and no header row was found above "
             "it. Add a row of column names."
+        )
+    if not best.names_found and best.width == 1 < len(names):
+        raise InputError(
+            f"{location}: line {header.line}, {header.cells[0][:60]!r}, does not split into "
+            "columns. Set `separator` under [csv] in the job."
         )
     if not best.fits():
         line = next(row.line for row in best.rows if len(row.cells) == best.width)

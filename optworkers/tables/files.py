@@ -16,6 +16,8 @@ OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"ARROW1": "an Arrow or Feather file",
+    b'{"': "JSON",
+    b'[{"': "JSON",
     b"\x93NUMPY": "a NumPy array",
 }
 

@@ -60,6 +60,8 @@ CONTRADICTIONS = [
         r"bounds meet constraint 1 \(debt - 2 \* income >= 11\)",
     ),
     ({"features": loans.ORDER}, "`features` should be a table"),
+    ({"features": {"debt": {"min": 0}}}, "Did you mean 'feature.debt'"),
+    ({"rows": loans.applicant(debt=[[1]])}, "'debt' of `rows` holds lists"),
     ({"keep": ["status"]}, "'status' has the name of a result column"),
 ]
 
@@ -93,6 +95,11 @@ def test_levels_that_contradict_the_model_are_refused():
     model = loans.model(feature_names=["debt", "income", "job_cook", "job_clerk", "job_nurse"])
     with pytest.raises(InputError, match=r"`feature.job.levels` is not in the order"):
         explain(model, loans.applicant(), **loans.settings(features={}))
+
+
+def test_a_lazy_frame_must_be_collected():
+    with pytest.raises(InputError, match="collect"):
+        loans.ask(pytest.importorskip("polars").LazyFrame(loans.ROWS))
 
 
 def test_a_model_must_be_exported_first():

@@ -264,6 +264,8 @@ def test_another_code_page_is_asked_for_and_read_when_named(read, word, encoding
         (CLEAN + '1,2,3,"cook\n' + BODY, "line 5 opens a quote"),
         (CLEAN + '1,"2,3,cook\n' + BODY, "line 5 opens a quote"),
         ((CLEAN + BODY * 30000).replace("ä", "a").encode() + b"1,2,3,\xe4\n", "`encoding = "),
+        (CLEAN.replace(",", " "), "Set `separator` under [csv]"),
+        ('[{"id": 1}]', "is JSON"),
         (b"PK\x03\x04....", "Excel workbook"),
         (gzip.compress(CLEAN.encode())[:-20], "cannot be read"),
     ],

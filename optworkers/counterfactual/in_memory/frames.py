@@ -1,6 +1,7 @@
 """Reads rows that are already in memory: data frames, Arrow tables, mappings and arrays."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,9 @@ def select(data: Any, names: Sequence[str], features: Sequence[str], what: str) 
         data, labels = _columns_of_array(data, features, what), list(features)
     positions = require_columns(f"`{what}`", list(map(str, labels)), names)
     columns = {name: _as_arrow(data[labels[position]]) for name, position in positions.items()}
+    for name in set(features).intersection(columns):
+        if pa.types.is_nested(columns[name].type):
+            raise InputError(f"Column {name!r} of `{what}` holds lists. Give it one value a row.")
     if len({len(column) for column in columns.values()}) > 1:
         raise InputError(f"The columns of `{what}` differ in length. Give each a value per row.")
     return pa.record_batch(columns)
@@ -41,6 +45,8 @@ def _labels(data: Any) -> list[Any] | None:
         return list(dict.fromkeys(label for row in data for label in row))
     if isinstance(data, pa.Table | pa.RecordBatch):
         return data.schema.names
+    if hasattr(type(data), "collect"):
+        raise InputError("A lazy frame has no rows yet. Pass `.collect()` of it.")
     if hasattr(data, "columns"):
         return list(data.columns)
     if hasattr(data, "keys"):  # a mapping, or one row of a pandas frame
@@ -62,12 +68,10 @@ def _columns_of_array(data: Any, features: Sequence[str], what: str) -> Mapping[
 def _as_arrow(column: Any) -> pa.Array:
     if hasattr(column, "to_arrow"):
         column = column.to_arrow()
-    if isinstance(column, pa.ChunkedArray):
-        return column.combine_chunks()
     if isinstance(column, str) or not hasattr(column, "__len__"):
         column = [column]
-    try:
-        array = pa.array(column)
-    except (pa.ArrowInvalid, pa.ArrowTypeError):  # mixed types: read each cell from its text
-        return pa.array([None if cell is None else str(cell) for cell in column], pa.string())
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    with suppress(pa.ArrowException, OverflowError):
+        array = column if isinstance(column, pa.ChunkedArray) else pa.array(column)
+        return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    # Mixed types: each cell is read from its text.
+    return pa.array([None if cell is None else str(cell) for cell in column], pa.string())

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 from optworkers.counterfactual.model.affine import Affine
 from optworkers.counterfactual.model.graph import Graph
 from optworkers.errors import InputError, did_you_mean
-
-LISTED_CHOICES = 12
+from optworkers.wording import listed
 
 
 class Choice(NamedTuple):
@@ -30,7 +29,7 @@ def choose_output(graph: Graph, traced: dict[str, Any], wanted: str | int | None
     if len(matches) == 1:
         return matches[0]
     names = [choice.label or choice.name for choice in matches or choices]
-    listing = ", ".join(map(repr, names[:LISTED_CHOICES])) + ", ..." * (len(names) > LISTED_CHOICES)
+    listing = listed(map(repr, names))
     remedy = f"Set `output` under [target] to one of {listing}, or to an index from 0."
     if matches:
         subject = "it" if wanted is None else f"its output {wanted!r}"
