@@ -6,9 +6,10 @@ import pyarrow as pa
 
 from optworkers.counterfactual.answering import description
 from optworkers.counterfactual.answering.explainer import SAMPLE_ROWS, Explainer
-from optworkers.counterfactual.answering.reading import file_reference, input_columns
+from optworkers.counterfactual.answering.reading import input_columns
 from optworkers.counterfactual.answering.records import OWN_COLUMNS
 from optworkers.counterfactual.definition.features import build_problem
+from optworkers.counterfactual.definition.observed import file_reference
 from optworkers.counterfactual.definition.order import feature_names, order_of_table
 from optworkers.counterfactual.definition.settings import TargetSettings
 from optworkers.counterfactual.job import CounterfactualJob
@@ -36,7 +37,7 @@ class CounterfactualWorkload(Workload):
         n_inputs = model.network.n_inputs
         names = feature_names(job, _order(job, n_inputs), model.input_names, n_inputs)
         reference = file_reference(job.features.ranges_from, job.csv)
-        problem = build_problem(job, model.network, names, reference)
+        problem = build_problem(job, model, names, reference)
         self.columns = input_columns(problem, job.target)
         self.seconds_per_row = _seconds_per_row(problem, job.target)
         self.bytes_per_row = problem.alternatives * (RECORD_BYTES + FEATURE_BYTES * len(names))

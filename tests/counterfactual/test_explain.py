@@ -405,3 +405,11 @@ def test_rows_past_the_cells_of_one_call_are_answered(monkeypatch):
     whole = loans.ask(loans.ROWS).table().drop_columns("seconds")
     monkeypatch.setattr("optworkers.counterfactual.answering.explainer.CELLS_AT_ONCE", 15)
     assert loans.ask(loans.ROWS).table().drop_columns("seconds") == whole
+
+
+def test_a_float32_row_on_its_bounds_needs_no_change():
+    rows = np.float32([[0.1, 0.7]])
+    assert float(rows[0, 0]) > 0.1 and float(rows[0, 1]) < 0.7
+    feature = {"x0": {"min": 0, "max": 0.1, "direction": "up"}, "x1": {"min": 0.7, "max": 1}}
+    (record,) = explain(loans.linear_model(1, 1), rows, target={"at_most": 1}, feature=feature)
+    assert record["status"] == "satisfied"

@@ -208,3 +208,11 @@ def test_every_answer_of_the_demo_holds_in_onnxruntime(tmp_path):
     assert [record["status"] for record in records] == ["optimal"] * 300
     oracle.check_answers(job, records)
     assert "CC BY 4.0" in (tmp_path / "CREDIT.md").read_text()
+
+
+def test_ranges_are_not_taken_from_the_few_readable_rows(tmp_path):
+    (tmp_path / "train.csv").write_text("debt;income\n0;0\n1;50\n" + "9.5;3\n" * 4)
+    features = {"order": loans.ORDER, "ranges_from": "train.csv"}
+    job = loans.write_job(tmp_path, features=features, csv={"decimal": ","})
+    with pytest.raises(InputError, match=r"4 of 6 rows cannot be read.*debt is '9.5'"):
+        optworkers.run(job, out=tmp_path / "run", workers=0)

@@ -15,7 +15,7 @@ from optworkers.counterfactual.answering.messages import (
     band_in_words,
     solution_messages,
 )
-from optworkers.counterfactual.answering.reading import read_cells
+from optworkers.counterfactual.answering.reading import read_cells, snap_to_bounds
 from optworkers.counterfactual.answering.records import solved_records, unsolved_records
 from optworkers.counterfactual.answering.targets import output_range
 from optworkers.counterfactual.definition.settings import TargetSettings
@@ -86,6 +86,7 @@ class Explainer:
     def _aim(self, batch: pa.RecordBatch) -> tuple[Ints, Aims, dict[int, str]]:
         """The positions and aims of the valid rows, and the faults of the others."""
         rows, ends, faults = read_cells(batch, self.problem, self.target)
+        rows = snap_to_bounds(rows, self.problem, self.model.precision)
         valid = np.delete(np.arange(len(rows)), list(faults))
         if faults:
             rows, ends = rows[valid], ends[:, valid]

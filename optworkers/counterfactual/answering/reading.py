@@ -1,6 +1,5 @@
 """Reads a batch of the user's table as rows and targets, and finds the rows that are unusable."""
 
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +7,9 @@ import pyarrow as pa
 
 from optworkers.arrays import Floats
 from optworkers.counterfactual.answering.targets import written_ends
-from optworkers.counterfactual.definition.features import Reference
 from optworkers.counterfactual.definition.settings import TargetSettings
 from optworkers.counterfactual.problem import Categorical, Problem
-from optworkers.job import CsvOptions
-from optworkers.tables import Columns, ColumnType, open_table, read_levels, read_numbers
+from optworkers.tables import Columns, ColumnType, read_levels, read_numbers
 from optworkers.wording import number
 
 LARGEST_VALUE = float(np.finfo(np.float32).max)
@@ -33,18 +30,6 @@ def input_columns(problem: Problem, target: TargetSettings) -> Columns:
     return dict.fromkeys(target.columns, ColumnType.NUMBER) | features
 
 
-def file_reference(location: str | None, csv: CsvOptions) -> Reference | None:
-    """Streams the columns of a `ranges_from` file, if there is one."""
-    if location is None:
-        return None
-
-    def blocks(names: Sequence[str]) -> Iterator[Floats]:
-        for batch in open_table(location, dict.fromkeys(names, ColumnType.NUMBER), csv).batches():
-            yield read_numbers(batch, names)[0]
-
-    return blocks
-
-
 def read_cells(batch: pa.RecordBatch, problem: Problem, target: TargetSettings) -> Cells:
     rows, faults = _read_features(batch, problem)
     values, target_faults = read_numbers(batch, target.columns)
@@ -54,6 +39,21 @@ def read_cells(batch: pa.RecordBatch, problem: Problem, target: TargetSettings) 
         cells = " and ".join(f"{name} is {number(columns[name][row])}" for name in columns)
         target_faults.setdefault(row, f"{cells}, which leaves the target empty")
     return Cells(rows, ends, target_faults | faults)
+
+
+def snap_to_bounds(rows: Floats, problem: Problem, precision: np.dtype) -> Floats:
+    """Read a bound as the model rounds it, like 0.1 from a float32 column, as the bound itself.
+
+    The row would otherwise start just outside, and pay for a change that the model cannot see.
+    """
+    for end, outward in (("low", -1), ("high", 1)):
+        bounds = np.array([getattr(feature, end, 0.0) for feature in problem.features], float)
+        with np.errstate(over="ignore", invalid="ignore"):
+            rounded = bounds.astype(precision)
+            is_outside = outward * (rounded - bounds) > 0
+        if is_outside.any():
+            rows = np.where(is_outside & ~problem.is_integer & (rows == rounded), bounds, rows)
+    return rows
 
 
 def _read_features(batch: pa.RecordBatch, problem: Problem) -> tuple[Floats, dict[int, str]]:

@@ -1,17 +1,17 @@
 """Resolves the settings, a model and a reference table into one `Problem`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from optworkers.arrays import Floats
-from optworkers.counterfactual.definition.observed import Observed, observe
+from optworkers.counterfactual.definition.observed import Observed, Reference, observe
 from optworkers.counterfactual.definition.settings import (
     ConstraintSettings,
     FeatureSettings,
     Settings,
 )
-from optworkers.counterfactual.network import Network
+from optworkers.counterfactual.model import Model
 from optworkers.counterfactual.problem import (
     CONSTRAINT_TOLERANCE,
     Categorical,
@@ -23,15 +23,12 @@ from optworkers.counterfactual.problem import (
 from optworkers.errors import InputError, did_you_mean
 from optworkers.wording import listed, number
 
-# Yields the named columns of the `ranges_from` table, as (rows, columns) blocks.
-Reference = Callable[[Sequence[str]], Iterable[Floats]]
-
 
 def build_problem(
-    settings: Settings, network: Network, names: Sequence[str], reference: Reference | None
+    settings: Settings, model: Model, names: Sequence[str], reference: Reference | None
 ) -> Problem:
-    """The problem over the named features, which fill the network's inputs in order."""
-    own = {name: settings.feature.get(name, FeatureSettings()) for name in names}
+    """The problem over the named features, which fill the model's inputs in order."""
+    own = _own_settings(settings, model, names)
     observed = _observe(settings, own, reference) if reference else {}
     features = tuple(_feature(name, own[name], settings, observed.get(name)) for name in names)
     constraints = tuple(
@@ -39,7 +36,7 @@ def build_problem(
         for ordinal, constraint in enumerate(settings.constraint, 1)
     )
     return Problem(
-        network,
+        model.network,
         features,
         constraints,
         sparsity=settings.cost.sparsity,
@@ -48,6 +45,20 @@ def build_problem(
         gap=settings.solver.gap,
         time_limit=settings.solver.time_limit,
     )
+
+
+def _own_settings(
+    settings: Settings, model: Model, names: Sequence[str]
+) -> dict[str, FeatureSettings]:
+    """Each feature's table. A number is an integer if the model would cut off its fraction."""
+    own, first_input, takes_integer = {}, 0, model.takes_integer
+    for name in names:
+        feature = settings.feature.get(name, FeatureSettings())
+        if feature.levels is None and takes_integer[first_input]:
+            feature = feature.model_copy(update={"integer": True})
+        own[name] = feature
+        first_input += len(feature.levels) - feature.drop_first if feature.levels else 1
+    return own
 
 
 def _observe(

@@ -1,12 +1,20 @@
 """The range and spread of each column of a reference table, read once and in flat memory."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from optworkers.arrays import Floats
+from optworkers.errors import InputError
+from optworkers.job import CsvOptions
+from optworkers.tables import ColumnType, find_unreadable, open_table, read_matrix
+
+# Yields the named columns of the `ranges_from` table, as (rows, columns) blocks.
+Reference = Callable[[Sequence[str]], Iterable[Floats]]
+
+STRAY_ROWS, STRAY_SHARE = 3, 0.01  # units, totals and typing slips may be passed over
 
 
 class Observed(NamedTuple):
@@ -15,6 +23,28 @@ class Observed(NamedTuple):
     low: float
     high: float
     deviation: float  # 0 unless asked for
+
+
+def file_reference(location: str | None, csv: CsvOptions) -> Reference | None:
+    """Streams the columns of a `ranges_from` file, if there is one."""
+    if location is None:
+        return None
+
+    def blocks(names: Sequence[str]) -> Iterator[Floats]:
+        rows, unreadable, example = 0, 0, ""
+        for batch in open_table(location, dict.fromkeys(names, ColumnType.NUMBER), csv).batches():
+            faults = find_unreadable(batch)
+            rows, unreadable = rows + batch.num_rows, unreadable + len(faults)
+            example = next(iter(faults.values()), example)
+            yield read_matrix(batch, names)
+        if unreadable > max(STRAY_ROWS, STRAY_SHARE * rows):
+            raise InputError(
+                f"{location}: {unreadable:,} of {rows:,} rows cannot be read, so its ranges would "
+                f"be wrong. For one, {example}. Correct them, or the job's [csv] keys, which "
+                "hold for all of its tables."
+            )
+
+    return blocks
 
 
 def observe(blocks: Iterable[Floats], n_columns: int, with_deviations: bool) -> list[Observed]:

@@ -12,9 +12,10 @@ from pydantic import ValidationError
 
 from optworkers.counterfactual.answering.description import described_features
 from optworkers.counterfactual.answering.explainer import SAMPLE_ROWS, Explainer
-from optworkers.counterfactual.answering.reading import file_reference, input_columns
+from optworkers.counterfactual.answering.reading import input_columns
 from optworkers.counterfactual.answering.records import RECORD
-from optworkers.counterfactual.definition.features import Reference, build_problem
+from optworkers.counterfactual.definition.features import build_problem
+from optworkers.counterfactual.definition.observed import Reference, file_reference
 from optworkers.counterfactual.definition.order import feature_names, order_of_table
 from optworkers.counterfactual.definition.settings import Settings
 from optworkers.counterfactual.in_memory.explanations import Explanations
@@ -23,7 +24,7 @@ from optworkers.counterfactual.model import Model, load_model
 from optworkers.errors import InputError
 from optworkers.job import CsvOptions
 from optworkers.job_errors import explain_invalid
-from optworkers.tables import column_names, read_numbers
+from optworkers.tables import column_names, read_matrix
 
 Keys = Mapping[str, Any]  # a table of the job file, as a dict
 
@@ -73,7 +74,7 @@ def explain(
         order = [f"x{position}" for position in range(n_inputs)]
     names = feature_names(settings, order, loaded.input_names, n_inputs)
     reference = _reference(settings, tables.get("ranges_from"), names)
-    problem = build_problem(settings, loaded.network, names, reference)
+    problem = build_problem(settings, loaded, names, reference)
 
     inputs = select(rows, [*input_columns(problem, settings.target), *copied], names, "rows")
     explainer = Explainer(loaded, problem, settings.target)
@@ -133,7 +134,7 @@ def _order(
 def _reference(settings: Settings, table: Any, features: Sequence[str]) -> Reference | None:
     if table is None:
         return file_reference(settings.features.ranges_from, CsvOptions())
-    return lambda names: [read_numbers(select(table, names, features, "ranges_from"), names)[0]]
+    return lambda names: [read_matrix(select(table, names, features, "ranges_from"), names)]
 
 
 def _copied_columns(id_column: str | None, keep: Sequence[str]) -> list[str]:

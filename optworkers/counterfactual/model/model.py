@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from optworkers.arrays import Floats, Ints
+from optworkers.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.model.graph import Graph
 from optworkers.counterfactual.model.interpreter import evaluate, precision
 from optworkers.counterfactual.model.link import Link
@@ -28,6 +28,16 @@ class Model:
     graph: Graph
     column: int  # of the graph's output
 
+    @property
+    def takes_integer(self) -> Flags:
+        """For each input, whether its type holds whole numbers only."""
+        tensors = self.graph.inputs
+        return np.repeat([t.dtype.kind == "i" for t in tensors], [t.width for t in tensors])
+
+    @property
+    def precision(self) -> np.dtype:
+        return precision(self.graph)
+
     def to_output(self, scores: ArrayLike) -> Floats:
         return self.link.to_output(scores)
 
@@ -39,7 +49,7 @@ class Model:
         """The output at the model's own precision, node by node as its file has them."""
         if len(inputs) == 0:
             return np.empty(0)
-        return evaluate(self.graph, inputs, precision(self.graph))[:, self.column]
+        return evaluate(self.graph, inputs, self.precision)[:, self.column]
 
     def baseline(self, inputs: Floats) -> "Baseline":
         return Baseline(self, inputs, *self.rounding.measure(inputs))

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 from skl2onnx import to_onnx
-from skl2onnx.common.data_types import FloatTensorType
+from skl2onnx.common.data_types import FloatTensorType, Int64TensorType
 from sklearn.compose import ColumnTransformer
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, RobustScaler, StandardScaler
 
+from optworkers.counterfactual import explain
 from optworkers.counterfactual.model import load_model
 from optworkers.errors import InputError
 from tests.counterfactual.model.graphs import assert_matches
@@ -88,3 +89,19 @@ def test_pytorch_with_a_fixed_batch_size(tmp_path, name, dynamo):
     model = load_model(tmp_path / "model.onnx")
     assert_matches(model, ROWS, module(rows).detach().numpy())
     assert model.network.is_convex == (name == "convex")
+
+
+def test_an_input_of_an_integer_type_gets_whole_answers(tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame({"a": ROWS[:, 0], "n": np.arange(len(ROWS))})
+    scaling = ColumnTransformer([(name, StandardScaler(), [name]) for name in frame])
+    pipeline = make_pipeline(scaling, MLPRegressor(**SMALL)).fit(frame, frame.n)
+    types = [("a", FloatTensorType([None, 1])), ("n", Int64TensorType([None, 1]))]
+    halfway = pipeline.predict(frame[:1].assign(n=20.5))[0]
+    way = "at_least" if halfway > pipeline.predict(frame[:1])[0] else "at_most"
+    (record,) = explain(
+        saved(tmp_path, pipeline, initial_types=types),
+        frame[:1],
+        target={way: float(halfway)},
+        feature={"a": {"immutable": True}, "n": {"min": 0, "max": 40}},
+    )
+    assert record["changes"][0]["after"] == 21
