@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from optworkers.arrays import Floats
 from optworkers.errors import InputError, did_you_mean
 
 _KERNEL_DTYPES = (np.dtype(np.float64), np.dtype(np.float32))
@@ -29,6 +30,11 @@ def as_floats(values: Any, argument: str, names: Sequence[str] | None = None) ->
         return array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"`{argument}` must be an array of real numbers: {error}") from None
+
+
+def as_doubles(values: Any, argument: str, names: Sequence[str] | None = None) -> Floats:
+    """`as_floats`, always in float64."""
+    return as_floats(values, argument, names).astype(np.float64, copy=False)
 
 
 def column_labels(values: Any) -> list[Any]:

@@ -16,11 +16,11 @@ def number(value: float, unlike: float | None = None) -> str:
     return f"{value + 0.0:.{digits}g}"
 
 
-def listed(items: Iterable[str], separator: str = ", ") -> str:
+def listed(items: Iterable[str], separator: str = ", ", most: int = MOST_LISTED) -> str:
     """The items in a line; of a long list, only its ends."""
     items = list(items)
-    if len(items) > MOST_LISTED:
-        items = [*items[: MOST_LISTED - 2], "...", items[-1]]
+    if len(items) > most:
+        items = [*items[: most - 2], "...", items[-1]]
     return separator.join(items)
 
 

@@ -7,7 +7,15 @@ from numpy.typing import ArrayLike
 
 from optworkers.anomaly.search.space import Space
 from optworkers.anomaly.tail import Ranks, Tails, measure_tails
-from optworkers.anomaly.tiles import IMPOSSIBLE, is_impossible, pass_seconds, shuffled, tile
+from optworkers.anomaly.tiles import (
+    IMPOSSIBLE,
+    LARGEST,
+    is_impossible,
+    pass_seconds,
+    shuffled,
+    tile,
+)
+from optworkers.arguments import as_doubles
 from optworkers.arrays import Floats, Ints
 from optworkers.errors import InputError
 
@@ -85,8 +93,8 @@ class Fitness:
         return Tails(counts + impossible, cohens_d)
 
     def _checked_candidates(self, weights: ArrayLike, tau: ArrayLike) -> tuple[Floats, Floats]:
-        weights = np.array(weights, dtype=np.float64, ndmin=2, order="C")
-        tau = np.array(tau, dtype=np.float64, ndmin=1)
+        weights = np.array(as_doubles(weights, "weights"), ndmin=2)
+        tau = np.atleast_1d(as_doubles(tau, "tau"))
         if weights.ndim != 2 or weights.shape[1] != self.groups:
             raise InputError(f"weights must have shape (P, {self.groups}), not {weights.shape}.")
         if tau.ndim != 1 or (len(tau) != len(weights) and 1 not in (len(tau), len(weights))):
@@ -111,16 +119,20 @@ def percentile_ranks(rows: int, tau: Floats) -> Ranks:
 
 
 def _checked_matrix(log_likelihood: ArrayLike) -> Floats:
-    matrix = np.asarray(log_likelihood, dtype=np.float64)
+    matrix = as_doubles(log_likelihood, "log_likelihood")
     if matrix.ndim != 2 or 0 in matrix.shape:
         raise InputError(f"The log-likelihoods must be an N x K matrix, not {matrix.shape}.")
-    if not matrix.max() < -IMPOSSIBLE:
-        row, column = np.argwhere(~(matrix < -IMPOSSIBLE))[0]
+    require_log_likelihoods(matrix)
+    return matrix
+
+
+def require_log_likelihoods(matrix: Floats) -> None:
+    if not matrix.max(initial=0) < LARGEST:
+        row, column = np.argwhere(~(matrix < LARGEST))[0]
         raise InputError(
             f"The log-likelihood in row {row}, column {column} is {matrix[row, column]}. "
             "Drop such rows; only minus infinity has a meaning."
         )
-    return matrix
 
 
 def _separation(cohens_d: Floats) -> Floats:

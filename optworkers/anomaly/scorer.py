@@ -6,7 +6,7 @@ import pyarrow as pa
 from optworkers.anomaly.detector import Detector
 from optworkers.anomaly.inputs.cells import read_for, read_labels, usable_rows
 from optworkers.anomaly.records import KNOWN_LABEL, MOST_REASONS, REASON, SCORED
-from optworkers.anomaly.scoring import Reasons, reasons, score
+from optworkers.anomaly.scoring import Reasons, reasons, standard_scores
 from optworkers.arrays import Flags
 from optworkers.engine.protocol import Answers
 from optworkers.tables.cells import Faults
@@ -19,13 +19,13 @@ class Scorer:
 
     def warm_up(self) -> None:
         row = np.array([self._detector.usual])
-        score(self._detector, row)
+        standard_scores(self._detector, row)
         reasons(self._detector, row, MOST_REASONS)
 
     def solve(self, rows: pa.RecordBatch, seconds: float) -> Answers:
         matrix, faults = read_for(self._detector, rows)
         invalid = ~usable_rows(rows.num_rows, faults)
-        scores = score(self._detector, matrix)
+        scores = standard_scores(self._detector, matrix)
         columns = {
             "status": pa.array([SCORED, "invalid_input"]).take(invalid.view(np.int8)),
             "message": _messages(rows.num_rows, faults),

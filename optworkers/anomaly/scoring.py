@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from optworkers.anomaly.detector import Detector, Weighting
+from optworkers.anomaly.fitness import require_log_likelihoods
 from optworkers.anomaly.tiles import IMPOSSIBLE, read_only, scores_of
+from optworkers.arguments import as_doubles
 from optworkers.arrays import Floats, Ints
 from optworkers.compiled import kernel
 from optworkers.errors import InputError
@@ -20,11 +22,22 @@ class Reasons(NamedTuple):
 
 
 def score(weighting: Weighting, log_likelihood: ArrayLike) -> Floats:
-    """In standard deviations of the tuning rows' scores; infinite for an impossible row."""
-    matrix, weights = np.asarray(log_likelihood, np.float64), np.array(weighting.weights)
-    if matrix.shape[1:] != weights.shape:
-        raise InputError(f"The matrix must have shape (N, {len(weights)}), not {matrix.shape}.")
-    weighted = scores_of(matrix, weights)
+    """Scores of new rows, (N, K), or of a data frame that has a column for each group.
+
+    They are in standard deviations of the tuning rows' scores, and infinite for an impossible row.
+    """
+    if getattr(weighting, "models", None):
+        raise InputError("This detector reads raw columns. Apply it with a job's `detector` key.")
+    matrix = as_doubles(log_likelihood, "log_likelihood", getattr(weighting, "groups", None))
+    groups = len(weighting.weights)
+    if matrix.shape[1:] != (groups,):
+        raise InputError(f"The matrix must have shape (N, {groups}), not {matrix.shape}.")
+    require_log_likelihoods(matrix)
+    return standard_scores(weighting, matrix)
+
+
+def standard_scores(weighting: Weighting, log_likelihood: Floats) -> Floats:
+    weighted = scores_of(log_likelihood, np.array(weighting.weights))
     return (weighted - weighting.mean) / weighting.scale
 
 

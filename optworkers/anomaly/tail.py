@@ -11,22 +11,18 @@ import numpy as np
 
 from optworkers.anomaly.lanes import (
     LANES,
-    above,
-    add,
-    at_least,
     count_bits,
-    larger,
     load,
     lowest_bit,
-    multiply,
     prefetch,
     store,
-    subtract,
     total,
+    zeros,
 )
 from optworkers.anomaly.tiles import CACHE_LINE, Tiles, aligned_empty, score_tile, score_tiles
 from optworkers.arrays import Floats, Ints
 from optworkers.compiled import kernel
+from optworkers.vectors import maximum, pack
 
 SD_GUARD = 1e-8  # the published standardisation divides by sd + 1e-8
 MISSED = -1
@@ -116,7 +112,7 @@ def _count_above(values: Floats, level: float) -> int:
     """Here and below, `values` is padded with NaN to a whole number of lanes."""
     count = 0
     for start in range(0, len(values), LANES):
-        count += count_bits(above(load(values, start), level))
+        count += count_bits(pack(load(values, start) > level))
     return count
 
 
@@ -130,7 +126,7 @@ def _select(values: Floats, fewest: int, most: int) -> float:
     too_low, high_enough = -np.inf, np.inf
     for start in range(0, len(values), LANES):
         lanes = load(values, start)
-        open_lanes = above(lanes, too_low) & above(high_enough, lanes)
+        open_lanes = pack(lanes > too_low) & pack(lanes < high_enough)
         while open_lanes:
             pivot = values[start + lowest_bit(open_lanes)]
             count = _count_above(values, pivot)
@@ -140,7 +136,7 @@ def _select(values: Floats, fewest: int, most: int) -> float:
                 return pivot
             else:
                 high_enough = pivot
-            open_lanes = above(lanes, too_low) & above(high_enough, lanes)
+            open_lanes = pack(lanes > too_low) & pack(lanes < high_enough)
     return high_enough
 
 
@@ -186,21 +182,21 @@ def _tally_block(
     band: Floats,
     scratch: Floats,
 ) -> None:
-    """Padding is NaN, which fails every comparison and which `larger` drops."""
+    """Padding is NaN, which fails every comparison and which `maximum` drops."""
     mean, low, high, inside = tally.centre, tally.low, tally.high, tally.inside
-    squares = excess = multiply(0.0, 0.0)
+    squares = excess = zeros()
     above_high = from_high = from_low = 0
     for index in range(first, stop):
         scores = score_tile(values, index, weights)
-        deviations = subtract(scores, mean)
-        squares = add(squares, larger(multiply(deviations, deviations), 0.0))
-        excess = add(excess, larger(subtract(scores, high), 0.0))
-        reach_high = at_least(scores, high)
-        above_high += count_bits(above(scores, high))
+        deviations = scores - mean
+        squares += maximum(deviations * deviations, 0.0)
+        excess += maximum(scores - high, 0.0)
+        reach_high = pack(scores >= high)
+        above_high += count_bits(pack(scores > high))
         from_high += count_bits(reach_high)
-        from_low += count_bits(at_least(scores, low))
+        from_low += count_bits(pack(scores >= low))
         store(scratch, 0, scores)
-        inside = _append(band, inside, scratch, above(scores, low) & ~reach_high)
+        inside = _append(band, inside, scratch, pack(scores > low) & ~reach_high)
     tally.squares += total(squares)
     tally.excess += total(excess)
     tally.above_high += above_high
@@ -274,9 +270,9 @@ def _rows_above(tally: np.record, band: Floats, cut: float) -> int:
 @kernel(_nrt=False)
 def _excess_over(tally: np.record, band: Floats, cut: float) -> float:
     """By how much the scores above `cut` exceed it, in all."""
-    excess = multiply(0.0, 0.0)
+    excess = zeros()
     for start in range(0, len(band), LANES):
-        excess = add(excess, larger(subtract(load(band, start), cut), 0.0))
+        excess += maximum(load(band, start) - cut, 0.0)
     up_to_high = tally.from_high * (tally.high - cut) if tally.from_high else 0.0
     return total(excess) + up_to_high + tally.excess
 

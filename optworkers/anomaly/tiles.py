@@ -8,13 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optworkers.anomaly.lanes import LANES, Lanes, add, load, multiply, store
+from optworkers.anomaly.lanes import LANES, load, store
 from optworkers.arrays import Floats, Ints
 from optworkers.compiled import kernel
+from optworkers.vectors import Numbers
 
 CACHE_LINE = 64
-# Programs write the least float for minus infinity, and its square would overflow.
-IMPOSSIBLE = -1e100
+# Programs write the least float32 or float64 for minus infinity. As a number, either would swamp
+# the mean and make all other scores tie.
+IMPOSSIBLE = -3.4e38
+LARGEST = 1e100  # beyond it, squares overflow
 
 
 class Tiles(NamedTuple):
@@ -70,11 +73,11 @@ def aligned_empty(size: int) -> Floats:
 
 
 @kernel(inline="always")
-def score_tile(values: Floats, index: int, weights: Floats) -> Lanes:
+def score_tile(values: Floats, index: int, weights: Floats) -> Numbers:
     start = index * len(weights) * LANES
-    scores = multiply(weights[0], load(values, start))
+    scores = weights[0] * load(values, start)
     for group in range(1, len(weights)):
-        scores = add(scores, multiply(weights[group], load(values, start + group * LANES)))
+        scores += weights[group] * load(values, start + group * LANES)
     return scores
 
 

@@ -17,13 +17,14 @@ from optworkers.anomaly.labelled import (
     Labels,
 )
 from optworkers.anomaly.precision import precision_seconds
-from optworkers.anomaly.scoring import score, threshold_for
+from optworkers.anomaly.scoring import standard_scores, threshold_for
 from optworkers.anomaly.search.restart import Plan, Restart, Runner, run_here
 from optworkers.anomaly.search.space import Objective
 from optworkers.anomaly.settings import Settings
 from optworkers.anomaly.tail import SD_GUARD
 from optworkers.anomaly.tiles import is_impossible, pass_seconds, scores_of
 from optworkers.anomaly.unlabelled import best_tau, plainest_winner
+from optworkers.arguments import as_doubles, column_labels
 from optworkers.arrays import Floats
 from optworkers.errors import InputError
 
@@ -53,9 +54,12 @@ def tune(
 ) -> Tuning:
     """Search for weights and a threshold. `labels` holds 1, 0 or NaN (unknown) for each row."""
     settings = settings or Settings()
-    matrix = np.ascontiguousarray(log_likelihood, dtype=np.float64)
+    matrix = as_doubles(log_likelihood, "log_likelihood")
     fitness = Fitness(matrix)
     require_rows(fitness.rows)
+    names = _group_names(
+        column_labels(log_likelihood) if groups is None else groups, fitness.groups
+    )
     known = None if labels is None else Labels(matrix, _checked_labels(labels, fitness.rows))
     equal = np.full(fitness.groups, 1 / fitness.groups)
     equal_tau = best_tau(fitness, equal)
@@ -66,10 +70,10 @@ def tune(
         choice = _Choice(*plainest_winner(fitness, restarts, equal_tau), restarts)
     tuned = _weighting(matrix, fitness, choice.weights, choice.tau, settings)
     baseline = _weighting(matrix, fitness, equal, equal_tau, settings)
-    alerts = [score(each, matrix) > each.threshold for each in (tuned, baseline)]
+    alerts = [standard_scores(each, matrix) > each.threshold for each in (tuned, baseline)]
     detector = Detector(
         **dict(tuned),
-        groups=list(groups or map(str, range(fitness.groups))),
+        groups=names,
         usual=_usual(matrix),
         objective="average_precision" if choice.held_out else "fitness",
         alert_rate=settings.alert_rate,
@@ -104,8 +108,15 @@ def require_rows(rows: int, source: str = "The matrix", example: str = "") -> No
         )
 
 
+def _group_names(labels: Sequence[object], groups: int) -> list[str]:
+    names = [str(label) for label in (labels if len(labels) else range(groups))]
+    if len(names) != groups:
+        raise InputError(f"groups must name each of the {groups} columns, not {len(names)}.")
+    return names
+
+
 def _checked_labels(labels: ArrayLike, rows: int) -> Floats:
-    values = np.asarray(labels, dtype=np.float64)
+    values = as_doubles(labels, "labels")
     if values.shape != (rows,) or not (np.isnan(values) | (values == 0) | (values == 1)).all():
         raise InputError(f"labels must hold 1, 0 or NaN for each of the {rows} rows.")
     return values

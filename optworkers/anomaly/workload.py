@@ -7,17 +7,24 @@ import numpy as np
 from optworkers.anomaly.detector import DETECTOR_FILE, Detector
 from optworkers.anomaly.distributed import run_on_workers
 from optworkers.anomaly.inputs.cells import read_for, read_labels, usable_rows
-from optworkers.anomaly.inputs.sample import Sample, in_words, label_use, listed, read_sample
+from optworkers.anomaly.inputs.sample import (
+    MOST_COLUMNS_LISTED,
+    Sample,
+    in_words,
+    label_use,
+    read_sample,
+)
 from optworkers.anomaly.job import AnomalyJob
 from optworkers.anomaly.records import SCORED, result_schema
 from optworkers.anomaly.scorer import Scorer
-from optworkers.anomaly.scoring import score, threshold_for
+from optworkers.anomaly.scoring import standard_scores, threshold_for
 from optworkers.anomaly.trials import write_trials
 from optworkers.anomaly.tuning import search_seconds, tune
 from optworkers.engine.protocol import Preparation, Workload
 from optworkers.errors import InputError
 from optworkers.storage import read_bytes
 from optworkers.tables import ColumnType, InputTable, column_names, open_table
+from optworkers.wording import listed
 
 
 class AnomalyWorkload(Workload):
@@ -35,11 +42,12 @@ class AnomalyWorkload(Workload):
 
     def describe(self) -> dict[str, str]:
         names, levels = self._source.names, self._source.levels
-        lines = {
-            "Numbers": listed([name for name in names if name not in levels]),
-            "Categories": listed([f"{name} ({len(levels[name]):,} levels)" for name in levels]),
+        kinds = {
+            "Numbers": [name for name in names if name not in levels],
+            "Categories": [f"{name} ({len(levels[name]):,} levels)" for name in levels],
         }
-        return {label: line for label, line in lines.items() if line} | self._source.describe()
+        lines = {kind: listed(its, most=MOST_COLUMNS_LISTED) for kind, its in kinds.items() if its}
+        return lines | self._source.describe()
 
     def preparation_seconds(self, rows: int) -> float:
         if self._job.detector:
@@ -128,7 +136,8 @@ class Reuser:
         parts = [np.empty(0)]
         for rows in table.batches():
             matrix, faults = read_for(self._stored, rows)
-            parts.append(score(self._stored, matrix)[usable_rows(rows.num_rows, faults)])
+            usable = usable_rows(rows.num_rows, faults)
+            parts.append(standard_scores(self._stored, matrix)[usable])
         if not len(scores := np.concatenate(parts)):
             return self._stored
         changes = {"alert_rate": rate, "threshold": threshold_for(scores, rate)}

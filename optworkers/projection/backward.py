@@ -3,21 +3,12 @@
 from typing import Any
 
 from optworkers.arrays import Floats
-from optworkers.projection.lanes import (
-    LANES,
-    Numbers,
-    Tile,
-    lane_helper,
-    lane_kernel,
-    lanes,
-    maximum,
-    unpack,
-    where,
-)
+from optworkers.projection.lanes import LANES, Tile, lane_helper, lane_kernel, lanes, unpack
 from optworkers.projection.layout import Layout, Nodes
 from optworkers.projection.masks import ALL_LANES, FOLLOWS, FREE, Bits
 from optworkers.projection.tiles import children, leaves_under
 from optworkers.projection.transfer import as_tile, read_tile, write_column, write_tile
+from optworkers.vectors import Numbers, maximum, where
 
 TILE_COUNT = 2
 

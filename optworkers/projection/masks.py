@@ -4,26 +4,17 @@
 `follows`  The node takes an equal part of a change in its parent's share (`greedy`), or the leaf
            takes an equal part of a change in the total (`joint`).
 
-Both are stored as `lanes.pack` gives them, in an array of shape (rows / 8, 2, nodes).
+Both are stored as `pack` gives them, in an array of shape (rows / 8, 2, nodes).
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from optworkers.projection.lanes import (
-    Mask,
-    Numbers,
-    any_lane,
-    lane_helper,
-    lanes,
-    minimum,
-    pack,
-    unpack,
-    where,
-)
+from optworkers.projection.lanes import lane_helper, lanes, unpack
 from optworkers.projection.layout import Layout, Nodes
 from optworkers.projection.spread import rounding_error
 from optworkers.projection.tiles import Box, Tiles, children, leaves_under
+from optworkers.vectors import Mask, Numbers, any_lane, minimum, pack, where
 
 Bits = NDArray[np.uint8]
 FREE, FOLLOWS = 0, 1

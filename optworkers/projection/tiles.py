@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from optworkers.arrays import Floats
 from optworkers.compiled import kernel
-from optworkers.projection.lanes import Numbers, Tile, lane_helper, lanes
+from optworkers.projection.lanes import Tile, lane_helper, lanes
 from optworkers.projection.layout import Layout, Nodes
 from optworkers.projection.transfer import as_tile
+from optworkers.vectors import Numbers
 
 
 class Box(NamedTuple):

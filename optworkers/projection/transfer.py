@@ -8,16 +8,8 @@ from numba import types
 from numba.core import cgutils
 
 from optworkers.arrays import Floats
-from optworkers.projection.lanes import (
-    DOUBLES,
-    LANES,
-    NUMBERS,
-    Numbers,
-    Tile,
-    from_scalars,
-    intrinsic,
-    lane_helper,
-)
+from optworkers.projection.lanes import DOUBLES, LANES, NUMBERS, Tile, lane_helper
+from optworkers.vectors import Numbers, intrinsic
 
 _VECTOR_BYTES = 8 * LANES
 
@@ -65,10 +57,11 @@ def read_column(context: Any, matrix: Any, first_row: Any, column: Any) -> Numbe
     """`matrix[first_row : first_row + 8, column]`. A matrix of one row serves every row."""
 
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        values = [builder.load(cell) for cell in _cells(context, builder, matrix, operands)]
-        return from_scalars(
-            builder, [context.cast(builder, value, matrix.dtype, types.float64) for value in values]
-        )
+        vector = DOUBLES(ir.Undefined)
+        for lane, cell in enumerate(_cells(context, builder, matrix, operands)):
+            value = context.cast(builder, builder.load(cell), matrix.dtype, types.float64)
+            vector = builder.insert_element(vector, value, cgutils.int32_t(lane))
+        return vector
 
     return NUMBERS(matrix, types.intp, types.intp), emit
 

@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 from contextlib import contextmanager
 from functools import partial
 
@@ -146,3 +148,14 @@ def test_a_checkpoint_that_the_optimizer_would_not_repeat_is_dropped():
     other.advance(Bowl())
     restart.resume(other.checkpoint())
     assert restart.generations_done == 0
+
+
+def test_the_parts_of_cma_that_are_not_loaded_at_once_still_work():
+    script = """
+import sys
+import optworkers.anomaly.search.cmaes
+assert not {"matplotlib", "scipy.stats"} & set(sys.modules)
+import cma.fitness_models
+assert callable(cma.s.figsave) and cma.fitness_models.LQModel
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

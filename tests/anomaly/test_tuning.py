@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
@@ -175,3 +176,34 @@ def test_the_sampled_objective_is_close_to_the_whole():
         truth, plain_scores(matrix, objective.space.weights(genes)[0])
     )
     assert objective.outcomes(genes)[0, 0] == pytest.approx(expected, abs=0.03)
+
+
+def test_a_data_frame_is_scored_by_name():
+    matrix, truth = planted(0, rows=300, anomalies=15)
+    frame = pd.DataFrame(matrix, columns=[*"abcdefgh"])
+    detector = tune(frame, QUICK, labels=truth).detector
+    assert detector.groups == [*"abcdefgh"]
+    np.testing.assert_array_equal(score(detector, frame.iloc[:, ::-1]), score(detector, matrix))
+    frame.loc[7, "c"] = np.nan
+    with pytest.raises(InputError, match="row 7, column 2 is nan"):
+        score(detector, frame)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_least_float_stands_for_minus_infinity(dtype):
+    matrix = planted(0, rows=300)[0].astype(dtype)
+    matrix[:2, 3] = -np.inf
+    assert tune(np.nan_to_num(matrix), QUICK).detector == tune(matrix, QUICK).detector
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"log_likelihood": [["x"]] * 30}, "`log_likelihood` must be an array of real numbers"),
+        ({"labels": ["yes"] * 300}, "`labels` must be an array of real numbers"),
+        ({"groups": pd.Index(["a", "b"])}, "groups must name each of the 8 columns"),
+    ],
+)
+def test_unusable_arguments_are_named(arguments, message):
+    with pytest.raises(InputError, match=message):
+        tune(**{"log_likelihood": planted(0, rows=300)[0]} | arguments)

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import optworkers
+from optworkers.anomaly import score
 from optworkers.anomaly.demo import pump_readings, write_demo
 from optworkers.anomaly.inputs import limits
 from optworkers.anomaly.job import AnomalyJob
@@ -236,3 +237,8 @@ def test_unusable_detectors(run, job, tmp_path, changes, message):
     (tmp_path / "edited.json").write_text(json.dumps(stored | changes))
     with pytest.raises(InputError, match=message):
         AnomalyWorkload(job(noise(), detector=tmp_path / "edited.json"))
+
+
+def test_raw_readings_are_not_mistaken_for_log_likelihoods(run):
+    with pytest.raises(InputError, match="reads raw columns"):
+        score(run(noise(), values="raw").detector(), noise())

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from optworkers.anomaly.detector import Detector
-from optworkers.anomaly.tiles import IMPOSSIBLE
+from optworkers.anomaly.tiles import LARGEST
 from optworkers.arrays import Flags, Floats
 from optworkers.errors import InputError
 from optworkers.tables import complaint, find_unreadable, read_levels, read_matrix
@@ -15,16 +15,14 @@ from optworkers.tables.cells import Faults, Rows
 from optworkers.tables.columns import fold
 from optworkers.tables.numerals import MISSING
 
-_LARGEST = -IMPOSSIBLE  # beyond it, squares overflow
-
 
 def read_log_likelihood(rows: Rows, names: Sequence[str]) -> tuple[Floats, Faults]:
     """The matrix, and a fault for each row with an empty cell or plus infinity."""
     matrix = read_matrix(rows, names)
     faults: Faults = {}
-    if not matrix.max(initial=0) < _LARGEST:
+    if not matrix.max(initial=0) < LARGEST:
         for name, column in zip(names, matrix.T, strict=True):
-            _complain(faults, rows, name, ~(column < _LARGEST), "not a log-likelihood")
+            _complain(faults, rows, name, ~(column < LARGEST), "not a log-likelihood")
     return matrix, faults | find_unreadable(rows)
 
 
@@ -105,7 +103,7 @@ def _distinct(rows: Rows, name: str) -> tuple[pa.Array, np.ndarray]:
 def _numbers(rows: Rows, name: str) -> tuple[Floats, Flags]:
     """The values with NaN for any that are unusable, and which those are."""
     values = read_matrix(rows, [name])[:, 0]
-    unusable = np.abs(values) >= _LARGEST
+    unusable = np.abs(values) >= LARGEST
     if not pa.types.is_primitive(rows[name].type):  # text that is no number reads as NaN too
         unusable |= np.isnan(values) & ~np.isnan(level_codes(rows, name, []))
     return np.where(unusable, np.nan, values), unusable

@@ -24,8 +24,10 @@ from optworkers.errors import InputError, did_you_mean
 from optworkers.tables import ColumnType, column_names, open_table
 from optworkers.tables.cells import Faults
 from optworkers.tables.columns import fold
+from optworkers.wording import listed
 
 LABEL_NAMES = {"label", "class", "target", "y"}
+MOST_COLUMNS_LISTED = 30
 MOST_LEVELS = 1000  # rarer ones count as new
 
 
@@ -138,11 +140,7 @@ def _raw_sample(job: AnomalyJob, table: pa.Table, roles: dict[str, Role]) -> Sam
 
 
 def in_words(left_out: dict[str, str]) -> str:
-    return listed([f"{name} ({why})" for name, why in left_out.items()])
-
-
-def listed(items: list[str], most: int = 30) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if items[most:] else "")
+    return listed([f"{name} ({why})" for name, why in left_out.items()], most=MOST_COLUMNS_LISTED)
 
 
 def _levels(table: pa.Table, name: str) -> list[str]:

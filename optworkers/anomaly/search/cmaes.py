@@ -1,9 +1,9 @@
 """CMA-ES from the `cma` package, in coordinates where every gene runs from 0 to 1."""
 
 import sys
-import warnings
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -12,20 +12,25 @@ from optworkers.anomaly.settings import CmaSettings
 from optworkers.arrays import Floats
 
 
-def _import_cma() -> ModuleType:
-    """Without matplotlib, which it loads for plots alone at a cost of half a second."""
-    hidden = "matplotlib" not in sys.modules
-    if hidden:
-        sys.modules["matplotlib"] = None  # type: ignore[assignment]
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return import_module("cma")
-    finally:
-        if hidden:
-            del sys.modules["matplotlib"]
+class _Deferred(ModuleType):
+    """Stands in for a module, and imports it when it is first used."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # tools probe every module for these
+            raise AttributeError(name)
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(import_module(self.__name__), name)
 
 
-cma = _import_cma()
+# cma's plots and surrogate models import matplotlib and scipy.stats, which takes longer than most
+# searches. They still work for a caller who uses them.
+_SLOW_MODULES = ("s", "fitness_models")
+for _name in _SLOW_MODULES:
+    sys.modules.setdefault(f"cma.{_name}", _Deferred(f"cma.{_name}"))
+cma = import_module("cma")
+for _name in _SLOW_MODULES:
+    vars(cma).setdefault(_name, sys.modules[f"cma.{_name}"])
 
 # A full covariance matrix cannot be learnt in the generations at hand, and costs cubic time.
 _MOST_GENES_FOR_FULL_COVARIANCE = 100

@@ -1,0 +1,170 @@
+"""Lets a kernel treat several floats as one value, which LLVM keeps in vector registers.
+
+Arithmetic and comparisons work lane by lane, and a plain number stands for itself in every lane.
+The operations are portable, and never fused or reordered, so every processor gives the same bits.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numba.core.typeconv import Conversion
+from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
+
+# Annotations for values that exist only inside kernels.
+Numbers: TypeAlias = Any  # a float64 for each lane
+Mask: TypeAlias = Any  # a truth value for each lane
+
+Emit = Callable[..., Any]  # given LLVM's builder and the operands, writes an operation's code
+
+# numba supplies an intrinsic's first parameter, which its type hints would demand of callers.
+intrinsic: Callable[[Any], Any] = extending.intrinsic
+
+
+class MaskType(types.Type):
+    def __init__(self, lanes: int) -> None:
+        super().__init__(f"Mask{lanes}")
+        self.lanes = lanes
+
+    @property
+    def llvm(self) -> Any:
+        return ir.VectorType(ir.IntType(1), self.lanes)
+
+
+class NumbersType(types.Type):
+    def __init__(self, lanes: int) -> None:
+        super().__init__(f"Numbers{lanes}")
+        self.lanes = lanes
+
+    @property
+    def llvm(self) -> Any:
+        return ir.VectorType(ir.DoubleType(), self.lanes)
+
+    def can_convert_from(self, context: Any, other: Any) -> Any:
+        return Conversion.safe if isinstance(other, types.Number) else None
+
+
+for _kind in (MaskType, NumbersType):
+    register_model(_kind)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm))
+
+
+@lower_cast(types.Number, NumbersType)
+def _in_every_lane(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
+    number = context.cast(builder, value, source, types.float64)
+    first = builder.insert_element(target.llvm(ir.Undefined), number, cgutils.int32_t(0))
+    return pick_lanes(builder, first, [0] * target.lanes)
+
+
+def pick_lanes(builder: Any, vector: Any, lanes: Iterable[int]) -> Any:
+    positions = list(lanes)
+    order = ir.VectorType(cgutils.int32_t, len(positions))(positions)
+    return builder.shuffle_vector(vector, vector, order)
+
+
+def instruction(signature: Any, emit: Emit) -> tuple[Any, Any]:
+    """What an intrinsic returns, if its code needs only the operands."""
+    return signature, lambda context, builder, signature, operands: emit(builder, *operands)
+
+
+def _teach(result: Any, kinds: list[Any], emit: Emit, *functions: Any) -> None:
+    """Teach numba what Python's own operators and functions mean for vectors."""
+
+    def typer(first: Any, second: Any = None, third: Any = None) -> Any:
+        vectors = [operand for operand in (first, second) if isinstance(operand, kinds[0])]
+        return result(vectors[0].lanes)(*[vectors[0]] * len(kinds)) if vectors else None
+
+    for function in functions:
+        type_callable(function)(lambda context: typer)
+        lower_builtin(function, *kinds)(instruction(None, emit)[1])
+
+
+def _llvm_function(name: str) -> Emit:
+    def emit(builder: Any, value: Any) -> Any:
+        kind, suffix = ir.FunctionType(value.type, [value.type]), f"v{value.type.count}f64"
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{suffix}")
+        return builder.call(function, [value])
+
+    return emit
+
+
+def _comparison(symbol: str) -> Emit:
+    return lambda builder, left, right: builder.fcmp_ordered(symbol, left, right)
+
+
+_TWO_NUMBERS, _TWO_MASKS = [NumbersType] * 2, [MaskType] * 2
+_teach(NumbersType, _TWO_NUMBERS, ir.IRBuilder.fadd, operator.add, operator.iadd)
+_teach(NumbersType, _TWO_NUMBERS, ir.IRBuilder.fsub, operator.sub, operator.isub)
+_teach(NumbersType, _TWO_NUMBERS, ir.IRBuilder.fmul, operator.mul)
+_teach(NumbersType, _TWO_NUMBERS, ir.IRBuilder.fdiv, operator.truediv)
+_teach(NumbersType, [NumbersType], _llvm_function("fabs"), abs)
+_teach(NumbersType, [NumbersType], _llvm_function("floor"), np.floor)
+_teach(MaskType, _TWO_NUMBERS, _comparison("<"), operator.lt)
+_teach(MaskType, _TWO_NUMBERS, _comparison("<="), operator.le)
+_teach(MaskType, _TWO_NUMBERS, _comparison(">"), operator.gt)
+_teach(MaskType, _TWO_NUMBERS, _comparison(">="), operator.ge)
+_teach(MaskType, _TWO_MASKS, ir.IRBuilder.and_, operator.and_, operator.iand)
+_teach(MaskType, _TWO_MASKS, ir.IRBuilder.or_, operator.or_, operator.ior)
+_teach(MaskType, [MaskType], ir.IRBuilder.not_, operator.invert)
+
+
+@intrinsic
+def where(context: Any, mask: Mask, chosen: Numbers, otherwise: Numbers) -> Numbers:
+    numbers = NumbersType(mask.lanes)
+    return instruction(numbers(mask, numbers, numbers), ir.IRBuilder.select)
+
+
+def _packed(builder: Any, mask: Any) -> Any:
+    return builder.bitcast(mask, ir.IntType(mask.type.count))
+
+
+@intrinsic
+def pack(context: Any, mask: Mask) -> Any:
+    """A mask as an integer, with the first lane in its lowest bit."""
+    # Signed at full width, because numba makes a float of a uint64 and an ordinary integer.
+    integer = types.Integer.from_bitwidth(mask.lanes, signed=mask.lanes == 64)
+    return instruction(integer(mask), _packed)
+
+
+@intrinsic
+def any_lane(context: Any, mask: Mask) -> Any:
+    return instruction(
+        types.boolean(mask), lambda builder, mask: cgutils.is_true(builder, _packed(builder, mask))
+    )
+
+
+def _as_wide_as_the_widest(*operands: Any) -> Any:
+    vectors = (operand for operand in operands if isinstance(operand, NumbersType))
+    widest = next(vectors, types.float64)
+    return widest(*[widest] * len(operands))
+
+
+def _minimum(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", first, second), first, second)
+
+
+def _maximum(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", first, second), first, second)
+
+
+@intrinsic
+def minimum(context: Any, first: Numbers, second: Numbers) -> Numbers:
+    """The second where the first is NaN."""
+    return instruction(_as_wide_as_the_widest(first, second), _minimum)
+
+
+@intrinsic
+def maximum(context: Any, first: Numbers, second: Numbers) -> Numbers:
+    """The second where the first is NaN."""
+    return instruction(_as_wide_as_the_widest(first, second), _maximum)
+
+
+@intrinsic
+def clip(context: Any, value: Numbers, low: Numbers, high: Numbers) -> Numbers:
+    def emit(builder: Any, value: Any, low: Any, high: Any) -> Any:
+        return _minimum(builder, _maximum(builder, value, low), high)
+
+    return instruction(_as_wide_as_the_widest(value, low, high), emit)
