@@ -1,5 +1,6 @@
 """One driver's work on a folder that it holds: prepare, then answer every row."""
 
+import pickle
 import socket
 from collections.abc import Callable, Iterator, Set
 from contextlib import closing, contextmanager
@@ -61,10 +62,11 @@ class Session:
 
     def answer_all(self, solver: Solver, schedule: Schedule, retry: Set[str]) -> None:
         """Begin in this process unless Ray was asked for; move there once that would pay."""
-        setup = (solver, self.plan.schema, self.folder, retry)
+        setup = (self.plan.schema, self.folder, retry)
         schedule.feed = Feed(self.plan.table)
         if not (self.placement.prefers_ray(0.0) and self._connect()):
-            with closing(self._pool(Worker, (*setup, None), on_ray=False, actors=True)) as pool:
+            pool = self._pool(Worker, (solver, *setup, None), on_ray=False, actors=True)
+            with closing(pool):
                 while not schedule.is_done and not self._moves_to_ray(schedule):
                     self._advance(schedule, pool, on_ray=False)
         if schedule.is_done:
@@ -73,7 +75,7 @@ class Session:
             solver.warm_up()  # here the user sees why compiling takes a while
         if input_sizes := self._sizes_if_workers_read():
             schedule.feed = None
-        shared = (*setup, self.plan.table if input_sizes else None)
+        shared = (_Copied(solver), *setup, self.plan.table if input_sizes else None)
         actors = self.plan.workload.uses_actors
         pool = self._pool(Worker, shared, on_ray=True, actors=actors, input_sizes=input_sizes)
         with closing(pool):
@@ -119,6 +121,19 @@ class Session:
             return None
         sizes = _file_sizes(self.plan.job.input)
         return sizes if sum(sizes.values()) > DRIVER_FED_BYTES else None
+
+
+@dataclass
+class _Copied:
+    """Unpickles as a plain copy of its value.
+
+    Ray would make the value's arrays read-only, and numba would compile each kernel again for them.
+    """
+
+    value: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(self.value, protocol=5),)
 
 
 def _build_if_shared(

@@ -38,9 +38,10 @@ class ToySolver:
     def __init__(self, job):
         self.job = job
         self.switches = Path(job.input).parent  # files here change how rows behave
+        self.weights = np.ones(4)
 
     def warm_up(self):
-        pass
+        assert self.weights.flags.writeable, "kernels would be compiled again for this worker"
 
     def solve(self, rows, seconds):
         deadline = time.monotonic() + seconds
