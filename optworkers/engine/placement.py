@@ -64,8 +64,9 @@ class Placement(ExitStack):
         from optworkers.engine.on_ray.connection import connection
 
         if not self._is_connected:
+            cores = min(self._workers or usable_cores(), usable_cores())
             try:
-                self.enter_context(connection(self._address, self._workers or usable_cores()))
+                self.enter_context(connection(self._address, cores))
                 self._is_connected = True
             except RunStoppedError as error:
                 _log.warning("%s\nThe job goes on in this process, on one core.", error)

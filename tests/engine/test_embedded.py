@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import psutil
@@ -45,14 +46,11 @@ def test_it_is_private_and_ends_with_its_driver(tmp_path, out, stop):
         (head,) = (each for each in started if each.name() == "gcs_server")
         assert os.path.exists(head.environ()["HOME"] + "/ray_bootstrap_config.yaml")  # noqa: PTH110
         assert head.environ()["RAY_AUTH_TOKEN"]
-        agents = {each for each in started if "agent" in " ".join(each.cmdline()[:3]).lower()}
         driver.popen.send_signal(stop)
         assert driver.popen.wait(60) == (1 if stop == signal.SIGTERM else -stop)
         if stop == signal.SIGTERM:
             assert not running(started)
-        wait_until(lambda: set(running(started)) <= agents, "Ray to end", seconds=60)
-        for agent in running(agents):  # these would spend a minute trying to report the death
-            agent.kill()
+        wait_until(lambda: not running(started), "Ray to end", seconds=30)
     assert "Traceback" not in driver.output()
     assert (read_status(str(out))["state"], len(parts(out))) == ("stopped", 2)
 
@@ -76,6 +74,19 @@ def test_a_job_that_proves_long_moves_to_it(tmp_path, out, monkeypatch):
     optworkers.run(write_job(tmp_path, 100, sleep=0.01), out)
     assert_all_solved(out, 100)
     assert [pid == os.getpid() for pid in records(out)["pid"].to_pylist()[::99]] == [True, False]
+    assert process_state() == before
+
+
+def test_runs_in_two_threads_take_turns_and_use_no_more_workers_than_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(placement, "usable_cores", lambda: 1)
+    job, before = write_job(tmp_path, 100, sleep=0.005), process_state()
+    outs = [tmp_path / "first", tmp_path / "second"]
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda out: optworkers.run(job, out, workers=3), outs))
+    for out in outs:
+        assert_all_solved(out, 100)
+        (worker,) = set(records(out)["pid"].to_pylist())
+        assert worker != os.getpid()
     assert process_state() == before
 
 

@@ -16,13 +16,17 @@ from optworkers.engine.on_ray.embedded import embedded_ray
 from optworkers.errors import InputError
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+_ONE_AT_A_TIME = threading.Lock()  # a process has one connection, and a run ends the one it made
 
 
 @contextmanager
 def connection(address: str | None, cores: int) -> Iterator[None]:
     """Join a cluster, or start an embedded Ray. A caller's own connection is used as it is."""
     with ExitStack() as stack:
-        if not ray.is_initialized():
+        stack.enter_context(_ONE_AT_A_TIME)
+        if ray.is_initialized():
+            stack.close()  # runs can share the caller's, since none of them ends it
+        else:
             # Ray's notes on lost workers and waiting requests describe what is routine here.
             stack.enter_context(
                 patch("ray._private.worker._worker_logs_enabled", False, create=True)

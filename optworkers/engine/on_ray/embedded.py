@@ -1,22 +1,27 @@
 """Starts a Ray that is private to this machine and this user."""
 
 import os
+import re
 import secrets
 import site
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 from unittest.mock import patch
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from optworkers.errors import RunStoppedError
+from optworkers.storage import local_path
 
 _USERS_HOME = "OPTWORKERS_USERS_HOME"
+_AGENT_COMMAND = re.compile(r"ray::\w+Agent|/agent(/main)?\.py")
 _LONGEST_TEMP_FOLDER = 30  # Ray's sockets go below it, and their paths are limited
 
 
@@ -38,6 +43,7 @@ def embedded_ray(cores: int, **options: Any) -> Iterator[None]:
         stack.callback(ray.shutdown, wait_for_processes=True)
         with patch.dict(os.environ, _private_home(Path(home))):
             _start(cores, options)
+        stack.enter_context(_agents_dying_with_driver())
         yield
 
 
@@ -48,10 +54,31 @@ def restore_home() -> None:
 
 
 def _start(cores: int, options: dict[str, Any]) -> None:
+    # Even without a dashboard, Ray posts events to its port, where another cluster's may be.
+    options = options | {"include_dashboard": False, "dashboard_port": 0}
     try:
-        ray.init("local", num_cpus=cores, num_gpus=0, include_dashboard=False, **options)
+        ray.init("local", num_cpus=cores, num_gpus=0, **options)
     except Exception as error:
         raise RunStoppedError(f"Ray did not start: {error}") from error
+
+
+@contextmanager
+def _agents_dying_with_driver() -> Iterator[None]:
+    """After a `kill -9`, the raylet's agents would spend a minute trying to report its death."""
+    command = ["/bin/sh", "-c", 'read farewell || kill -9 "$@"', "sh", *map(str, _agent_pids())]
+    with Popen(command, stdin=PIPE, stderr=DEVNULL, start_new_session=True) as watcher:
+        try:
+            yield
+        finally:
+            watcher.communicate(b"\n")
+
+
+def _agent_pids() -> Iterator[int]:
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            is_agent = _AGENT_COMMAND.search(" ".join(process.cmdline()))
+            if is_agent and psutil.Process(process.ppid()).name() == "raylet":
+                yield process.pid
 
 
 def _settings() -> dict[str, str]:
@@ -72,6 +99,6 @@ def _private_home(folder: Path) -> dict[str, str]:
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     return {
         "HOME": str(folder),
-        _USERS_HOME: os.path.expanduser("~"),  # noqa: PTH111 (pathlib raises if there is none)
+        _USERS_HOME: str(local_path("~")),
         "PYTHONUSERBASE": site.getuserbase(),
     }
