@@ -13,7 +13,7 @@ from pydantic_core import core_schema
 from optworkers.errors import InputError, did_you_mean
 from optworkers.job_errors import explain_invalid, explain_syntax
 from optworkers.kinds import kind_module, kind_names
-from optworkers.storage import is_uri
+from optworkers.storage import is_uri, local_path
 
 
 class Location(str):
@@ -31,7 +31,7 @@ class Location(str):
             raise ValueError("should be a path or a URI")
         text = fspath(value)
         folder = Path((info.context or {}).get("folder", "."))
-        return cls(text if is_uri(text) else (folder / Path(text).expanduser()).absolute())
+        return cls(text if is_uri(text) else (folder / local_path(text)).absolute())
 
 
 class Section(BaseModel):

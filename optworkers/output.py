@@ -10,7 +10,7 @@ from pyarrow import fs
 
 from optworkers.errors import InputError
 from optworkers.results import Results
-from optworkers.storage import is_uri, locate
+from optworkers.storage import is_uri, local_path, locate
 
 
 @contextmanager
@@ -54,4 +54,4 @@ def _canonical(location: str) -> str:
     location = str(location).removeprefix("file://")
     if is_uri(location):
         return location.partition("?")[0].partition("://")[2].rpartition("@")[2].rstrip("/")
-    return Path(location).expanduser().resolve().as_posix()
+    return local_path(location).resolve().as_posix()

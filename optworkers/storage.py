@@ -33,11 +33,16 @@ def without_credentials(text: str) -> str:
     return _SECRET_OPTION.sub(r"\1***", _USER_AND_PASSWORD.sub("", text))
 
 
+def local_path(location: str) -> Path:
+    """As a shell reads it: a `~` that leads to no user's home is part of the name."""
+    return Path(os.path.expanduser(location))  # noqa: PTH111 (pathlib would raise)
+
+
 def locate(location: str) -> tuple[fs.FileSystem, str]:
     """The file system that holds a path or URI, and the path within it."""
     if is_uri(location):
         return _connect(location)
-    return fs.LocalFileSystem(), str(Path(location).expanduser().absolute())
+    return fs.LocalFileSystem(), str(local_path(location).absolute())
 
 
 def _connect(uri: str) -> tuple[fs.FileSystem, str]:

@@ -11,7 +11,7 @@ from optworkers.engine.placement import inside_ray_job
 from optworkers.engine.record import Record, find_record
 from optworkers.errors import InputError
 from optworkers.job import Job
-from optworkers.storage import is_uri, locate
+from optworkers.storage import is_uri, local_path, locate
 
 _MOST_CHANGES_SHOWN = 8
 
@@ -19,7 +19,7 @@ _MOST_CHANGES_SHOWN = 8
 def refuse_unsafe_output(job: Job, out: str) -> None:
     if not out:
         raise InputError("The output is empty. Give a folder or URI.")
-    if inside_ray_job() and not is_uri(out) and not Path(out).expanduser().is_absolute():
+    if inside_ray_job() and not is_uri(out) and not local_path(out).is_absolute():
         raise InputError(
             f"The output {out} is relative, but Ray deletes a job's working folder. "
             "Give a URI such as s3://..., or the absolute path of a folder that every node mounts."

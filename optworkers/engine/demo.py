@@ -8,7 +8,7 @@ from optworkers.engine.folder import DEMO_JOB, RunFolder
 from optworkers.errors import InputError, did_you_mean
 from optworkers.job import load_job
 from optworkers.kinds import kind_module, kind_names
-from optworkers.storage import is_uri
+from optworkers.storage import is_uri, local_path
 
 
 def place_demo(kind: str, out: str) -> Path:
@@ -17,7 +17,7 @@ def place_demo(kind: str, out: str) -> Path:
         raise InputError(f"The demos are {', '.join(kinds)}.{did_you_mean(kind, kinds)}")
     if is_uri(out):
         raise InputError("A demo writes files for you to edit. Give a local folder as `--out`.")
-    folder = Path(out).expanduser() / DEMO_JOB
+    folder = local_path(out) / DEMO_JOB
     try:
         RunFolder(out).refuse_if_foreign()
         with tempfile.TemporaryDirectory() as draft:

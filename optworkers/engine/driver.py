@@ -130,27 +130,38 @@ def _complete(session: Session, record: Record, parts: list[Part], retry: Set[st
     with session.placement, _recording_the_end(session, record, schedule):
         if schedule.is_done:
             return
-        stamps = _stamps(plan.job.input)
-        solver = plan.workload.solver(plan.table, session)
-        record["details"] = plan.workload.details()
-        write_record(session.folder, record)
-        session.answer_all(solver, schedule, retry)
-        if session.folder.patiently(lambda: _stamps(plan.job.input)) != stamps:
-            _require_same_input(plan.job, record)
+        with _watching_input(plan.job.input, session.folder, record):
+            solver = plan.workload.solver(plan.table, session)
+            record["details"] = plan.workload.details()
+            write_record(session.folder, record)
+            session.answer_all(solver, schedule, retry)
+
+
+@contextmanager
+def _watching_input(location: str, folder: RunFolder, record: Record) -> Iterator[None]:
+    """However the block ends, keep a folder whose input changed meanwhile from being resumed."""
+    stamps, fingerprints = _stamps(location), record["fingerprints"]
+
+    def require_unchanged() -> None:
+        if _stamps(location) != stamps and fingerprint(location) != fingerprints["input"]:
+            fingerprints["input"] = "changed during the run"  # which no input matches
+            raise RunStoppedError(
+                f"{location} changed during the run, so the results may mix two tables. "
+                "Run the job into a new folder.",
+                can_resume=False,
+            )
+
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError, InputError):  # an input that is out of reach may be unchanged
+            require_unchanged()
+        raise
+    folder.patiently(require_unchanged)
 
 
 def _stamps(location: str) -> list[tuple[Any, ...]]:
     return [(file.path, file.size, file.mtime_ns) for file in table_files(location)]
-
-
-def _require_same_input(job: Job, record: Record) -> None:
-    if fingerprint(job.input) != record["fingerprints"]["input"]:
-        record["fingerprints"]["input"] = "changed during the run"  # no input can resume it
-        raise RunStoppedError(
-            f"{job.input} changed during the run, so the results may mix two tables. "
-            "Run the job into a new folder.",
-            can_resume=False,
-        )
 
 
 @contextmanager

@@ -142,14 +142,29 @@ def test_a_preparation_has_workers_and_files(tmp_path, out):
     assert json.loads((out / "fitted/squares.json").read_text()) == [0, 1, 4, 9]
 
 
-def test_an_input_that_changes_during_the_run_is_noticed(tmp_path, out, monkeypatch):
-    job = write_job(tmp_path, 10)
-    other = pa.table({"x": [1.0]})
-    monkeypatch.setattr(
-        ToySolver, "_act", lambda *_: pq.write_table(other, tmp_path / "rows.parquet") or "solved"
-    )
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_an_input_that_changes_during_the_run_is_noticed(
+    tmp_path, out, monkeypatch, is_interrupted
+):
+    def change_input(*_):
+        pq.write_table(pa.table({"x": [1.0]}), tmp_path / "rows.parquet")
+        if is_interrupted:
+            raise KeyboardInterrupt
+        return "solved"
+
+    monkeypatch.setattr(ToySolver, "_act", change_input)
     with pytest.raises(optworkers.RunStoppedError, match="changed during the run"):
-        optworkers.run(job, out)
+        optworkers.run(write_job(tmp_path, 10), out)
+    with pytest.raises(optworkers.InputError, match="`input` has changed"):
+        optworkers.run(write_job(tmp_path, 10), out)
+
+
+def test_a_name_may_begin_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job = write_job(tmp_path, 10, input="~rows.parquet")
+    (tmp_path / "rows.parquet").rename("~rows.parquet")
+    optworkers.run(job, "~a run é")
+    assert_all_solved(tmp_path / "~a run é", 10)
 
 
 @pytest.mark.parametrize(
