@@ -16,8 +16,6 @@ from optworkers.projection.tree import Tree
 
 Gradients = tuple[torch.Tensor, torch.Tensor | None, None]
 
-_HALVES = (torch.float16, torch.bfloat16)
-
 
 class Projection(torch.nn.Module):
     """Makes proposals (..., k) feasible, and passes gradients back to them and to the total.
@@ -37,13 +35,14 @@ class Projection(torch.nn.Module):
         super().__init__()
         self.projector = Projector(tree, method, group_columns, round)
 
-    @torch.compiler.disable  # `torch.compile` cannot trace into numba
     def forward(
         self, y: torch.Tensor, total: Any = None, *, low: Any = None, high: Any = None
     ) -> torch.Tensor:
         if not (isinstance(y, torch.Tensor) and y.is_floating_point()):
             raise InputError("`y` must be a floating-point tensor")
-        return _Project.apply(y, total, (self.projector, _bound(low, "low"), _bound(high, "high")))
+        if low is not None or high is not None:
+            low, high = _bound(low, "low"), _bound(high, "high")
+        return _untraced(_Project.apply)(y, total, (self.projector, low, high))
 
     def extra_repr(self) -> str:
         return f"{self.projector.tree}, {self.projector.method}"
@@ -63,10 +62,15 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> Gradients:
         # The guard against a second derivative costs as much as the product, so it waits for need.
-        return (_guarded_gradients if torch.is_grad_enabled() else _gradients)(ctx, upstream)
+        gradients = _guarded_gradients if torch.is_grad_enabled() else _gradients
+        return _untraced(gradients)(ctx, upstream)
 
 
-@torch.compiler.disable
+def _untraced(function: Any) -> Any:
+    """`torch.compile` cannot trace into numba. A decorator would import it, and slow each call."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
 def _gradients(ctx: Any, upstream: torch.Tensor) -> Gradients:
     by_proposal, by_row_total = ctx.derivatives.vjp(_array(upstream))
     by_total = None if ctx.total is None else _summed_like(ctx.total, by_row_total)
@@ -77,8 +81,6 @@ _guarded_gradients = torch.autograd.function.once_differentiable(_gradients)
 
 
 def _bound(bound: Any, name: str) -> Any:
-    if bound is None:
-        return None
     if getattr(bound, "requires_grad", False) and torch.is_grad_enabled():
         raise InputError(f"no gradient flows to `{name}`; pass `{name}.detach()`")
     return _array(bound)
@@ -87,7 +89,10 @@ def _bound(bound: Any, name: str) -> Any:
 def _array(value: Any) -> Any:
     if value is None or not isinstance(value, torch.Tensor):
         return value
-    return (value.float() if value.dtype in _HALVES else value).numpy(force=True)
+    try:
+        return value.numpy()  # the usual case, in a third of the time
+    except (TypeError, RuntimeError):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
 
 
 def _like(model: torch.Tensor, array: NDArray[Any]) -> torch.Tensor:
