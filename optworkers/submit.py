@@ -12,7 +12,7 @@ import yaml
 
 from optworkers import __version__, console
 from optworkers.engine.plan import plan_run
-from optworkers.errors import InputError
+from optworkers.errors import InputError, naming
 from optworkers.job import load_job
 from optworkers.shipping import JOB_FILE, Shipment
 from optworkers.storage import is_uri
@@ -97,7 +97,8 @@ def _plan_shipment(job_file: Path) -> Shipment:
     job = load_job(job_file)
     shipment = Shipment.of(job)
     if all(location in shipment.shipped for location in job.files().values()):
-        plan_run(job)
+        with naming(str(job_file)):
+            plan_run(job)
     return shipment
 
 
