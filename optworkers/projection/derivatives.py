@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,14 +15,16 @@ from optworkers.projection.backward import TILE_COUNT, dense_jacobians, vector_j
 from optworkers.projection.batches import as_rows, with_batch
 from optworkers.projection.masks import FOLLOWS, FREE, Bits
 from optworkers.projection.transfer import tile_memory
-from optworkers.projection.tree import Tree
+
+if TYPE_CHECKING:
+    from optworkers.projection.tree import Tree
 
 
 @dataclass(slots=True, eq=False)
 class Derivatives:
     """The derivatives of a batch of allocations by their proposals and totals."""
 
-    tree: Tree
+    tree: "Tree"
     joint: bool
     proposals: int
     masks: Bits
