@@ -48,7 +48,7 @@ FORMS = {
     "bom": CLEAN.encode("utf-8-sig"),
     "cp1252": CLEAN.encode("cp1252"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "gzip": gzip.compress(GERMAN.encode("cp1252")),
+    "gzip": gzip.compress(GERMAN.encode("cp1252"), mtime=0),
     "utf-16 without a bom": CLEAN.encode("utf-16-le"),
     "dos end of file": CLEAN + "\x1a",
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -267,7 +267,7 @@ def test_another_code_page_is_asked_for_and_read_when_named(read, word, encoding
         (CLEAN.replace(",", " "), "Set `separator` under [csv]"),
         ('[{"id": 1}]', "is JSON"),
         (b"PK\x03\x04....", "Excel workbook"),
-        (gzip.compress(CLEAN.encode())[:-20], "cannot be read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "cannot be read"),
     ],
     ids=lambda value: str(value)[:20],
 )
