@@ -62,7 +62,7 @@ class Reading(NamedTuple):
 
 def find_layout(location: str, expected: Collection[str], options: CsvOptions) -> Layout:
     names = {fold(name) for name in expected}
-    text, encoding = decode(location, _read_head(location), options.encoding, names)
+    text, encoding = decode(location, _read_head(location), options.encoding)
     readings = [
         _split_header(rows, separator, names)
         for separator in options.separator or SEPARATORS

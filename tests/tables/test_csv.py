@@ -229,8 +229,22 @@ def test_other_compressions_go_by_the_name(tmp_path, suffix, codec):
     assert open_table(path, COLUMNS, CsvOptions()).read()["load"].to_pylist() == EXPECTED["load"]
 
 
-def test_the_jobs_own_names_settle_the_code_page(read):
+def test_a_windows_sign_in_a_name_is_read(read):
     assert read("Price (£),n\n1.5,2\n".encode("cp1252"), {"Price (£)": NUMBER}).num_rows == 1
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [
+        ("Muñoz", "cp1252"),
+        ("São Paulo", "cp1252"),
+        ("Повар", "cp1251"),
+        ("東京都の会社員", "cp932"),
+    ],
+)
+def test_the_windows_code_page_of_each_script_is_found(read, word, encoding):
+    content = (CLEAN.replace("Bäcker", word) + f"1,2.5,3,{word}\n" * 20).encode(encoding)
+    assert read(content)["job"][-1].as_py() == word
 
 
 def test_a_late_accent_is_read_as_utf_8(read):
@@ -246,10 +260,8 @@ def test_numbered_columns_are_names(save):
     ("word", "encoding"),
     [("Повар", "cp1251"), ("Wrocław", "cp1250"), ("Şişli", "cp1254"), ("東京都の会社員", "cp932")],
 )
-def test_another_code_page_is_asked_for_and_read_when_named(read, word, encoding):
+def test_another_code_page_is_read_when_named(read, word, encoding):
     content = CLEAN.replace("Bäcker", word).encode(encoding)
-    with pytest.raises(InputError, match=f"line 3: '{word}' could .*`encoding = \"{encoding}\"`"):
-        read(content)
     assert read(content, encoding=encoding)["job"][1].as_py() == word
 
 
