@@ -4,9 +4,8 @@ import chardet
 
 from optworkers.errors import InputError
 
-# One code page for each script: a table has too few words to tell the Latin ones apart.
-CODE_PAGES = ["cp1252", "cp1251", "cp1253", "cp932", "gb18030", "cp949"]
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", *CODE_PAGES]
+# A table has too few words to tell code pages apart: given the choice, "Müller" becomes Cyrillic.
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 
 
 def decode(location: str, head: bytes, named: str | None) -> tuple[str, str]:

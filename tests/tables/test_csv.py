@@ -233,18 +233,11 @@ def test_a_windows_sign_in_a_name_is_read(read):
     assert read("Price (£),n\n1.5,2\n".encode("cp1252"), {"Price (£)": NUMBER}).num_rows == 1
 
 
-@pytest.mark.parametrize(
-    ("word", "encoding"),
-    [
-        ("Muñoz", "cp1252"),
-        ("São Paulo", "cp1252"),
-        ("Повар", "cp1251"),
-        ("東京都の会社員", "cp932"),
-    ],
-)
-def test_the_windows_code_page_of_each_script_is_found(read, word, encoding):
-    content = (CLEAN.replace("Bäcker", word) + f"1,2.5,3,{word}\n" * 20).encode(encoding)
-    assert read(content)["job"][-1].as_py() == word
+@pytest.mark.parametrize("repeats", [0, 20])
+def test_western_windows_text_needs_no_setting(read, repeats):
+    for word in ["Muñoz", "José", "Müller", "Größe", "Åsa", "€", "ÄÖÜ"]:
+        content = CLEAN.replace("Bäcker", word) + f"1,2.5,3,{word}\n" * repeats
+        assert read(content.encode("cp1252"))["job"][1].as_py() == word
 
 
 def test_a_late_accent_is_read_as_utf_8(read):
