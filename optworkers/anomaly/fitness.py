@@ -5,16 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from optworkers.anomaly.arrangement import arrange
 from optworkers.anomaly.search.space import Space
 from optworkers.anomaly.tail import Ranks, Tails, measure_tails
-from optworkers.anomaly.tiles import (
-    IMPOSSIBLE,
-    LARGEST,
-    is_impossible,
-    pass_seconds,
-    shuffled,
-    tile,
-)
+from optworkers.anomaly.tiles import IMPOSSIBLE, LARGEST, is_impossible, pass_seconds
 from optworkers.arguments import as_doubles
 from optworkers.arrays import Floats, Ints
 from optworkers.errors import InputError
@@ -48,9 +42,7 @@ class Fitness:
         finite = np.flatnonzero(~is_impossible(matrix)) if has_impossible else np.arange(self.rows)
         if not len(finite):
             raise InputError("Every row holds minus infinity, so no row stands out.")
-        self._tiles = tile(matrix, shuffled(finite))
-        full, last = self._tiles.values[:-1], self._tiles.values[-1]
-        self._means = (full.sum(axis=0).sum(axis=1) + np.nansum(last, axis=1)) / len(finite)
+        self._matrix = arrange(matrix, finite)
 
     def __call__(self, weights: ArrayLike, tau: ArrayLike) -> Floats:
         """F for weights (P, K) and alert percentages (P,). Either may be one for all."""
@@ -85,11 +77,10 @@ class Fitness:
     def _tails(self, weights: Floats, tau: Floats) -> Tails:
         if not len(tau):
             return Tails(np.empty((0, 3), np.int64), np.empty(0))
-        impossible = self.rows - self._tiles.rows
+        impossible = self.rows - self._matrix.rows
         above, fraction = percentile_ranks(self.rows, tau)
         ranks = Ranks(np.maximum(above - impossible, 0), fraction)
-        means = (weights * self._means).sum(axis=1)
-        counts, cohens_d = measure_tails(self._tiles, weights, means, ranks)
+        counts, cohens_d = measure_tails(self._matrix, weights, ranks)
         return Tails(counts + impossible, cohens_d)
 
     def _checked_candidates(self, weights: ArrayLike, tau: ArrayLike) -> tuple[Floats, Floats]:

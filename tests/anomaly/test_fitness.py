@@ -18,6 +18,9 @@ SHAPES = {
     ],
     "sorted": lambda random, shape: np.sort(random.normal(size=shape), axis=0),
     "far from zero": lambda random, shape: random.normal(-1e6, 1, shape),
+    "unlike scales": lambda random, shape: (
+        random.standard_t(2, shape) * np.logspace(-3, 6, shape[1])
+    ),
 }
 
 
@@ -61,7 +64,23 @@ def test_expected_files(shared_data, name):
     np.testing.assert_allclose(found, expected["fitness"], rtol=0, atol=1e-6)
 
 
-def test_a_bracket_that_misses_is_widened(monkeypatch):
+@pytest.mark.parametrize("unit", [1e-3, 0.1, 1e7])
+def test_rows_that_touch_their_ceiling_are_not_skipped(unit):
+    """With two groups the ceiling is exact, and here whole tiles tie with it."""
+    random = np.random.default_rng(3)
+    matrix = -unit * np.column_stack([random.integers(30, size=20_000), np.ones(20_000)])
+    assert_matches_oracle(matrix, *candidates(random, 60, 2))
+
+
+def test_groups_that_cancel_leave_the_separation_exact():
+    random = np.random.default_rng(4)
+    common, own = 1e7 * random.normal(size=5000), np.abs(random.standard_cauchy(5000))
+    matrix = np.column_stack([common - own, -common])
+    assert Fitness(matrix).components([1, 1], 8).separation < 1
+    assert_matches_oracle(matrix, np.ones((1, 2)), [8])
+
+
+def test_a_floor_that_misses_is_lowered(monkeypatch):
     random = np.random.default_rng(0)
     fitness = Fitness(SHAPES["extreme tail"](random, (20_000, 3)))
     weights, taus = candidates(random, 50, 3)
