@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optworkers.anomaly import Fitness, tail
+from optworkers.anomaly.arrangement import arrange
 from optworkers.anomaly.fitness import percentile_ranks
 from optworkers.errors import InputError
 from tests.anomaly.oracle import plain_fitness, plain_scores, separation
@@ -64,12 +65,15 @@ def test_expected_files(shared_data, name):
     np.testing.assert_allclose(found, expected["fitness"], rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("unit", [1e-3, 0.1, 1e7])
-def test_rows_that_touch_their_ceiling_are_not_skipped(unit):
-    """With two groups the ceiling is exact, and here whole tiles tie with it."""
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("groups", [1, 2, 14])
+def test_no_score_exceeds_the_ceiling_of_its_tile(shape, groups):
     random = np.random.default_rng(3)
-    matrix = -unit * np.column_stack([random.integers(30, size=20_000), np.ones(20_000)])
-    assert_matches_oracle(matrix, *candidates(random, 60, 2))
+    matrix = arrange(SHAPES[shape](random, (6400, groups)), np.arange(6400))
+    for weights in random.dirichlet(np.ones(groups), 20):
+        highest = np.einsum("tgl,g->tl", matrix.values, weights).max(axis=1)
+        ceilings = matrix.levels + np.linalg.norm(weights - 1 / groups) * matrix.spreads
+        assert (highest - weights @ matrix.origin <= ceilings).all()
 
 
 def test_groups_that_cancel_leave_the_separation_exact():
