@@ -59,10 +59,11 @@ def _in_every_lane(context: Any, builder: Any, source: Any, target: Any, value: 
     return pick_lanes(builder, first, [0] * target.lanes)
 
 
-def pick_lanes(builder: Any, vector: Any, lanes: Iterable[int]) -> Any:
+def pick_lanes(builder: Any, vector: Any, lanes: Iterable[int], following: Any = None) -> Any:
+    """Lanes past the end of `vector` are those of `following`."""
     positions = list(lanes)
     order = ir.VectorType(cgutils.int32_t, len(positions))(positions)
-    return builder.shuffle_vector(vector, vector, order)
+    return builder.shuffle_vector(vector, following or vector, order)
 
 
 def instruction(signature: Any, emit: Emit) -> tuple[Any, Any]:

@@ -71,8 +71,8 @@ def _pull_back(
     free = masks[FREE]
     for group in layout.groups[::-1]:
         members = children(layout, group)
-        gradient[group.node] = _mean(members, masks[FOLLOWS], gradient)
-        mean = _mean(members, free, gradient)
+        # If any members are free, those are the ones that follow.
+        mean = gradient[group.node] = _mean(members, masks[FOLLOWS], gradient)
         for node in members:
             gradient[node] = where(unpack(free[node]), gradient[node] - mean, 0.0)
     if not group_columns:  # a leaf's proposal is also a term in that of each of its groups

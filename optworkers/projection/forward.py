@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optworkers.arrays import Floats
-from optworkers.projection.lanes import LANES, lane_helper, lane_kernel, lanes, unpack
+from optworkers.projection.lanes import LANES, Tile, lane_helper, lane_kernel, lanes, unpack
 from optworkers.projection.layout import LARGEST_NUMBER, Layout
 from optworkers.projection.masks import ALL_LANES, Bits, mark
 from optworkers.projection.methods import add_up_proposals, greedy, joint
@@ -85,9 +85,7 @@ def _project_tile(
         joint(layout, tiles)
     else:
         greedy(layout, tiles)
-    size = lanes(0.0)
-    for leaf in range(leaves):
-        size += abs(tiles.share[leaf])
+    size = _size(tiles.share, leaves)
     mark(layout, tiles, settings.joint, size, masks)
     if settings.most_units:
         round_shares(layout, tiles)
@@ -96,9 +94,20 @@ def _project_tile(
 
 
 @lane_helper
+def _size(tile: Tile, nodes: int) -> Numbers:
+    size = lanes(0.0)
+    for node in range(nodes):
+        size += abs(tile[node])
+    return size
+
+
+@lane_helper
 def _read_proposals(proposals: Any, row: int, tiles: Tiles) -> Mask:
     """Load the proposals, with 0 for an unusable one; tell which rows have none such."""
     read_tile(proposals, row, tiles.proposal)
+    all_usable = _size(tiles.proposal, proposals.shape[1]) <= LARGEST_NUMBER
+    if not any_lane(~all_usable):
+        return all_usable
     all_usable = unpack(ALL_LANES)
     for node in range(proposals.shape[1]):
         usable = abs(tiles.proposal[node]) <= LARGEST_NUMBER

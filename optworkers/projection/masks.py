@@ -31,15 +31,17 @@ def mark(layout: Layout, tiles: Tiles, joint: bool, size: Numbers, masks: Bits) 
     rising = tiles.share[root.node] < tiles.bounds.high[root.node] - margin
     for node in range(root.node):
         free[node] = pack(_inside(node, tiles, tiles.bounds, margin))
-        follows[node] = 0
+        follows[node] = 0 if joint else free[node]
     free[root.node], follows[root.node] = 0, ALL_LANES
 
     if joint:
-        _mark_followers(leaves, tiles, tiles.narrowed, margin, rising, unpack(ALL_LANES), follows)
+        for leaf in leaves:
+            follows[leaf] = pack(_inside(leaf, tiles, tiles.narrowed, margin))
+        _add_first_movers(leaves, tiles, tiles.narrowed, margin, rising, unpack(ALL_LANES), follows)
         return
     for group in layout.groups:
         moves = unpack(free[group.node] | follows[group.node])
-        _mark_followers(
+        _add_first_movers(
             children(layout, group), tiles, tiles.bounds, margin, rising, moves, follows
         )
 
@@ -51,7 +53,7 @@ def _inside(node: int, tiles: Tiles, box: Box, margin: Numbers) -> Mask:
 
 
 @lane_helper
-def _mark_followers(
+def _add_first_movers(
     members: Nodes,
     tiles: Tiles,
     box: Box,
@@ -60,12 +62,11 @@ def _mark_followers(
     moves: Mask,
     follows: Bits,
 ) -> None:
-    """The members inside the box; or, if none is and their total `moves`, the first to move."""
-    stuck = moves
+    """Where no member is inside the box and yet their total `moves`, add the first to move."""
+    any_inside = 0
     for node in members:
-        inside = _inside(node, tiles, box, margin)
-        follows[node] = pack(inside)
-        stuck &= ~inside
+        any_inside |= follows[node]
+    stuck = moves & ~unpack(any_inside)
     if not any_lane(stuck):
         return
 

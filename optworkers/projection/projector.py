@@ -1,6 +1,7 @@
 """`project`: checks and shapes its arguments, and calls the kernels."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -82,6 +83,11 @@ def project(
     return Projector(tree, method, group_columns, round)(y, total, low, high)
 
 
+@lru_cache
+def _total_for_all(total: float) -> Floats:
+    return np.array([[total]], np.float64)
+
+
 class Projector:
     """A tree and the options of `project`, checked against each other."""
 
@@ -123,16 +129,27 @@ class Projector:
         proposals, batch_shape = as_rows(y), y.shape[:-1]
         rows, nodes = len(proposals), len(layout.low)
         totals = self._totals(total, batch_shape)
-        row_bounds, box = None, (layout.low, layout.high)
+        row_bounds, lows, highs = None, layout.low, layout.high
         if low is not None or high is not None:
-            row_bounds, box = self._row_bounds(low, high, batch_shape), tuple(tile_memory(2, nodes))
+            row_bounds = self._row_bounds(low, high, batch_shape)
+            lows, highs = tile_memory(2, nodes)
 
         allocation = np.empty((rows, len(self.tree.leaf_names)), y.dtype)
         masks = np.empty(((rows + LANES - 1) // LANES, 2, nodes), np.uint8)
         notes = np.empty((rows, NOTE_COUNT))
-        inputs, outputs = (proposals, totals, row_bounds), (allocation, masks, notes)
+        memory = tile_memory(TILE_COUNT, nodes)
         any_fault = project_rows(
-            layout[:], settings[:], *inputs, *outputs, tile_memory(TILE_COUNT, nodes), *box
+            layout[:],
+            settings[:],
+            proposals,
+            totals,
+            row_bounds,
+            allocation,
+            masks,
+            notes,
+            memory,
+            lows,
+            highs,
         )
         projected = Projected(
             with_batch(allocation, batch_shape),
@@ -160,7 +177,7 @@ class Projector:
         if total is None:
             raise InputError("there is no total: pass `total`, or give the tree's root an `equals`")
         if isinstance(total, (float, int)):
-            return np.array(((total,),), np.float64)
+            return _total_for_all(total)
         totals = as_floats(total, "total").astype(np.float64)
         if totals.size != 1 and totals.shape not in (batch_shape, (*batch_shape, 1)):
             totals = broadcast(totals, batch_shape, "total").copy()

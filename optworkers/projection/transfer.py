@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from optworkers.arrays import Floats
 from optworkers.projection.lanes import DOUBLES, LANES, NUMBERS, Tile, lane_helper
-from optworkers.vectors import Numbers, intrinsic
+from optworkers.vectors import Numbers, intrinsic, pick_lanes
 
 _VECTOR_BYTES = 8 * LANES
 
@@ -83,68 +83,66 @@ def write_column(context: Any, matrix: Any, first_row: Any, column: Any, values:
 @lane_helper
 def read_tile(matrix: Any, first_row: int, tile: Tile) -> None:
     """Load eight rows of a C-ordered matrix."""
-    in_blocks = matrix.shape[1] // LANES * LANES
-    for column in range(0, in_blocks, LANES):
-        _read_block(matrix, first_row, column, tile)
-    for column in range(in_blocks, matrix.shape[1]):
-        tile[column] = read_column(matrix, first_row, column)
+    last = matrix.shape[1] - 1
+    for column in range(0, last, 2):
+        tile[column], tile[column + 1] = _read_pair(matrix, first_row, column)
+    tile[last] = read_column(matrix, first_row, last)
 
 
 @lane_helper
 def write_tile(matrix: Any, first_row: int, tile: Tile) -> None:
     """Store eight rows of a C-ordered matrix."""
-    in_blocks = matrix.shape[1] // LANES * LANES
-    for column in range(0, in_blocks, LANES):
-        _write_block(matrix, first_row, column, tile)
-    for column in range(in_blocks, matrix.shape[1]):
-        write_column(matrix, first_row, column, tile[column])
+    last = matrix.shape[1] - 1
+    for column in range(0, last, 2):
+        _write_pair(matrix, first_row, column, tile[column], tile[column + 1])
+    write_column(matrix, first_row, last, tile[last])
 
 
 @intrinsic
-def _read_block(context: Any, matrix: Any, first_row: Any, column: Any, tile: Tile) -> Any:
-    """`read_column` for eight columns, by whole vectors."""
+def _read_pair(context: Any, matrix: Any, first_row: Any, column: Any) -> Any:
+    """`read_column` for two columns, with half the loads."""
 
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        rows, columns = _block(context, builder, matrix, operands)
-        vectors = [builder.fpext(builder.load(row, align=1), DOUBLES) for row in rows]
-        for vector, place in zip(_transposed(builder, vectors), columns, strict=True):
-            builder.store(vector, place)
-        return context.get_dummy_value()
+        pairs = [builder.load(row, align=1) for row in _pairs(context, builder, matrix, operands)]
+        even, odd = (builder.fpext(_joined(builder, pairs[at::2]), DOUBLES) for at in (0, 1))
+        return context.make_tuple(builder, signature.return_type, _swap(builder, even, odd))
 
-    return types.none(matrix, types.intp, types.intp, tile), emit
+    return types.UniTuple(NUMBERS, 2)(matrix, types.intp, types.intp), emit
 
 
 @intrinsic
-def _write_block(context: Any, matrix: Any, first_row: Any, column: Any, tile: Tile) -> Any:
-    """`write_column` for eight columns, by whole vectors."""
+def _write_pair(
+    context: Any, matrix: Any, first_row: Any, column: Any, left: Numbers, right: Numbers
+) -> Any:
+    """`write_column` for two columns, with half the stores."""
 
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        rows, columns = _block(context, builder, matrix, operands)
-        vectors = _transposed(builder, [builder.load(place) for place in columns])
+        rows = _pairs(context, builder, matrix, operands)
         stored = ir.VectorType(context.get_data_type(matrix.dtype), LANES)
+        even_and_odd = [builder.fptrunc(each, stored) for each in _swap(builder, *operands[3:])]
         for lane in reversed(range(LANES)):
-            builder.store(builder.fptrunc(vectors[lane], stored), rows[lane], align=1)
+            pair = pick_lanes(builder, even_and_odd[lane % 2], [lane & ~1, lane | 1])
+            builder.store(pair, rows[lane], align=1)
         return context.get_dummy_value()
 
-    return types.none(matrix, types.intp, types.intp, tile), emit
+    return types.none(matrix, types.intp, types.intp, NUMBERS, NUMBERS), emit
 
 
-def _block(context: Any, builder: Any, kind: Any, operands: Any) -> tuple[list[Any], list[Any]]:
-    """Pointers to the vectors of a square block: rows in the matrix, columns in the tile."""
-    stored = ir.VectorType(context.get_data_type(kind.dtype), LANES).as_pointer()
-    rows = [builder.bitcast(cell, stored) for cell in _cells(context, builder, kind, operands)]
-    first = builder.gep(operands[3], [operands[2]])
-    return rows, [builder.gep(first, [cgutils.intp_t(column)]) for column in range(LANES)]
+def _pairs(context: Any, builder: Any, kind: Any, operands: Any) -> list[Any]:
+    """`_cells`, each with its neighbour in the next column."""
+    pair = ir.VectorType(context.get_data_type(kind.dtype), 2).as_pointer()
+    return [builder.bitcast(cell, pair) for cell in _cells(context, builder, kind, operands)]
 
 
-def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
-    """Interleaving the first half of the vectors with the second, three times, transposes them."""
-    half, indices = LANES // 2, ir.VectorType(cgutils.int32_t, LANES)
-    orders = [
-        indices([start + lane + side for lane in range(half) for side in (0, LANES)])
-        for start in (0, half)
-    ]
-    for _ in range(3):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [builder.shuffle_vector(*pair, order) for pair in pairs for order in orders]
-    return vectors
+def _joined(builder: Any, vectors: list[Any]) -> Any:
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    first, second = _joined(builder, vectors[:half]), _joined(builder, vectors[half:])
+    return pick_lanes(builder, first, range(2 * first.type.count), second)
+
+
+def _swap(builder: Any, first: Any, second: Any) -> list[Any]:
+    """Transpose each 2 x 2 square: the even and the odd rows become two columns, and back."""
+    lefts = [lane + side for lane in range(0, LANES, 2) for side in (0, LANES)]
+    return [pick_lanes(builder, first, [lane + at for lane in lefts], second) for at in (0, 1)]
