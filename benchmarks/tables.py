@@ -101,7 +101,7 @@ def large_run(folder: Path, kind: str, rows: int) -> Path:
     seed = results.head(DEMO_ROWS)
     part = seed.take(np.arange(PART_ROWS) % seed.num_rows)
     shutil.rmtree(run / "results")
-    for name in ("results", "work"):
+    for name in ("results", ".work"):
         (run / name).mkdir()
     for start in range(0, rows, PART_ROWS):
         span = Span(start, start + PART_ROWS)

@@ -70,7 +70,7 @@ def show_status(status: Mapping[str, Any]) -> None:
         lines["Driver"] = f"process {driver['pid']} on {driver['host']}"
         lines["Now"] = progress_in_words(driver)
     _show_labelled(lines)
-    if status["state"] == "stopped":
+    if status["state"] == "stopped" and status["can_resume"]:
         say("\nRun the same command again to continue.")
 
 

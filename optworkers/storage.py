@@ -21,6 +21,7 @@ OUTAGE_SECONDS = 60  # how long a run waits for an object store to come back
 
 _USER_AND_PASSWORD = re.compile(r"(?<=://)[^\s/:@]*:[^\s@?]*@")
 _SECRET_OPTION = re.compile(r"(?i)([?&][\w-]*(?:key|secret|token|sig|password)[\w-]*=)[^&\s'\"]+")
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _LASTING_REFUSAL = re.compile("ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT")
 
 
@@ -42,7 +43,10 @@ def locate(location: str) -> tuple[fs.FileSystem, str]:
     """The file system that holds a path or URI, and the path within it."""
     if is_uri(location):
         return _connect(location)
-    return fs.LocalFileSystem(), str(local_path(location).absolute())
+    path = str(local_path(location).absolute())
+    if _UNDECODED_BYTE.search(path):
+        raise InputError(f"The path {path!r} is not UTF-8, which Arrow cannot open. Rename it.")
+    return fs.LocalFileSystem(), path
 
 
 def _connect(uri: str) -> tuple[fs.FileSystem, str]:

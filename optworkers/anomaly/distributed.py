@@ -94,4 +94,4 @@ def _unfinished(restarts: list[Restart]) -> list[Restart]:
 
 
 def _checkpoint_name(restart: Restart) -> str:
-    return "work/search-{}-{}-{}.npz".format(*restart.plan)
+    return ".work/search-{}-{}-{}.npz".format(*restart.plan)

@@ -10,7 +10,7 @@ from typing import Any
 
 from optworkers.engine.admission import record_to_resume, refuse_unsafe_output, require_same_columns
 from optworkers.engine.folder import PIECES, RESULTS, RunFolder
-from optworkers.engine.identity import Identity, fingerprint, identifying
+from optworkers.engine.identity import CHANGED_MEANWHILE, Identity, fingerprint, identifying
 from optworkers.engine.lease import Lease
 from optworkers.engine.placement import Placement
 from optworkers.engine.plan import Plan, plan_run
@@ -144,7 +144,7 @@ def _watching_input(location: str, folder: RunFolder, record: Record) -> Iterato
 
     def require_unchanged() -> None:
         if _stamps(location) != stamps and fingerprint(location) != fingerprints["input"]:
-            fingerprints["input"] = "changed during the run"  # which no input matches
+            fingerprints["input"] = CHANGED_MEANWHILE
             raise RunStoppedError(
                 f"{location} changed during the run, so the results may mix two tables. "
                 "Run the job into a new folder.",

@@ -12,7 +12,7 @@ from optworkers.storage import Result
 
 RECORD = "run.json"
 RESULTS = "results"
-WORK = "work"  # removed when the run finishes
+WORK = ".work"  # removed when the run finishes
 PIECES = f"{WORK}/pieces"
 DRIVERS = f"{WORK}/drivers"
 DEMO_JOB = "demo-job"
@@ -87,7 +87,7 @@ class RunFolder:
             )
 
     def _holds_only_a_claim(self) -> bool:
-        """Whether `work/` is that of a driver which has not yet written the record."""
+        """Whether `.work/` is that of a driver which has not yet written the record."""
         if self.filesystem.get_file_info(self.path(WORK)).is_file:
             return False
         return all(

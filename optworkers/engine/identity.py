@@ -16,6 +16,8 @@ from optworkers.job import Job
 from optworkers.storage import is_object_store, locate
 from optworkers.tables import table_files
 
+CHANGED_MEANWHILE = "changed during the run"  # a fingerprint that no input matches
+
 
 class Identity(NamedTuple):
     settings: dict[str, Any]

@@ -62,7 +62,7 @@ class Preparation(Protocol):
         """A file of the run folder, if it exists."""
 
     def write(self, name: str, content: bytes) -> None:
-        """Store a file in the run folder, whole or not at all. `work/` goes when a run ends."""
+        """Store a file in the run folder, whole or not at all. `.work/` goes when a run ends."""
 
     def progress(self, activity: str, done: int, total: int) -> None:
         """Tell the user, and `optworkers status`, how far the preparation is."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from optworkers.engine.folder import RunFolder
+from optworkers.engine.identity import CHANGED_MEANWHILE
 from optworkers.engine.lease import read_claims
 from optworkers.engine.record import read_record
 from optworkers.engine.survey import survey_folder
@@ -32,5 +33,6 @@ def read_status(location: str) -> dict[str, Any]:
         "counts": dict(counts.most_common()),
         "damaged_parts": survey.damaged,
         "stop_reason": None if driver else record.get("stop_reason"),
+        "can_resume": CHANGED_MEANWHILE not in record["fingerprints"].values(),
         "driver": driver and {"host": driver.host, "pid": driver.pid, **driver.progress},
     }

@@ -79,7 +79,7 @@ def test_a_killed_run_resumes_and_redoes_no_finished_part(s3, tmp_path):
 
     assert_every_row_once(out)
     assert {part: read_bytes(part) for part in finished} == finished  # they hold their writer's pid
-    assert not files_in(f"{out}/work")
+    assert not files_in(f"{out}/.work")
 
 
 def test_a_run_waits_out_a_store_that_is_down(s3, object_store, tmp_path):

@@ -62,4 +62,4 @@ def assert_all_solved(out, rows, but=()):
     assert found["name"] == [f"r{row}" for row in range(rows)]
     assert found["value"] == [None if row in but else 2.0 * row for row in range(rows)]
     assert found["status"] == ["error" if row in but else "solved" for row in range(rows)]
-    assert not (out / "work").exists()
+    assert not (out / ".work").exists()

@@ -49,8 +49,8 @@ def test_a_live_driver_on_another_machine_is_known_by_its_heartbeat(tmp_path, ou
 def test_a_dead_driver_on_another_machine_is_outlasted(tmp_path, out, monkeypatch, clock_offset):
     monkeypatch.setattr(lease, "STALE_SECONDS", 0.3)
     claim = {"host": "gone", "pid": 1, "time": time.time() + clock_offset, "progress": {}}
-    (out / "work/drivers").mkdir(parents=True)
-    (out / "work/drivers/abc.json").write_text(json.dumps(claim))
+    (out / ".work/drivers").mkdir(parents=True)
+    (out / ".work/drivers/abc.json").write_text(json.dumps(claim))
     optworkers.run(write_job(tmp_path, 10), out)
     assert_all_solved(out, 10)
 
@@ -62,7 +62,7 @@ def test_a_driver_that_was_taken_for_dead_stops(tmp_path, out):
         wait_until(lambda: list(out.glob("results/*")), "a part")
 
         def evict():
-            for claim in out.glob("work/drivers/*"):
+            for claim in out.glob(".work/drivers/*"):
                 claim.unlink()
             return running.done()
 

@@ -79,7 +79,7 @@ def test_a_folder_input_changes_with_its_data_files_only(tmp_path, out):
     ("name", "complaint"),
     [
         ("notes.txt", "not from a run, such as notes.txt"),
-        ("work/notes.txt", "not from a run, such as work"),
+        (".work/notes.txt", "not from a run, such as .work"),
         ("results/part-0.parquet", "not from a run, such as results"),
         ("run.json", "not from optworkers"),
     ],

@@ -10,6 +10,7 @@ import pytest
 
 import optworkers
 from optworkers.engine import plan, worker
+from optworkers.engine.status import read_status
 from tests.engine.harness import assert_all_solved, parts, records, statuses
 from tests.engine.toy import ToyJob, ToySolver, ToyWorkload, write_job
 
@@ -155,8 +156,22 @@ def test_an_input_that_changes_during_the_run_is_noticed(
     monkeypatch.setattr(ToySolver, "_act", change_input)
     with pytest.raises(optworkers.RunStoppedError, match="changed during the run"):
         optworkers.run(write_job(tmp_path, 10), out)
+    assert not read_status(str(out))["can_resume"]
     with pytest.raises(optworkers.InputError, match="`input` has changed"):
         optworkers.run(write_job(tmp_path, 10), out)
+
+
+def test_files_added_to_a_run_folder_outlive_the_next_run(tmp_path, out):
+    optworkers.run(job := write_job(tmp_path, 10), out)
+    (out / "work").mkdir()
+    (out / "work/notes.txt").write_text("mine")
+    optworkers.run(job, out)
+    assert (out / "work/notes.txt").read_text() == "mine"
+
+
+def test_a_path_that_is_not_utf8_is_refused(tmp_path):
+    with pytest.raises(optworkers.InputError, match="not UTF-8"):
+        optworkers.run(write_job(tmp_path, 10), tmp_path / "caf\udce9")
 
 
 def test_a_name_may_begin_with_a_tilde(tmp_path, monkeypatch):

@@ -68,7 +68,7 @@ def with_unproved_rows(results):
         records["status"] = ["feasible"] * len(records["row"])
         records["lower_bound"] = [0.75 * cost for cost in records["cost"]]
         footer = Stored(span_named(name), 0, Counter(records["status"]))
-        results.folder.make("work")
+        results.folder.make(".work")
         write_records(
             results.folder, f"results/{name}", pa.table(records, schema=results.schema), footer
         )
