@@ -1,7 +1,8 @@
 """Lets a kernel treat several floats as one value, which LLVM keeps in vector registers.
 
 Arithmetic and comparisons work lane by lane, and a plain number stands for itself in every lane.
-The operations are portable, and never fused or reordered, so every processor gives the same bits.
+The operations are portable and never reordered. All but `multiply_add` give the same bits on every
+processor.
 """
 
 import operator
@@ -84,10 +85,11 @@ def _teach(result: Any, kinds: list[Any], emit: Emit, *functions: Any) -> None:
 
 
 def _llvm_function(name: str) -> Emit:
-    def emit(builder: Any, value: Any) -> Any:
-        kind, suffix = ir.FunctionType(value.type, [value.type]), f"v{value.type.count}f64"
+    def emit(builder: Any, *values: Any) -> Any:
+        vector = values[0].type
+        kind, suffix = ir.FunctionType(vector, [vector] * len(values)), f"v{vector.count}f64"
         function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{suffix}")
-        return builder.call(function, [value])
+        return builder.call(function, values)
 
     return emit
 
@@ -169,3 +171,38 @@ def clip(context: Any, value: Numbers, low: Numbers, high: Numbers) -> Numbers:
         return _minimum(builder, _maximum(builder, value, low), high)
 
     return instruction(_as_wide_as_the_widest(value, low, high), emit)
+
+
+@intrinsic
+def multiply_add(context: Any, factor: Numbers, value: Numbers, addend: Numbers) -> Numbers:
+    """`factor * value + addend`, in one instruction where the processor has one."""
+    return instruction(_as_wide_as_the_widest(factor, value, addend), _llvm_function("fmuladd"))
+
+
+def element_address(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+    """For an intrinsic whose first operands are a contiguous array and a flat position in it."""
+    array = context.make_array(signature.args[0])(context, builder, operands[0])
+    return builder.gep(array.data, [operands[1]])
+
+
+@intrinsic
+def load_lanes(context: Any, array: Any, position: Any, lanes: Any) -> Numbers:
+    """The number of lanes must be a constant."""
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+    numbers = NumbersType(lanes.literal_value)
+
+    def emit(context: Any, builder: Any, *call: Any) -> Any:
+        start = builder.bitcast(element_address(context, builder, *call), numbers.llvm.as_pointer())
+        return builder.load(start, align=8, typ=numbers.llvm)
+
+    return numbers(array, types.intp, lanes), emit
+
+
+@intrinsic
+def store(context: Any, array: Any, position: Any, numbers: Numbers) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, operands: Any) -> None:
+        start = element_address(context, builder, signature, operands)
+        builder.store(operands[2], builder.bitcast(start, numbers.llvm.as_pointer()), align=8)
+
+    return types.void(array, types.intp, numbers), emit

@@ -10,32 +10,25 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from optworkers.vectors import Numbers, NumbersType, instruction, intrinsic, pick_lanes
+from optworkers.arrays import Floats
+from optworkers.compiled import kernel
+from optworkers.vectors import (
+    Numbers,
+    NumbersType,
+    element_address,
+    instruction,
+    intrinsic,
+    load_lanes,
+    pick_lanes,
+)
 
 LANES = 64
 _NUMBERS = NumbersType(LANES)
 
 
-def _address(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-    """Of the lanes that start at a flat position in a contiguous array."""
-    array = context.make_array(signature.args[0])(context, builder, operands[0])
-    return builder.bitcast(builder.gep(array.data, [operands[1]]), _NUMBERS.llvm.as_pointer())
-
-
-@intrinsic
-def load(context: Any, array: Any, position: Any) -> Numbers:
-    def emit(context: Any, builder: Any, *call: Any) -> Any:
-        return builder.load(_address(context, builder, *call), align=8, typ=_NUMBERS.llvm)
-
-    return _NUMBERS(array, types.intp), emit
-
-
-@intrinsic
-def store(context: Any, array: Any, position: Any, numbers: Numbers) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, operands: Any) -> None:
-        builder.store(operands[2], _address(context, builder, signature, operands), align=8)
-
-    return types.void(array, types.intp, _NUMBERS), emit
+@kernel(inline="always")
+def load(array: Floats, position: int) -> Numbers:
+    return load_lanes(array, position, LANES)
 
 
 @intrinsic
@@ -43,7 +36,7 @@ def prefetch(context: Any, array: Any, position: Any) -> Any:
     """Start to load the cache line at a position. One beyond the array's end does no harm."""
 
     def emit(context: Any, builder: Any, *call: Any) -> None:
-        address = builder.bitcast(_address(context, builder, *call), cgutils.voidptr_t)
+        address = builder.bitcast(element_address(context, builder, *call), cgutils.voidptr_t)
         options = [cgutils.int32_t(each) for each in (0, 2, 1)]  # to read, second-level cache, data
         kind = ir.FunctionType(ir.VoidType(), [each.type for each in (address, *options)])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")

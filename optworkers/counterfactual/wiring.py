@@ -11,9 +11,10 @@ import numpy as np
 from optworkers.arrays import Floats, Ints
 from optworkers.compiled import kernel
 from optworkers.counterfactual.steps import stage, step, vector_step
+from optworkers.vectors import load_lanes, multiply_add, store
 
 _CACHE_LINE = 8  # doubles
-_VECTOR_LOOP = 32  # doubles that one turn of a vectorized loop takes
+LANES = 32  # doubles that stay in registers while a sum runs
 
 OUTPUT = 0  # the place, before all neurons, of the output's own affine term
 
@@ -26,7 +27,7 @@ class Wiring(NamedTuple):
     onward: Floats  # (neurons, widest span): weights on the places from the next layer on
     to_output: Floats
     layer_starts: Ints  # one more than there are layers
-    spans: Ints  # how many later places each layer feeds
+    spans: Ints  # how many later places each layer feeds, in whole `LANES`
     places: Ints  # where each real neuron is
 
 
@@ -45,36 +46,44 @@ def wire(layers: Sequence[tuple[Floats, Floats]], n_inputs: int) -> Wiring:
     starts = np.cumsum([_CACHE_LINE] + [_round_up(len(bias), _CACHE_LINE) for _, bias in hidden])
     by_layer = [start + np.arange(len(b)) for start, (_, b) in zip(starts, hidden, strict=False)]
     places = np.concatenate([np.empty(0, np.int64), *by_layer])
-    width = _round_up(starts[-1], _VECTOR_LOOP)
+    spans, blocks = _onward_blocks(hidden, n_inputs, starts)
+    width = _round_up((starts[1:] + spans).max(initial=starts[-1]), LANES)
 
     from_inputs, bias = np.zeros((n_inputs + 1, width)), aligned_zeros(width)
     to_output = aligned_zeros(width)
     from_inputs[:-1, OUTPUT], bias[OUTPUT] = output_weights[0, :n_inputs], output_bias[0]
     to_output[places] = output_weights[0, n_inputs:]
-    spans = np.zeros(len(hidden), np.int64)
-    blocks = []
-    for target, (weights, layer_bias) in enumerate(hidden):
-        from_inputs[:-1, by_layer[target]] = weights[:, :n_inputs].T
-        bias[by_layer[target]] = layer_bias
-        edges = np.cumsum([n_inputs] + [len(earlier) for earlier in by_layer[:target]])
-        for source in range(target):
-            block = weights[:, edges[source] : edges[source + 1]]
-            if block.any():
-                spans[source] = starts[target + 1] - starts[source + 1]
-                blocks.append((starts[source], starts[target] - starts[source + 1], block.T))
+    for their_places, (weights, layer_bias) in zip(by_layer, hidden, strict=True):
+        from_inputs[:-1, their_places] = weights[:, :n_inputs].T
+        bias[their_places] = layer_bias
     onward = aligned_zeros(starts[-1], spans.max(initial=0))
     for top, left, block in blocks:
         onward[top : top + block.shape[0], left : left + block.shape[1]] = block
-    read = _round_up(np.flatnonzero(from_inputs.any(axis=0)).max(initial=0) + 1, _VECTOR_LOOP)
+    read = _round_up(np.flatnonzero(from_inputs.any(axis=0)).max(initial=0) + 1, LANES)
     trimmed = aligned_zeros(n_inputs + 1, read)
     trimmed[:] = from_inputs[:, :read]
     return Wiring(trimmed, bias, onward, to_output, starts.astype(np.int64), spans, places)
 
 
+def _onward_blocks(
+    hidden: Sequence[tuple[Floats, Floats]], n_inputs: int, starts: Ints
+) -> tuple[Ints, list[tuple[int, int, Floats]]]:
+    """Each layer's span, and the weights between layers, with their corners in `onward`."""
+    spans, blocks = np.zeros(len(hidden), np.int64), []
+    edges = np.cumsum([n_inputs] + [len(bias) for _, bias in hidden])
+    for target, (weights, _) in enumerate(hidden):
+        for source in range(target):
+            block = weights[:, edges[source] : edges[source + 1]]
+            if block.any():
+                spans[source] = _round_up(starts[target + 1] - starts[source + 1], LANES)
+                blocks.append((starts[source], starts[target] - starts[source + 1], block.T))
+    return spans, blocks
+
+
 def new_pass(wiring: Wiring) -> Pass:
     width = len(wiring.bias)
-    most_sources = max(width, 4 * len(wiring.from_inputs)) + 4
-    sources = np.zeros(most_sources, np.int64)
+    most_sources = max(width, 4 * len(wiring.from_inputs))
+    sources = np.zeros(most_sources, np.uint64)  # unsigned, which spares a test at each use
     return Pass(aligned_zeros(width), aligned_zeros(width), sources, np.zeros(most_sources))
 
 
@@ -116,18 +125,27 @@ def add_scaled(target: Floats, source: Floats, factor: float) -> None:
         target[i] += factor * source[i]
 
 
-@vector_step
+@step
 def add_sources(target: Floats, weights: Floats, work: Pass, count: int) -> None:
-    """Add the first `count` of `work`'s sources, four at a time to save loads and stores."""
-    sources, amounts = work.sources, work.amounts
-    for spare in range(count, count + 3):
-        sources[spare], amounts[spare] = 0, 0.0
-    for k in range(0, count, 4):
-        a, b = weights[sources[k]], weights[sources[k + 1]]
-        c, d = weights[sources[k + 2]], weights[sources[k + 3]]
-        of_a, of_b, of_c, of_d = amounts[k], amounts[k + 1], amounts[k + 2], amounts[k + 3]
-        for i in range(min(len(target), len(a))):
-            target[i] = target[i] + of_a * a[i] + of_b * b[i] + of_c * c[i] + of_d * d[i]
+    """Add the first `count` of `work`'s sources. Both arrays are whole `LANES` wide."""
+    for first in range(0, min(len(target), weights.shape[1]), LANES):
+        sums = load_lanes(target, first, LANES)
+        for k in range(np.uint64(count)):
+            source = load_lanes(weights[work.sources[k]], first, LANES)
+            sums = multiply_add(work.amounts[k], source, sums)
+        store(target, first, sums)
+
+
+@step
+def _list_firing(wiring: Wiring, work: Pass, layer: int) -> int:
+    """Make a layer's firing neurons the sources, and count them."""
+    count = np.uint64(0)
+    start, end = wiring.layer_starts[layer], wiring.layer_starts[layer + 1]
+    for neuron in range(np.uint64(start), np.uint64(end)):
+        level = work.levels[neuron]
+        work.sources[count], work.amounts[count] = neuron, level
+        count += np.uint64(level > 0)
+    return int(count)
 
 
 @step
@@ -156,11 +174,7 @@ def forward(wiring: Wiring, work: Pass) -> float:
     for layer in range(len(wiring.spans)):
         if wiring.spans[layer] == 0:
             continue
-        end = wiring.layer_starts[layer + 1]
-        firing = 0
-        for neuron in range(wiring.layer_starts[layer], end):
-            work.sources[firing], work.amounts[firing] = neuron, levels[neuron]
-            firing += levels[neuron] > 0
+        end, firing = wiring.layer_starts[layer + 1], _list_firing(wiring, work, layer)
         add_sources(levels[end : end + wiring.spans[layer]], wiring.onward, work, firing)
     return _read_output(levels, wiring.to_output)
 
@@ -177,11 +191,7 @@ def backward(wiring: Wiring, work: Pass) -> None:
             continue
         end = wiring.layer_starts[layer + 1]
         fed = sensitivity[end : end + wiring.spans[layer]]
-        firing = 0
-        for neuron in range(wiring.layer_starts[layer], end):
-            work.sources[firing] = neuron
-            firing += levels[neuron] > 0
-        for neuron in work.sources[:firing]:
+        for neuron in work.sources[: _list_firing(wiring, work, layer)]:
             sensitivity[neuron] += dot(fed, wiring.onward[neuron])
 
 
