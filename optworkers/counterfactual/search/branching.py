@@ -20,9 +20,9 @@ from optworkers.counterfactual.steps import step
 
 WHOLE_TOLERANCE = 1e-9
 NARROWEST = 1e-9
-# Deciding a move that the relaxed answer uses gains more than splitting one that is on already,
-# and far more than deciding an unused one.
-PRIORITY_IF_ON, PRIORITY_IF_UNUSED = 0.1, 0.03
+# When raising, how much of a move's size counts towards splitting it. A move that is on but stops
+# short comes first: either it runs to its end, or every other move must.
+PRIORITY_IF_SHORT, PRIORITY_IF_AT_END, PRIORITY_IF_ON, PRIORITY_IF_UNUSED = 3.0, 0.1, 0.4, 0.03
 
 
 @step
@@ -55,12 +55,17 @@ def widest_move(moves: Moves, node: Node) -> int:
     chosen, highest = NO_VARIABLE, 0.0
     for move in live_moves(node):
         width = node.high[move] - node.low[move]
-        priority = moves.size[move] * width
-        if node.state[move] == ON:
-            priority *= PRIORITY_IF_ON
-        elif node.value[move] == 0:
-            priority *= PRIORITY_IF_UNUSED
-        if priority > highest and width > 2 * NARROWEST:
+        if width <= 2 * NARROWEST:
+            continue
+        share = node.value[move] / node.high[move]
+        if node.state[move] != ON:
+            priority = max(share, PRIORITY_IF_UNUSED)
+        elif may_be_partial(moves, node, move):
+            priority = PRIORITY_IF_SHORT if share < 1 else PRIORITY_IF_AT_END
+        else:
+            priority = PRIORITY_IF_ON
+        priority *= moves.size[move] * width
+        if priority > highest:
             chosen, highest = move, priority
     return chosen
 
