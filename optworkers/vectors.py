@@ -200,6 +200,14 @@ def load_lanes(context: Any, array: Any, position: Any, lanes: Any) -> Numbers:
 
 
 @intrinsic
+def zeros(context: Any, lanes: Any) -> Numbers:
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+    numbers = NumbersType(lanes.literal_value)
+    return instruction(numbers(lanes), lambda builder, _: numbers.llvm([0.0] * numbers.lanes))
+
+
+@intrinsic
 def store(context: Any, array: Any, position: Any, numbers: Numbers) -> Any:
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> None:
         start = element_address(context, builder, signature, operands)

@@ -46,11 +46,6 @@ def prefetch(context: Any, array: Any, position: Any) -> Any:
 
 
 @intrinsic
-def zeros(context: Any) -> Numbers:
-    return instruction(_NUMBERS(), lambda builder: _NUMBERS.llvm([0.0] * LANES))
-
-
-@intrinsic
 def total(context: Any, numbers: Numbers) -> Any:
     """The sum over the lanes."""
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from optworkers.anomaly.arrangement import Arrangement
 from optworkers.anomaly.gathering import SPARE_ROOM, TALLY, gather, set_floors
-from optworkers.anomaly.lanes import LANES, load, total, zeros
+from optworkers.anomaly.lanes import LANES, load, total
 from optworkers.anomaly.selection import count_above, keep_beyond, select
 from optworkers.arrays import Floats, Ints
 from optworkers.compiled import kernel
-from optworkers.vectors import maximum
+from optworkers.vectors import maximum, zeros
 
 SD_GUARD = 1e-8  # the published standardisation divides by sd + 1e-8
 MISSED = -1
@@ -96,7 +96,7 @@ def _rounded_cut(tally: np.record, rows: int, lower: float, upper: float, fracti
 def _excess_over(values: Floats, level: float) -> float:
     """By how much the values above a level exceed it, in all."""
     whole = len(values) // LANES * LANES
-    lanes = zeros()
+    lanes = zeros(LANES)
     for start in range(0, whole, LANES):
         lanes += maximum(load(values, start) - level, 0.0)
     excess = total(lanes)

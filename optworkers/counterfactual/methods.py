@@ -10,15 +10,28 @@ from optworkers.counterfactual.search.searcher import Effort, Searcher
 from optworkers.counterfactual.search.workspace import GAP_SHARE
 from optworkers.counterfactual.solution import Attempts, Reach, Tasks
 
-# How much of a row's time may be gone when its first search ends, and when HiGHS takes over.
-TIME_SHARES = {"convex": (0.85, 1.0), "other": (0.3, 0.6)}
+# How much of a row's time may be gone when its first search ends.
+FIRST_SHARES = {"convex": 0.85, "other": 0.3}
 # Without convexity, the first search is there to find a good answer, and has this much effort.
 FIRST_SEARCH_WORK = 8_000_000
-# After the first search, costs below these shares of the best answer's are ruled out in turn. A
-# small budget gives tight bounds, so a pass is short, and leaves a lower bound or a better answer.
+# Then answers of one change, of two and so on are searched, each for this share of the time.
+FEW_CHANGES, SHARE_FOR_FEW_CHANGES = (1, 2, 3, 4), 0.1
+# HiGHS branches on neurons, and the search on moves: few neurons and free changes favour HiGHS.
+FEW_NEURONS, SLIGHT_SPARSITY = 64, 0.01
+# Next, costs below these shares of the best answer's are ruled out in turn. A small budget gives
+# tight bounds, so a pass is short, and leaves a lower bound or a better answer.
 CEILINGS = (0.4, 0.55, 0.7, 0.8, 0.9, 0.95, 1.0)
 # With no answer yet, these costs stand in. They tame bounds that were written to mean "no limit".
 BLIND_CEILINGS = (1e2, 1e5, np.inf)
+
+
+def _share_before_highs(problem: Problem) -> float:
+    """How much of a row's time the searches get."""
+    if problem.network.is_convex:
+        return 1.0
+    if problem.network.n_neurons > FEW_NEURONS:
+        return 0.85
+    return 0.05 if problem.sparsity < SLIGHT_SPARSITY and problem.max_changes is None else 0.6
 
 
 class Methods:
@@ -28,7 +41,10 @@ class Methods:
         self.problem = problem
         self._searcher = Searcher(problem)
         is_convex = problem.network.is_convex
-        self._first_share, self._search_share = TIME_SHARES["convex" if is_convex else "other"]
+        self._search_share = _share_before_highs(problem)
+        self._first_share = min(
+            FIRST_SHARES["convex" if is_convex else "other"], self._search_share
+        )
         self._first_work = np.inf if is_convex else FIRST_SEARCH_WORK
 
     def cheapest(self, tasks: Tasks, deadline: float = np.inf) -> Attempts:
@@ -39,6 +55,8 @@ class Methods:
         for task in np.flatnonzero(~attempts.proved).tolist():
             if task and time.monotonic() > deadline:
                 return Attempts._make(values[:task] for values in attempts)
+            if not self.problem.network.is_convex:
+                self._search_few_changes(tasks, attempts, task)
             self._search_under_ceilings(tasks, attempts, task)
             if not attempts.proved[task] and attempts.seconds[task] < tasks.seconds[task]:
                 self._ask_highs(tasks, attempts, task)
@@ -71,27 +89,49 @@ class Methods:
             attempts.seconds[overshot] += again.seconds
         return attempts
 
+    def _search_few_changes(self, tasks: Tasks, attempts: Attempts, task: int) -> None:
+        """This bounds nothing, but finds answers that a depth-first search reaches late."""
+        for count in FEW_CHANGES:
+            effort = Effort(ceiling=self._cutoff(attempts, task), most_changes=count)
+            found = self._search_again(tasks, attempts, task, effort, SHARE_FOR_FEW_CHANGES)
+            if found is None or not found.proved[0]:
+                return
+
     def _search_under_ceilings(self, tasks: Tasks, attempts: Attempts, task: int) -> None:
         is_blind = np.isnan(attempts.cost[task])
         for step in BLIND_CEILINGS if is_blind else CEILINGS:
-            cost = np.fmin(attempts.cost[task], np.inf)
-            cutoff = (1 - GAP_SHARE * self.problem.gap) * cost
+            cutoff = self._cutoff(attempts, task)
             ceiling = min(step, cutoff) if is_blind else step * cutoff
-            seconds = self._search_share * tasks.seconds[task] - attempts.seconds[task]
-            if seconds <= 0 or ceiling <= attempts.lower_bound[task]:
+            if ceiling <= attempts.lower_bound[task]:
                 continue
-            single = tasks.select(np.array([task]))._replace(seconds=np.array([seconds]))
-            found = self._search(single, np.inf, Effort(ceiling=ceiling))
-            self._recheck(single, found, np.array([0]))
-            attempts.seconds[task] += found.seconds[0]
-            if found.cost[0] < cost:
-                cost = attempts.cost[task] = found.cost[0]
-                attempts.answer[task], attempts.achieved[task] = found.answer[0], found.achieved[0]
+            if (found := self._search_again(tasks, attempts, task, Effort(ceiling))) is None:
+                return
+            cost = np.fmin(attempts.cost[task], np.inf)
             bound = max(attempts.lower_bound[task], found.lower_bound[0])
             attempts.lower_bound[task] = bound
             attempts.proved[task] = bound >= (1 - self.problem.gap) * cost * (1 - 1e-11)
             if attempts.proved[task] or not found.proved[0]:
                 return
+
+    def _cutoff(self, attempts: Attempts, task: int) -> float:
+        return (1 - GAP_SHARE * self.problem.gap) * np.fmin(attempts.cost[task], np.inf)
+
+    def _search_again(
+        self, tasks: Tasks, attempts: Attempts, task: int, effort: Effort, share: float = 1.0
+    ) -> Attempts | None:
+        """Search one task, and keep a cheaper answer. None if the searches' time is used up."""
+        left = self._search_share * tasks.seconds[task] - attempts.seconds[task]
+        if left <= 0:
+            return None
+        seconds = np.array([min(left, share * tasks.seconds[task])])
+        single = tasks.select(np.array([task]))._replace(seconds=seconds)
+        found = self._search(single, np.inf, effort)
+        self._recheck(single, found, np.array([0]))
+        attempts.seconds[task] += found.seconds[0]
+        if found.cost[0] < np.fmin(attempts.cost[task], np.inf):
+            attempts.cost[task], attempts.achieved[task] = found.cost[0], found.achieved[0]
+            attempts.answer[task] = found.answer[0]
+        return found
 
     def _ask_highs(self, tasks: Tasks, attempts: Attempts, task: int) -> None:
         from optworkers.counterfactual import milp

@@ -36,7 +36,7 @@ class Pass(NamedTuple):
 
     levels: Floats  # pre-activations
     sensitivity: Floats  # derivative of the score by each pre-activation
-    sources: Ints  # rows of a weight matrix that `add_sources` is to add ...
+    sources: np.ndarray  # rows of a weight matrix that `add_sources` is to add ...
     amounts: Floats  # ... and how much of each
 
 

@@ -56,6 +56,22 @@ def test_continuous_features_and_three_layers_match_the_milp(search_alone):
             assert found.cost[0] == pytest.approx(expected.lower_bound, rel=3e-4, abs=1e-6), seed
 
 
+@pytest.mark.parametrize("widths", [(24,), (12, 10), (8, 8, 8)])
+def test_wider_networks_match_the_milp(widths, search_alone):
+    """Enough neurons for several vectors, and targets that take several changes."""
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        features = tuple(Numeric(f"x{i}", -1, 1) for i in range(6))
+        problem = Problem(random_network(rng, 6, widths), features, time_limit=30)
+        rows = rng.uniform(-1, 1, (200, 6))
+        scores = problem.score(rows)
+        row, floor = rows[scores.argmin()], np.quantile(scores, 0.7)
+        expected = milp.solve_row(problem, row, floor, np.inf, seconds=30)
+        found = solve(problem, row, floor, np.inf)
+        assert found.status[0] == Status.OPTIMAL, seed
+        assert found.cost[0] == pytest.approx(expected.lower_bound, rel=3e-4), seed
+
+
 def test_a_row_out_of_time_still_has_a_valid_answer():
     rng = np.random.default_rng(0)
     features = tuple(Numeric(f"x{i}", 0, 1) for i in range(60))

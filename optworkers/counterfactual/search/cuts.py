@@ -15,6 +15,7 @@ from optworkers.counterfactual.wiring import copy_into
 
 # Slack cuts are kept for reuse, but only so many: it costs little to derive one again.
 REMEMBERED_CUTS = 48
+ROOM_FOR_A_ROUND = 3
 
 
 @pasted
@@ -66,8 +67,8 @@ def most_violated_cut(cuts: Cuts, node: Node) -> int:
 @step
 def make_room(cuts: Cuts, tableau: Tableau) -> bool:
     """Forget old slack cuts that no open node refers to. False if the stack is still full."""
-    count, capacity = cuts.size.count, len(cuts.least)
-    if count - cuts.size.shared > 2 * (tableau.size.rows + REMEMBERED_CUTS) or count + 2 > capacity:
+    count, most = cuts.size.count, len(cuts.least) - ROOM_FOR_A_ROUND
+    if count - cuts.size.shared > 2 * (tableau.size.rows + REMEMBERED_CUTS) or count > most:
         kept = cuts.size.shared
         for cut in range(cuts.size.shared, count):
             is_needed = cut >= count - REMEMBERED_CUTS // 2
@@ -80,4 +81,4 @@ def make_room(cuts: Cuts, tableau: Tableau) -> bool:
                 cuts.is_count[kept] = cuts.is_count[cut]
                 kept += 1
         cuts.size.count = kept
-    return cuts.size.count + 2 <= capacity
+    return cuts.size.count <= most

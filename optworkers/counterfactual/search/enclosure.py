@@ -5,10 +5,9 @@ before it. The moves cannot all be used at once: their cost, their number and th
 are each limited, and each limit is a knapsack that narrows the range.
 """
 
-import numpy as np
-
 from optworkers.arrays import Floats
 from optworkers.counterfactual.search.budgets import list_budgets
+from optworkers.counterfactual.search.knapsack import LANES, free_push, limited_push
 from optworkers.counterfactual.search.points import set_levels, shift_levels
 from optworkers.counterfactual.search.state import (
     Enclosure,
@@ -19,6 +18,7 @@ from optworkers.counterfactual.search.state import (
 )
 from optworkers.counterfactual.steps import stage, step, vector_step
 from optworkers.counterfactual.wiring import Pass, Wiring, add_scaled, add_sources, clear, copy_into
+from optworkers.vectors import load_lanes, maximum, minimum, store
 
 # The first rows of `Enclosure.forms`. The plain ones are interval arithmetic, at times the tighter.
 PLAIN_LOW, PLAIN_HIGH, CORNER, FIRST_FORM = range(4)
@@ -31,20 +31,15 @@ def enclose(
     lower, upper, forms = enclosure.lower, enclosure.upper, enclosure.forms
     list_budgets(moves, row, node, enclosure.budgets)
     _start_forms(wiring, work, moves, row, node, enclosure)
-    n_forms = FIRST_FORM + enclosure.budgets.at.n_open
+    first_gap = n_forms = FIRST_FORM + enclosure.budgets.at.n_open
     for layer in range(len(wiring.spans)):
         start, end = wiring.layer_starts[layer], wiring.layer_starts[layer + 1]
         copy_into(lower[start:end], forms[CORNER][start:end])
         copy_into(upper[start:end], forms[CORNER][start:end])
-        for form in range(FIRST_FORM, n_forms):
+        for form in range(first_gap, n_forms):
             _widen(lower[start:end], upper[start:end], forms[form][start:end], 0.0, 1.0)
-        for neuron in range(start, end):
-            if lower[neuron] < 0 < upper[neuron]:
-                upper[neuron] -= _out_of_reach(moves, enclosure, neuron, 1.0)
-            if lower[neuron] < 0 < upper[neuron]:
-                lower[neuron] += _out_of_reach(moves, enclosure, neuron, -1.0)
-            lower[neuron] = max(lower[neuron], forms[PLAIN_LOW, neuron])
-            upper[neuron] = min(upper[neuron], forms[PLAIN_HIGH, neuron])
+        for first in range(start, end, LANES):
+            _add_pushes(moves, enclosure, first)
         if wiring.spans[layer] > 0:
             n_forms = _pass_on(wiring, work, enclosure, layer, n_forms)
 
@@ -64,6 +59,26 @@ def _start_forms(
         clear(form)
         shift_levels(wiring, moves, move, node.high[move] - node.low[move], form)
         _widen(forms[PLAIN_LOW], forms[PLAIN_HIGH], form, 0.0, 1.0)
+
+
+@step
+def _add_pushes(moves: Moves, enclosure: Enclosure, first: int) -> None:
+    """Widen some neurons' ranges by what the moves can do, minding budgets where that matters."""
+    forms, budgets, gains = enclosure.forms, enclosure.budgets, enclosure.forms[FIRST_FORM:]
+    lower = load_lanes(enclosure.lower, first, LANES)
+    upper = load_lanes(enclosure.upper, first, LANES)
+    fall = free_push(moves, budgets, gains, first, -1.0)
+    rise = free_push(moves, budgets, gains, first, 1.0)
+    rise = limited_push(
+        moves, budgets, gains, first, 1.0, rise, (lower < fall) & (upper + rise > 0)
+    )
+    fall = limited_push(
+        moves, budgets, gains, first, -1.0, fall, (lower < fall) & (upper + rise > 0)
+    )
+    store(enclosure.lower, first, maximum(lower - fall, load_lanes(forms[PLAIN_LOW], first, LANES)))
+    store(
+        enclosure.upper, first, minimum(upper + rise, load_lanes(forms[PLAIN_HIGH], first, LANES))
+    )
 
 
 @vector_step
@@ -102,43 +117,3 @@ def _pass_on(wiring: Wiring, work: Pass, enclosure: Enclosure, layer: int, n_for
             count += work.amounts[count] != 0
         add_sources(forms[form][fed], wiring.onward, work, count)
     return n_forms
-
-
-@stage
-def _out_of_reach(moves: Moves, enclosure: Enclosure, neuron: int, way: float) -> float:
-    """How much of the moves' joint push on a level, up or down, the strictest limit rules out."""
-    budgets, gains, rates, most = enclosure.budgets, enclosure.gains, enclosure.rates, 0.0
-    for limit in range(len(budgets.allowed)):
-        count, feature, push, demand = 0, -1, 0.0, 0.0
-        for position in range(budgets.at.n_open):
-            gain = way * enclosure.forms[FIRST_FORM + position, neuron]
-            charge, move = budgets.charges[limit, position], budgets.open_moves[position]
-            if gain * charge <= 0:
-                continue
-            push, demand, rate = push + abs(gain), demand + abs(charge), charge / gain
-            if gain > 0 and moves.feature[move] == feature:  # a feature makes one move at most
-                count -= 1
-                gain, rate = max(gain, gains[count]), min(rate, rates[count])
-            gains[count], rates[count] = abs(gain), rate
-            count, feature = count + 1, moves.feature[move] if gain > 0 else -1
-        allowed = max(budgets.allowed[limit], 0.0) if demand > budgets.allowed[limit] else np.inf
-        if push > most:
-            most = max(most, push - _knapsack(gains[:count], rates, allowed))
-    return most
-
-
-@step
-def _knapsack(gains: Floats, rates: Floats, capacity: float) -> float:
-    """The most gain, in fractions, when a unit of each takes its rate of the capacity."""
-    total = 0.0
-    for item in range(len(gains)):
-        best = item
-        if capacity < np.inf:
-            for other in range(item + 1, len(gains)):
-                best = other if rates[other] < rates[best] else best
-        if gains[best] * rates[best] > capacity:
-            return total + capacity / rates[best]
-        total += gains[best]
-        capacity -= gains[best] * rates[best]
-        gains[best], rates[best] = gains[item], rates[item]
-    return total

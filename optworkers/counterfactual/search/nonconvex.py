@@ -1,29 +1,37 @@
 """Networks that are not convex: cuts from linear bounds that hold within the node alone.
 
 Only moves are split, never neurons. Cheap answers change few features, so a node soon has only a
-few dimensions, in which most ReLUs are decided and the bounds are nearly exact.
+few dimensions, in which most ReLUs are decided and the bounds are nearly exact. Each round adds two
+cuts: chords are the tighter where many moves act at once, and secants where few can.
 """
 
+from optworkers.arrays import Floats
 from optworkers.counterfactual.search.branching import NARROWEST
 from optworkers.counterfactual.search.cuts import blank_cut, push_cut, violation_of
 from optworkers.counterfactual.search.enclosure import FIRST_FORM, enclose
+from optworkers.counterfactual.search.kinks import weigh_kinks
 from optworkers.counterfactual.search.points import find_slopes
+from optworkers.counterfactual.search.secants import secant_cut
 from optworkers.counterfactual.search.state import (
     CUT_AGAIN,
     NO_VARIABLE,
+    ON,
     SHORTFALL,
+    Cuts,
     Enclosure,
     Node,
     Search,
     find_support,
     live_moves,
 )
-from optworkers.counterfactual.steps import step
+from optworkers.counterfactual.steps import step, vector_step
 from optworkers.counterfactual.wiring import OUTPUT, Pass, Wiring, dot
 
-# The progress after which another cut, and new ranges for the neurons, are worth their time.
+# The progress after which another round of cuts is worth its time.
 WORTH_A_CUT = 0.1
-WORTH_NEW_RANGES = 0.3
+# How much of a move's looseness counts towards splitting it. An undecided move that the relaxed
+# answer uses counts from the third of these up to 1, by its share.
+PRIORITY_IF_INSIDE, PRIORITY_IF_AT_END, PRIORITY_IF_USED, PRIORITY_IF_UNUSED = 2.0, 0.8, 0.3, 0.1
 
 
 @step
@@ -32,8 +40,16 @@ def refine_enclosure(search: Search, way: float, progress: float, fractional: in
 
     `progress` is what the last round gained, relative to the gap that it left.
     """
-    node = search.node
-    cuts_off = _add_cut(search, way, progress > WORTH_NEW_RANGES)
+    wiring, work, row, node = search.wiring, search.work, search.row, search.node
+    edge = row.goal.floor if way > 0 else -row.goal.top
+    first_round = row.goal.rounds - node.at.rounds
+    if row.goal.enclosed_node != first_round:
+        enclose(wiring, work, search.moves, row, node, search.enclosure)
+        row.goal.enclosed_node = first_round
+    cuts_off = _is_violated(search.cuts, node, _chord_cut(search, way, edge))
+    if not row.goal.is_convex:
+        weigh_kinks(wiring, work, search.enclosure, search.kinks, way)
+        cuts_off |= _is_violated(search.cuts, node, secant_cut(search, edge))
     if cuts_off and (node.at.rounds == 0 or progress > WORTH_A_CUT):
         return CUT_AGAIN
     loosest = _loosest_move(node, search.enclosure)
@@ -43,28 +59,24 @@ def refine_enclosure(search: Search, way: float, progress: float, fractional: in
 
 
 @step
-def _add_cut(search: Search, way: float, is_narrower: bool) -> bool:
-    """A bound on the score from above must reach the floor (way 1), or from below the top (-1).
+def _is_violated(cuts: Cuts, node: Node, cut: int) -> bool:
+    find_support(node, node.value)
+    return violation_of(cuts, node, cut) > cuts.tolerance[cut]
 
-    Returns whether that cuts off the relaxed answer, whose levels are in `enclosure.levels`.
-    """
+
+@step
+def _chord_cut(search: Search, way: float, edge: float) -> int:
+    """A linear bound on `way` times the score must reach `edge`. Returns the cut."""
     wiring, work = search.wiring, search.work
     moves, row, node = search.moves, search.row, search.node
     cuts, scratch, enclosure = search.cuts, search.scratch, search.enclosure
-    first_round = row.goal.rounds - node.at.rounds
-    if is_narrower or row.goal.enclosed_node != first_round:
-        enclose(wiring, work, moves, row, node, enclosure)
-        row.goal.enclosed_node = first_round
     at_start = _linear_bound(wiring, work, enclosure, way) + dot(work.sensitivity, row.levels)
     find_slopes(wiring, work, moves, node, scratch.slopes)
     coefficients = blank_cut(cuts, node)
     coefficients[SHORTFALL] = row.goal.shortfall_unit
     for move in live_moves(node):
         coefficients[move] = scratch.slopes[move]
-    edge = row.goal.floor if way > 0 else -row.goal.top
-    cut = push_cut(cuts, node, edge - at_start, row.goal.tolerance / 2, False)
-    find_support(node, node.value)
-    return violation_of(cuts, node, cut) > cuts.tolerance[cut]
+    return push_cut(cuts, node, edge - at_start, row.goal.tolerance / 2, False)
 
 
 @step
@@ -98,13 +110,30 @@ def _linear_bound(wiring: Wiring, work: Pass, enclosure: Enclosure, way: float) 
 
 @step
 def _loosest_move(node: Node, enclosure: Enclosure) -> int:
-    """The move whose freedom loosens the last cut most."""
+    """The move whose freedom loosens the last chord cut most."""
     chosen, highest = NO_VARIABLE, 0.0
     for position in range(enclosure.budgets.at.n_open):
         move, form = enclosure.budgets.open_moves[position], enclosure.forms[FIRST_FORM + position]
-        blame = 0.0
-        for neuron in range(len(form)):
-            blame += enclosure.looseness[neuron] * abs(form[neuron])
-        if blame > highest and node.high[move] - node.low[move] > NARROWEST:
-            chosen, highest = move, blame
+        if node.high[move] - node.low[move] > NARROWEST:
+            blame = _priority(node, move) * _weighted_size(form, enclosure.looseness)
+            if blame > highest:
+                chosen, highest = move, blame
     return chosen
+
+
+@step
+def _priority(node: Node, move: int) -> float:
+    low, value, high = node.low[move], node.value[move], node.high[move]
+    if node.state[move] == ON:
+        return PRIORITY_IF_INSIDE if low < value < high else PRIORITY_IF_AT_END
+    if value == 0:
+        return PRIORITY_IF_UNUSED
+    return PRIORITY_IF_USED + (1 - PRIORITY_IF_USED) * value / high
+
+
+@vector_step
+def _weighted_size(values: Floats, weights: Floats) -> float:
+    total = 0.0
+    for place in range(len(values)):
+        total += weights[place] * abs(values[place])
+    return total

@@ -25,6 +25,7 @@ class Effort(NamedTuple):
 
     ceiling: float = np.inf  # proofs and bounds cover only the answers that cost less
     work: float = np.inf  # rounds, times moves, times neurons
+    most_changes: float = np.inf  # as with `ceiling`, nothing is proved of other answers
 
 
 class Searcher:
@@ -33,6 +34,7 @@ class Searcher:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._search = new_search(problem)
+        self._max_changes = self._search.rules.limits["max_changes"]
 
     def cheapest(self, tasks: Tasks, deadline: float, effort: Effort) -> Attempts:
         """Unchecked attempts for the first tasks: at least one, and none begun after `deadline`."""
@@ -64,6 +66,7 @@ class Searcher:
         count = len(tasks.rows)
         work_per_round = len(self._search.moves.feature) * len(self._search.wiring.bias)
         most_rounds = int(np.clip(effort.work / work_per_round, FEWEST_ROUNDS, 2.0**62))
+        self._search.rules.limits["max_changes"] = min(self._max_changes, effort.most_changes)
         progress = new_progress(seeks_reach, effort.ceiling, most_rounds)
         low, high = self._affordable_box(tasks.rows, effort.ceiling)
         batch = Batch(

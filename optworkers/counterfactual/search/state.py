@@ -148,10 +148,17 @@ class Enclosure(NamedTuple):
     upper: Floats
     forms: Floats  # each level is one row, plus a share in [0, 1] of each later row
     budgets: Budgets
-    gains: Floats  # of a knapsack's items ...
-    rates: Floats  # ... and the charge for a unit of each
     levels: Floats  # at the relaxed answer
     looseness: Floats  # what each neuron may add to the last cut, per unit of its range
+
+
+class Kinks(NamedTuple):
+    """How the score departs from its tangent at the relaxed answer."""
+
+    fires: Floats  # 1 where the tangent takes a neuron as firing, else 0
+    bends: Floats  # 1 where the neuron can pass its kink within the node, else 0
+    weight: Floats  # how much the score gains, at most, for each unit past the kink
+    highest: Floats  # the most that each level can be at a corner
 
 
 class Search(NamedTuple):
@@ -167,6 +174,7 @@ class Search(NamedTuple):
     stack: Floats  # the open nodes, packed
     enclosure: Enclosure
     hull: Hull
+    kinks: Kinks
 
 
 class Batch(NamedTuple):

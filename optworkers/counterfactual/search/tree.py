@@ -9,12 +9,11 @@ from optworkers.counterfactual.search.branching import (
     round_nearly_whole,
     widest_move,
 )
-from optworkers.counterfactual.search.lowering import tangent_cut
 from optworkers.counterfactual.search.nonconvex import refine_enclosure
 from optworkers.counterfactual.search.points import find_slopes, offer, set_levels
-from optworkers.counterfactual.search.raising import secant_cut
 from optworkers.counterfactual.search.relaxation import relax
 from optworkers.counterfactual.search.repair import repair
+from optworkers.counterfactual.search.secants import secant_cut
 from optworkers.counterfactual.search.simplex import INFEASIBLE, STUCK, follow_bounds
 from optworkers.counterfactual.search.stack import pop_node
 from optworkers.counterfactual.search.state import (
@@ -25,6 +24,7 @@ from optworkers.counterfactual.search.state import (
     SHORTFALL,
     Search,
 )
+from optworkers.counterfactual.search.tangents import tangent_cut
 from optworkers.counterfactual.search.tightening import (
     drop_gone_moves,
     fix_by_reduced_cost,
@@ -100,7 +100,7 @@ def _refine(search: Search) -> int:
     if (too_low and may_be_out_of_reach) or (not goal.is_convex and (too_low or too_high)):
         variable = refine_enclosure(search, way, progress, variable)
     elif too_low and (cuts_pay or goal.rounds < ROOT_CUTS):
-        secant_cut(search)
+        secant_cut(search, goal.floor)
         return CUT_AGAIN
     elif too_low:
         variable = widest_move(moves, node)

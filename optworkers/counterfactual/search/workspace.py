@@ -23,7 +23,6 @@ def new_search(problem: Problem) -> state.Search:
     wiring, moves = network.wiring, _new_moves(problem)
     rules = _new_rules(problem, np.append(input_sizes(network), 0))
     n_variables, n_places = len(moves.feature), len(wiring.bias)
-    budgets = _new_budgets(n_variables)
     return state.Search(
         wiring=wiring,
         work=new_pass(wiring),
@@ -35,8 +34,9 @@ def new_search(problem: Problem) -> state.Search:
         tableau=_new_tableau(n_variables),
         scratch=_new_scratch(rules, n_variables, n_places),
         stack=np.empty(STACK_DOUBLES),
-        enclosure=_new_enclosure(budgets, n_variables, n_places),
-        hull=_new_hull(budgets, n_variables),
+        enclosure=_new_enclosure(n_variables, n_places),
+        hull=_new_hull(n_variables),
+        kinks=state.Kinks._make(aligned_zeros(n_places) for _ in state.Kinks._fields),
     )
 
 
@@ -165,9 +165,9 @@ def _new_budgets(n_variables: int) -> state.Budgets:
     )
 
 
-def _new_hull(budgets: state.Budgets, n_variables: int) -> state.Hull:
+def _new_hull(n_variables: int) -> state.Hull:
     return state.Hull(
-        budgets=budgets,
+        budgets=_new_budgets(n_variables),
         centre=np.zeros(n_variables),
         size=np.zeros(n_variables),
         charge=np.zeros(n_variables),
@@ -176,14 +176,12 @@ def _new_hull(budgets: state.Budgets, n_variables: int) -> state.Hull:
     )
 
 
-def _new_enclosure(budgets: state.Budgets, n_variables: int, n_places: int) -> state.Enclosure:
+def _new_enclosure(n_variables: int, n_places: int) -> state.Enclosure:
     return state.Enclosure(
         lower=np.zeros(n_places),
         upper=np.zeros(n_places),
         forms=aligned_zeros(FIRST_FORM + n_variables + n_places, n_places),
-        budgets=budgets,
-        gains=np.zeros(n_variables),
-        rates=np.zeros(n_variables),
+        budgets=_new_budgets(n_variables),
         levels=np.zeros(n_places),
         looseness=np.zeros(n_places),
     )

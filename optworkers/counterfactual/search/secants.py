@@ -1,4 +1,4 @@
-"""Raising the score: within a simplex, a convex function lies below the plane through its corners.
+"""Secant cuts: within a simplex, a convex function lies below the plane through its corners.
 
 The simplex has one corner at a *centre*, which puts each move at one of its bounds, and one more
 along each move. A budget limits how far a cheaper answer can stray from the centre, and the
@@ -15,19 +15,22 @@ from optworkers.counterfactual.search.budgets import (
     list_budgets,
 )
 from optworkers.counterfactual.search.cuts import blank_cut, push_cut
+from optworkers.counterfactual.search.kinks import convex_ceiling
 from optworkers.counterfactual.search.points import set_levels, shift_levels
 from optworkers.counterfactual.search.rule_cuts import may_be_partial
 from optworkers.counterfactual.search.state import (
     ON,
     SHORTFALL,
     Hull,
+    Kinks,
     Moves,
     Node,
+    Row,
     Search,
     find_support,
 )
 from optworkers.counterfactual.steps import stage, step
-from optworkers.counterfactual.wiring import copy_into, forward
+from optworkers.counterfactual.wiring import Pass, Wiring, copy_into, forward
 
 # Moves that cannot all leave the centre at once share a group: those of one feature do, and these.
 PARTIAL_GROUP = -1
@@ -36,8 +39,11 @@ LEAST_STRETCH = 1e-4
 
 
 @stage
-def secant_cut(search: Search) -> None:
-    """The plane through the simplex's corners must reach the floor."""
+def secant_cut(search: Search, edge: float) -> int:
+    """The plane through the simplex's corners must reach `edge`. Returns the cut.
+
+    The function is the score if that is convex, and otherwise what `weigh_kinks` last prepared.
+    """
     wiring, work = search.wiring, search.work
     moves, row, node = search.moves, search.row, search.node
     budgets, hull, scratch = search.hull.budgets, search.hull, search.scratch
@@ -53,8 +59,8 @@ def secant_cut(search: Search) -> None:
     find_support(node, hull.centre)
     set_levels(wiring, work, moves, row, node, hull.centre, scratch.levels)
     copy_into(work.levels, scratch.levels)
-    at_centre = forward(wiring, work)
-    coefficients, least = blank_cut(search.cuts, node), row.goal.floor - at_centre
+    at_centre = _height(wiring, work, row, search.kinks)
+    coefficients, least = blank_cut(search.cuts, node), edge - at_centre
     coefficients[SHORTFALL] = row.goal.shortfall_unit
     for position, move in enumerate(budgets.open_moves[: budgets.at.n_open]):
         size, paid = hull.size[position], hull.rate[best_budget] * hull.charge[position]
@@ -62,9 +68,14 @@ def secant_cut(search: Search) -> None:
         distance = stretch * (node.low[move] + node.high[move] - 2 * hull.centre[move])
         copy_into(work.levels, scratch.levels)
         shift_levels(wiring, moves, move, distance, work.levels)
-        coefficients[move] = (forward(wiring, work) - at_centre) / distance
+        coefficients[move] = (_height(wiring, work, row, search.kinks) - at_centre) / distance
         least += coefficients[move] * hull.centre[move]
-    push_cut(search.cuts, node, least, row.goal.tolerance / 2, False)
+    return push_cut(search.cuts, node, least, row.goal.tolerance / 2, False)
+
+
+@step
+def _height(wiring: Wiring, work: Pass, row: Row, kinks: Kinks) -> float:
+    return forward(wiring, work) if row.goal.is_convex else convex_ceiling(wiring, work, kinks)
 
 
 @stage
