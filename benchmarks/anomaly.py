@@ -24,10 +24,12 @@ SEED = random.randrange(10**6)
 RANDOM = np.random.default_rng(SEED)
 
 
-def matrix_of(rows, groups, tied=False):
-    """Squared t variates, which keep the separation from saturating; or three values a column."""
-    if tied:
+def matrix_of(rows, groups, form=""):
+    """By default squared t variates, which keep the separation from saturating."""
+    if form == "heavy ties":
         return -RANDOM.integers(3, size=(rows, groups)).astype(float)
+    if form == "normal":  # no row stands out, so the kernel can skip the fewest
+        return RANDOM.normal(size=(rows, groups))
     return -(RANDOM.standard_t(3, (rows, groups)) ** 2)
 
 
@@ -43,15 +45,15 @@ def timed(call, *arguments):
     return time.process_time() - started, result
 
 
-def candidate_row(rows, groups, tied, target):
-    matrix = matrix_of(rows, groups, tied)
+def candidate_row(rows, groups, form, target):
+    matrix = matrix_of(rows, groups, form)
     weights, taus = RANDOM.uniform(0.01, 1, (100, groups)), RANDOM.uniform(1, 10, 100)
     fitness = Fitness(matrix)
     for value, *candidate in zip(fitness(weights, taus)[:2], weights, taus, strict=False):
         assert abs(value - plain_fitness(matrix, *candidate)) < 1e-6
     ours = best_seconds(lambda: fitness(weights, taus)) / 100
     peer = best_seconds(lambda: numpy_fitness(matrix, [*weights[0], 4.0]))
-    name = f"{rows:,} x {groups}" + ", heavy ties" * tied
+    name = f"{rows:,} x {groups}, {form}".removesuffix(", ")
     return name, duration(ours), duration(peer), ratio(peer / ours), target
 
 
@@ -187,8 +189,9 @@ def worker_rows(folder):
 
 def main():
     print(f"Seed {SEED}")
-    cells = [(rows, 14, False, "20x") for rows in (2400, 100_000, 1_000_000)]
-    others = [(30, 14, False), (100_000, 1, False), (20_000, 200, False), (100_000, 3, True)]
+    sizes = (2400, 100_000, 1_000_000)
+    cells = [(rows, 14, form, "20x; aim 40x") for form in ("", "normal") for rows in sizes]
+    others = [(30, 14, ""), (100_000, 1, ""), (20_000, 200, ""), (100_000, 3, "heavy ties")]
     cells += [(*cell, "1x") for cell in others]
     with threadpool_limits(1):
         print_table(

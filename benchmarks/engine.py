@@ -27,6 +27,7 @@ from optworkers.kinds import kind_module, kind_names
 
 Line = tuple[str, ...]
 HEADER = ("What", "Measured", "Against", "Ratio", "Target")
+BARE_RAY = "from optworkers.engine.on_ray.embedded import embedded_ray\nwith embedded_ray(2): pass"
 
 
 class Solving(NamedTuple):
@@ -83,6 +84,8 @@ def start_up(scratch: Path) -> Iterator[Line]:
     helping = min(run_command("--help").seconds for _ in range(3))
     yield "`--help`", duration(helping), f"bare Python {duration(bare)}", "", "under 0.5 s"
     imports = min(run_python("-c", "import numba, pyarrow.parquet").seconds for _ in range(3))
+    ray = run_python("-c", BARE_RAY).seconds
+    yield "Start and stop an embedded Ray", duration(ray), "", "", ""
     for kind in kind_names():
         job = write_job_aside(kind, scratch / kind, 100)
         runs = [run_command("run", job, "--out", job.parent / f"out-{n}") for n in range(3)]

@@ -1,4 +1,4 @@
-"""Projection against its targets: python -m benchmarks.projection [layers] [trees] [job]
+"""Projection against its targets: python -m benchmarks.projection [layers] [relu] [trees] [job]
 
 See `projection_peers` for how to install the peers. The slowest of them make this take about three
 minutes. The job needs 3 GB of temporary disk space.
@@ -39,6 +39,21 @@ def torch_passes(tree: Tree, y: Floats, upstream: Floats) -> peers.Step:
     from optworkers.projection.torch import Projection
 
     return peers.torch_step(Projection(tree), y, upstream)
+
+
+def relu_passes(tree: Tree, y: Floats, upstream: Floats) -> peers.Step:
+    import torch
+
+    return peers.torch_step(torch.nn.ReLU(), y, upstream)
+
+
+def against_relu(random: Generator) -> Rows:
+    """No layer is much quicker than PyTorch's own simplest one."""
+    for leaves, rows in ((25, 128), (95, 4096)):
+        tree = stations(random, leaves)
+        y = demand(random, tree, rows)
+        ours, relu = (best_seconds(step(tree, y, y)) / rows for step in (torch_passes, relu_passes))
+        yield leaves, f"{rows:,}", duration(ours), duration(relu), ratio(ours / relu)
 
 
 def against_peers(random: Generator) -> Rows:
@@ -150,6 +165,11 @@ TABLES = {
         "Projection at one node: forward and backward, per row",
         "Peer|k|Batch|optworkers|Peer's time|Speed-up|Target|Allocations differ|Gradients differ",
         against_peers,
+    ),
+    "relu": (
+        "The layer beside `torch.nn.ReLU`: forward and backward, per row",
+        "k|Batch|optworkers|ReLU|Ratio",
+        against_relu,
     ),
     "trees": (
         "Projection on trees: forward and backward, per row",

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.random import Generator
 
-from benchmarks.measure import best_seconds, duration, print_table, ratio, run_command
+from benchmarks.measure import best_seconds, duration, print_table, ratio, run_command, run_python
 from benchmarks.projection_baselines import highs_distance, numpy_greedy
 from benchmarks.projection_cases import Shape, demand, stations, write_job
 from optworkers import open_results
@@ -111,14 +111,15 @@ def calls(random: Generator) -> Rows:
 
 
 def numpy_job(tree: Tree, job: Path) -> tuple[float, Floats]:
-    """Read, project by `numpy_greedy` and write, in a process that is already running."""
+    """Read, project by `numpy_greedy` and write. The time includes starting such a script."""
+    start_up = run_python("-c", "import numpy, pyarrow.parquet").seconds
     started, parts = time.perf_counter(), []
     schema = pa.schema([(name, pa.float64()) for name in tree.leaf_names])
     with pq.ParquetWriter(job.with_name("baseline.parquet"), schema) as writer:
         for batch in pq.ParquetFile(job.with_name("rows.parquet")).iter_batches(10_000):
             parts.append(numpy_greedy(tree, batch.to_tensor().to_numpy()))
             writer.write_table(pa.table(list(parts[-1].T), schema=schema))
-    return time.perf_counter() - started, np.vstack(parts)
+    return start_up + time.perf_counter() - started, np.vstack(parts)
 
 
 def jobs(random: Generator) -> Rows:
@@ -152,7 +153,7 @@ TABLES = {
         calls,
     ),
     "jobs": (
-        "Projection jobs, start-up included, against a running NumPy and pyarrow script (greedy)",
+        "Projection jobs, start-up included, against a NumPy and pyarrow script without Jacobians",
         "Input|Rows|Where|optworkers|Script|Speed-up|Ten times the rows (at most 11x)",
         jobs,
     ),

@@ -24,7 +24,7 @@ from optworkers.counterfactual.search.state import (
     find_support,
     live_moves,
 )
-from optworkers.counterfactual.steps import step, vector_step
+from optworkers.counterfactual.steps import pasted, step, vector_step
 from optworkers.counterfactual.wiring import OUTPUT, Pass, Wiring, dot
 
 # The progress after which another round of cuts is worth its time.
@@ -34,7 +34,7 @@ WORTH_A_CUT = 0.1
 PRIORITY_IF_INSIDE, PRIORITY_IF_AT_END, PRIORITY_IF_USED, PRIORITY_IF_UNUSED = 2.0, 0.8, 0.3, 0.1
 
 
-@step
+@pasted
 def refine_enclosure(search: Search, way: float, progress: float, fractional: int) -> int:
     """Cut while that closes enough of the gap; else the variable to split, if one is left.
 
