@@ -11,9 +11,9 @@ from optworkers.counterfactual.search.workspace import GAP_SHARE
 from optworkers.counterfactual.solution import Attempts, Reach, Tasks
 
 # How much of a row's time may be gone when its first search ends.
-FIRST_SHARES = {"convex": 0.85, "other": 0.3}
-# Without convexity, the first search is there to find a good answer, and has this much effort.
-FIRST_SEARCH_WORK = 8_000_000
+FIRST_SHARES = {"convex": 0.85, "other": 0.2}
+# Without convexity, the first search settles an easy row or finds a good answer, with this effort.
+FIRST_SEARCH_WORK = 100_000_000
 # Then answers of one change, of two and so on are searched, each for this share of the time.
 FEW_CHANGES, SHARE_FOR_FEW_CHANGES = (1, 2, 3, 4), 0.1
 # HiGHS branches on neurons, and the search on moves: few neurons and free changes favour HiGHS.
@@ -92,6 +92,8 @@ class Methods:
     def _search_few_changes(self, tasks: Tasks, attempts: Attempts, task: int) -> None:
         """This bounds nothing, but finds answers that a depth-first search reaches late."""
         for count in FEW_CHANGES:
+            if count == self.problem.max_changes:  # the ceilings do that search better
+                return
             effort = Effort(ceiling=self._cutoff(attempts, task), most_changes=count)
             found = self._search_again(tasks, attempts, task, effort, SHARE_FOR_FEW_CHANGES)
             if found is None or not found.proved[0]:
