@@ -29,6 +29,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Lets sums vectorize and fuse, while comparisons with inf and NaN keep their meaning.
 REORDER_SUMS = {"reassoc", "contract", "nsz"}
 
+# For a kernel that allocates nothing and that only kernels call: it needs no reference counts, and
+# no wrapper for Python, which is slow to compile.
+INNER = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
 _DEFAULTS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 
 
@@ -128,7 +132,8 @@ def _copy_missing(source: Path, target: Path) -> None:
 
 @cache
 def _source_digest(module_name: str) -> str:
-    digest = hashlib.sha256(f"{numba.__version__} {_DEFAULTS} {sorted(REORDER_SUMS)}".encode())
+    options = f"{numba.__version__} {_DEFAULTS} {INNER} {sorted(REORDER_SUMS)}"
+    digest = hashlib.sha256(options.encode())
     for name in sorted(_with_its_imports(module_name, set())):
         if name != __name__:
             digest.update(Path(sys.modules[name].__file__ or "").read_bytes())

@@ -26,24 +26,24 @@ Emit = Callable[..., Any]  # given LLVM's builder and the operands, writes an op
 intrinsic: Callable[[Any], Any] = extending.intrinsic
 
 
-class MaskType(types.Type):
+class _VectorType(types.Type):
+    element: Any
+
     def __init__(self, lanes: int) -> None:
-        super().__init__(f"Mask{lanes}")
+        super().__init__(f"{type(self).__name__}{lanes}")
         self.lanes = lanes
 
     @property
     def llvm(self) -> Any:
-        return ir.VectorType(ir.IntType(1), self.lanes)
+        return ir.VectorType(self.element, self.lanes)
 
 
-class NumbersType(types.Type):
-    def __init__(self, lanes: int) -> None:
-        super().__init__(f"Numbers{lanes}")
-        self.lanes = lanes
+class MaskType(_VectorType):
+    element = ir.IntType(1)
 
-    @property
-    def llvm(self) -> Any:
-        return ir.VectorType(ir.DoubleType(), self.lanes)
+
+class NumbersType(_VectorType):
+    element = ir.DoubleType()
 
     def can_convert_from(self, context: Any, other: Any) -> Any:
         return Conversion.safe if isinstance(other, types.Number) else None

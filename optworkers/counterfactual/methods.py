@@ -11,7 +11,7 @@ from optworkers.counterfactual.search.workspace import GAP_SHARE
 from optworkers.counterfactual.solution import Attempts, Reach, Tasks
 
 # How much of a row's time may be gone when its first search ends.
-FIRST_SHARES = {"convex": 0.85, "other": 0.2}
+FIRST_SHARE_IF_CONVEX, FIRST_SHARE_OTHERWISE = 0.85, 0.2
 # Without convexity, the first search settles an easy row or finds a good answer, with this effort.
 FIRST_SEARCH_WORK = 100_000_000
 # Then answers of one change, of two and so on are searched, each for this share of the time.
@@ -42,16 +42,14 @@ class Methods:
         self._searcher = Searcher(problem)
         is_convex = problem.network.is_convex
         self._search_share = _share_before_highs(problem)
-        self._first_share = min(
-            FIRST_SHARES["convex" if is_convex else "other"], self._search_share
-        )
+        first_share = FIRST_SHARE_IF_CONVEX if is_convex else FIRST_SHARE_OTHERWISE
+        self._first_share = min(first_share, self._search_share)
         self._first_work = np.inf if is_convex else FIRST_SEARCH_WORK
 
     def cheapest(self, tasks: Tasks, deadline: float = np.inf) -> Attempts:
         """Attempts for the first tasks: at least one, and none begun after `deadline`."""
         hurried = tasks._replace(seconds=self._first_share * tasks.seconds)
         attempts = self._search(hurried, deadline, Effort(work=self._first_work))
-        self._recheck(tasks, attempts, np.arange(len(attempts.proved)))
         for task in np.flatnonzero(~attempts.proved).tolist():
             if task and time.monotonic() > deadline:
                 return Attempts._make(values[:task] for values in attempts)
@@ -66,17 +64,19 @@ class Methods:
         return self._searcher.reach(tasks)
 
     def _search(self, tasks: Tasks, deadline: float, effort: Effort) -> Attempts:
-        """Try a band's nearer edge alone first: only a discrete step or a rule can overshoot it."""
+        """Rechecked attempts.
+
+        A band's nearer edge is tried alone first: only a discrete step or a rule can overshoot it.
+        """
         is_band = np.isfinite(tasks.floor) & np.isfinite(tasks.top) & (tasks.floor <= tasks.top)
-        if not is_band.any():
-            return self._searcher.cheapest(tasks, deadline, effort)
         falls = tasks.score > tasks.top
         nearer_edge = tasks._replace(
             floor=np.where(is_band & falls, -np.inf, tasks.floor),
             top=np.where(is_band & ~falls, np.inf, tasks.top),
         )
         attempts = self._searcher.cheapest(nearer_edge, deadline, effort)
-        overshot = self._recheck(tasks, attempts, np.flatnonzero(is_band[: len(attempts.proved)]))
+        invalid = self._recheck(tasks, attempts, np.arange(len(attempts.proved)))
+        overshot = invalid[is_band[invalid]]
         if len(overshot):
             seconds = tasks.seconds[overshot] - attempts.seconds[overshot]
             again = self._searcher.cheapest(
@@ -87,6 +87,7 @@ class Methods:
                 attempts.lower_bound[overshot], again.lower_bound
             )
             attempts.seconds[overshot] += again.seconds
+            self._recheck(tasks, attempts, overshot)
         return attempts
 
     def _search_few_changes(self, tasks: Tasks, attempts: Attempts, task: int) -> None:
@@ -128,7 +129,6 @@ class Methods:
         seconds = np.array([min(left, share * tasks.seconds[task])])
         single = tasks.select(np.array([task]))._replace(seconds=seconds)
         found = self._search(single, np.inf, effort)
-        self._recheck(single, found, np.array([0]))
         attempts.seconds[task] += found.seconds[0]
         if found.cost[0] < np.fmin(attempts.cost[task], np.inf):
             attempts.cost[task], attempts.achieved[task] = found.cost[0], found.achieved[0]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from numba import types
 
-from optworkers.compiled import kernel
+from optworkers.compiled import INNER, kernel
 from optworkers.vectors import Mask, MaskType, Numbers, NumbersType, instruction, intrinsic
 
 LANES = 8
@@ -19,8 +19,7 @@ Tile: TypeAlias = Any  # inside kernels: `Numbers` for each node, indexed like a
 
 # These kernels allocate nothing, so they need not count references to arrays.
 lane_kernel = kernel(_nrt=False)
-# One that only other kernels call needs no wrapper for Python, which is slow to compile.
-lane_helper = kernel(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+lane_helper = kernel(**INNER)
 
 
 @intrinsic

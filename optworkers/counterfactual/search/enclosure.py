@@ -17,7 +17,15 @@ from optworkers.counterfactual.search.state import (
     find_support,
 )
 from optworkers.counterfactual.steps import stage, step, vector_step
-from optworkers.counterfactual.wiring import Pass, Wiring, add_scaled, add_sources, clear, copy_into
+from optworkers.counterfactual.wiring import (
+    Pass,
+    Wiring,
+    add_scaled,
+    add_sources,
+    clear,
+    copy_into,
+    dot,
+)
 from optworkers.vectors import load_lanes, maximum, minimum, store
 
 # The first rows of `Enclosure.forms`. The plain ones are interval arithmetic, at times the tighter.
@@ -45,6 +53,21 @@ def enclose(
 
 
 @step
+def effect_of(
+    wiring: Wiring, work: Pass, enclosure: Enclosure, layer: int, neuron: int, way: float
+) -> float:
+    """What a unit of a neuron's output adds to `way` times the score; 0 if it never fires here.
+
+    The later layers' effects must be in `work.sensitivity`.
+    """
+    if not enclosure.upper[neuron] > 0:
+        return 0.0
+    end = wiring.layer_starts[layer + 1]
+    fed = work.sensitivity[end : end + wiring.spans[layer]]
+    return way * wiring.to_output[neuron] + dot(fed, wiring.onward[neuron])
+
+
+@step
 def _start_forms(
     wiring: Wiring, work: Pass, moves: Moves, row: Row, node: Node, enclosure: Enclosure
 ) -> None:
@@ -69,16 +92,14 @@ def _add_pushes(moves: Moves, enclosure: Enclosure, first: int) -> None:
     upper = load_lanes(enclosure.upper, first, LANES)
     fall = free_push(moves, budgets, gains, first, -1.0)
     rise = free_push(moves, budgets, gains, first, 1.0)
-    rise = limited_push(
-        moves, budgets, gains, first, 1.0, rise, (lower < fall) & (upper + rise > 0)
-    )
-    fall = limited_push(
-        moves, budgets, gains, first, -1.0, fall, (lower < fall) & (upper + rise > 0)
-    )
-    store(enclosure.lower, first, maximum(lower - fall, load_lanes(forms[PLAIN_LOW], first, LANES)))
-    store(
-        enclosure.upper, first, minimum(upper + rise, load_lanes(forms[PLAIN_HIGH], first, LANES))
-    )
+    is_undecided = (lower < fall) & (upper + rise > 0)
+    rise = limited_push(moves, budgets, gains, first, 1.0, rise, is_undecided)
+    is_undecided = (lower < fall) & (upper + rise > 0)
+    fall = limited_push(moves, budgets, gains, first, -1.0, fall, is_undecided)
+    plain_low = load_lanes(forms[PLAIN_LOW], first, LANES)
+    plain_high = load_lanes(forms[PLAIN_HIGH], first, LANES)
+    store(enclosure.lower, first, maximum(lower - fall, plain_low))
+    store(enclosure.upper, first, minimum(upper + rise, plain_high))
 
 
 @vector_step

@@ -8,6 +8,7 @@ worst case for the level of a deeper neuron, and what remains is convex.
 import numpy as np
 
 from optworkers.arrays import Floats
+from optworkers.counterfactual.search.enclosure import effect_of
 from optworkers.counterfactual.search.state import Enclosure, Kinks
 from optworkers.counterfactual.steps import stage, step, vector_step
 from optworkers.counterfactual.wiring import (
@@ -30,13 +31,11 @@ def weigh_kinks(wiring: Wiring, work: Pass, enclosure: Enclosure, kinks: Kinks, 
     effects = work.sensitivity
     effects[OUTPUT] = way
     for layer in range(len(wiring.spans) - 1, -1, -1):
-        end = wiring.layer_starts[layer + 1]
-        fed = effects[end : end + wiring.spans[layer]]
-        for neuron in range(wiring.layer_starts[layer], end):
+        for neuron in range(wiring.layer_starts[layer], wiring.layer_starts[layer + 1]):
             low, high = enclosure.lower[neuron], enclosure.upper[neuron]
             bends = low < 0 < high
             fires = enclosure.levels[neuron] > 0 if bends else high > 0
-            effect = way * wiring.to_output[neuron] + dot(fed, wiring.onward[neuron])
+            effect = effect_of(wiring, work, enclosure, layer, neuron, way)
             kinks.fires[neuron], kinks.bends[neuron] = fires, bends
             kinks.weight[neuron], effects[neuron] = max(effect, 0.0) * bends, effect * fires
 

@@ -54,14 +54,10 @@ def limited_push(
                 break
             gain, load = _choose(moves, budgets, budget, gains, first, way, price)
             push, is_heavy = minimum(gain + price * (capacity - load), push), load > capacity
-            heavy_gain, light_gain = (
-                where(is_heavy, gain, heavy_gain),
-                where(is_heavy, light_gain, gain),
-            )
-            heavy_load, light_load = (
-                where(is_heavy, load, heavy_load),
-                where(is_heavy, light_load, load),
-            )
+            heavy_gain = where(is_heavy, gain, heavy_gain)
+            heavy_load = where(is_heavy, load, heavy_load)
+            light_gain = where(is_heavy, light_gain, gain)
+            light_load = where(is_heavy, light_load, load)
     return push
 
 
@@ -83,10 +79,8 @@ def _choose(
             feature = moves.feature[budgets.open_moves[position]]
             total_gain, total_load = total_gain + best_gain, total_load + best_load
             best_gain = best_load = best_profit = nothing
-        gain, charge = (
-            way * load_lanes(gains[position], first, LANES),
-            budgets.charges[budget, position],
-        )
+        gain = way * load_lanes(gains[position], first, LANES)
+        charge = budgets.charges[budget, position]
         profit = gain - price * charge
         is_best = profit > best_profit
         best_gain, best_load = where(is_best, gain, best_gain), where(is_best, charge, best_load)

@@ -8,7 +8,7 @@ cuts: chords are the tighter where many moves act at once, and secants where few
 from optworkers.arrays import Floats
 from optworkers.counterfactual.search.branching import NARROWEST
 from optworkers.counterfactual.search.cuts import blank_cut, push_cut, violation_of
-from optworkers.counterfactual.search.enclosure import FIRST_FORM, enclose
+from optworkers.counterfactual.search.enclosure import FIRST_FORM, effect_of, enclose
 from optworkers.counterfactual.search.kinks import weigh_kinks
 from optworkers.counterfactual.search.points import find_slopes
 from optworkers.counterfactual.search.secants import secant_cut
@@ -89,13 +89,9 @@ def _linear_bound(wiring: Wiring, work: Pass, enclosure: Enclosure, way: float) 
     effects, looseness, constant = work.sensitivity, enclosure.looseness, 0.0
     effects[OUTPUT] = way
     for layer in range(len(wiring.spans) - 1, -1, -1):
-        end = wiring.layer_starts[layer + 1]
-        fed = effects[end : end + wiring.spans[layer]]
-        for neuron in range(wiring.layer_starts[layer], end):
+        for neuron in range(wiring.layer_starts[layer], wiring.layer_starts[layer + 1]):
             low, high = enclosure.lower[neuron], enclosure.upper[neuron]
-            effect = looseness[neuron] = 0.0
-            if high > 0:
-                effect = way * wiring.to_output[neuron] + dot(fed, wiring.onward[neuron])
+            effect, looseness[neuron] = effect_of(wiring, work, enclosure, layer, neuron, way), 0.0
             if low < 0 < high:
                 slope = high / (high - low)
                 looseness[neuron] = abs(effect) * slope * -low / (high - low)
