@@ -32,10 +32,26 @@ def program(name):
     return shutil.which(name) or missing(f"{name} is not installed")
 
 
+def _unused_ports():
+    """Below those that the system hands out, or a stopped server's could be taken meanwhile.
+
+    Each pytest-xdist worker has a range of its own.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = 20_000 + 250 * (worker % 50)
+    for port in range(first, first + 250):
+        try:
+            socket.create_server((LOOPBACK, port)).close()
+        except OSError:
+            continue
+        yield port
+
+
+_PORTS = _unused_ports()
+
+
 def free_ports(count):
-    with ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in servers]
+    return [next(_PORTS) for _ in range(count)]
 
 
 def wait_until(condition, what, seconds=180):
