@@ -118,15 +118,27 @@ def test_trials_hold_the_fitness_of_their_candidates(matrix):
         assert (Fitness(matrix)(candidates[:, :-1], candidates[:, -1]) == outcomes[:, 0]).all()
 
 
-@pytest.mark.parametrize(("size", "method"), [(1, "advance"), (3, "advance"), (16, "outcomes")])
-@pytest.mark.parametrize("labelled", [False, True])
-def test_workers_change_nothing(matrix, monkeypatch, size, method, labelled):
+@pytest.mark.parametrize(
+    ("labelled", "size", "checkpoint_seconds", "methods"),
+    [
+        (False, 1, np.inf, {"advance"}),
+        (False, 3, 0, {"advance"}),
+        (False, 4, 0, {"advance", "outcomes"}),  # slices once the GA's two restarts have ended
+        (False, 16, np.inf, {"outcomes"}),
+        (True, 1, 0, {"advance"}),
+        (True, 3, np.inf, {"advance"}),
+        (True, 16, 0, {"advance", "outcomes"}),  # the folds make nine restarts
+        (True, 32, np.inf, {"outcomes"}),
+    ],
+)
+def test_workers_change_nothing(matrix, monkeypatch, labelled, size, checkpoint_seconds, methods):
+    """Checkpoints come after each generation or never, so that no clock decides the calls."""
     monkeypatch.setattr(distributed, "LEAST_SLICE_SECONDS", 1e-9)
-    monkeypatch.setattr(distributed, "CHECKPOINT_SECONDS", 0.004)
+    monkeypatch.setattr(distributed, "CHECKPOINT_SECONDS", checkpoint_seconds)
     labels = matrix[:, 0] < -20 if labelled else None
     rehearsal = Rehearsal(size)
     shared, alone = tune_with(rehearsal, matrix, labels=labels), tune(matrix, SHORT, labels=labels)
-    assert method in rehearsal.calls
+    assert set(rehearsal.calls) == methods
     assert shared.detector == alone.detector
     assert trail(shared) == trail(alone)
 
