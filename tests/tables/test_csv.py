@@ -249,6 +249,33 @@ def test_numbered_columns_are_names(save):
     assert column_names(save(",0,1,2\n0,.5,.1,.2\n1,NA,NA,NA\n"), CsvOptions()) == ["0", "1", "2"]
 
 
+@pytest.mark.parametrize("repeats", [1, 500])
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1250", "Wrocław Łódź Częstochowa Białystok Wiśniewski Dąbrowski"),
+        ("cp1250", "Dvořák Plzeň Přerov Děčín Růžička Šťastný"),
+        ("cp1251", "Иванов Москва Казань инженер"),
+        ("cp1252", "Logroño Cádiz Ibáñez Núñez"),
+        ("cp1252", "20°C 5µg m³ £10"),
+        ("cp1253", "Αθήνα Πάτρα Γιώργος Μαρία"),
+        ("cp1254", "Şişli İstanbul Yılmaz Doğan Eskişehir Çankırı"),
+        ("cp1255", "ירושלים חיפה מזרחי רחל"),
+        ("cp1256", "محمد القاهرة فاطمة الرياض"),
+        ("cp1257", "Klaipėda Panevėžys Bērziņš Liepāja Jūrmala Kėdainiai"),
+        ("cp874", "กรุงเทพ สมชาย เชียงใหม่ แพทย์"),
+        ("cp932", "東京都 会社員 たなか エンジニア"),
+        ("gbk", "北京 上海 王伟 工程师"),
+        ("cp949", "서울 부산 김민준 교사"),
+        ("utf-16", "मुंबई 北京 Größe"),
+    ],
+)
+def test_windows_text_of_other_languages_needs_no_setting(read, encoding, names, repeats):
+    names = names.split() * repeats
+    rows = "".join(f"{at},{at / 7},{at},{name}\n" for at, name in enumerate(names))
+    assert read(f"{HEADER}\n{rows}".encode(encoding))["job"].to_pylist() == names
+
+
 @pytest.mark.parametrize(
     ("word", "encoding"),
     [("Повар", "cp1251"), ("Wrocław", "cp1250"), ("Şişli", "cp1254"), ("東京都の会社員", "cp932")],
