@@ -18,6 +18,8 @@ def pytest_configure():
     for name in list(os.environ):
         if name.startswith(("RAY_", "AWS_", "KUBE")):  # these lead to the developer's real clusters
             del os.environ[name]
+    # Every Ray process of the suite must keep up with the tests that run alongside.
+    os.environ.update(RAY_worker_niceness="0", RAY_raylet_start_wait_time_s="120")
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     os.environ["NUMBA_CACHE_DIR"] = str(cache_folder())  # holds for programs with another HOME too
     os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]

@@ -68,12 +68,14 @@ def worker_nodes(cluster):
 def test_a_run_grows_the_cluster_from_zero_and_lets_it_go(cluster, actors, tmp_path, monkeypatch):
     for name, value in cluster.client_environment.items():
         monkeypatch.setenv(name, value)
-    job = toy.write_job(tmp_path, ROWS, sleep=0.005, actors=actors, part_rows=50)
+    acts = dict.fromkeys(range(0, ROWS, 50), "meet") | {ROWS - 1: "hang"}
+    job = toy.write_job(tmp_path, ROWS, acts=acts, actors=actors, part_rows=50)
     command = [sys.executable, "-m", toy.__name__, "run", job, "--out", tmp_path / "run"]
     assert worker_nodes(cluster) == 0
 
     with Process([*command, "--address", cluster.address], tmp_path / "log") as driver:
         driver.wait_until(lambda: worker_nodes(cluster) == 2, "two nodes")
+        (tmp_path / "mended").touch()
         assert driver.popen.wait(180) == 0, driver.output()
 
     wait_until(lambda: worker_nodes(cluster) == 0, "the nodes to be removed")

@@ -43,6 +43,12 @@ def move_to_store(job_file, folder):
     return job_file
 
 
+def job_that_hangs(tmp_path, s3, row):
+    """It goes on once `tmp_path` holds the file `mended`."""
+    job = toy.write_job(tmp_path / "job", ROWS, acts={row: "hang"}, switches=str(tmp_path))
+    return move_to_store(job, f"{s3}/in")
+
+
 def files_in(folder):
     filesystem, path = locate(folder)
     found = filesystem.get_file_info(fs.FileSelector(path, recursive=True, allow_not_found=True))
@@ -66,7 +72,7 @@ def test_every_kind_answers_as_it_does_on_a_disk(s3, kind, tmp_path):
 
 
 def test_a_killed_run_resumes_and_redoes_no_finished_part(s3, tmp_path):
-    job = move_to_store(toy.write_job(tmp_path / "job", ROWS, sleep=0.02), f"{s3}/in")
+    job = job_that_hangs(tmp_path, s3, ROWS - 1)
     out = f"{s3}/run"
     with Process([*COMMAND, "run", job, "--out", out, "--workers=2"], tmp_path / "log") as driver:
         driver.wait_until(lambda: len(files_in(f"{out}/results")) >= 3, "three parts")
@@ -75,6 +81,7 @@ def test_a_killed_run_resumes_and_redoes_no_finished_part(s3, tmp_path):
     assert status["state"] == "stopped"
     assert 0 < status["rows_done"] < ROWS
 
+    (tmp_path / "mended").touch()
     assert finish("run", job, "--out", out, "--workers=0")[0] == 0
 
     assert_every_row_once(out)
@@ -83,11 +90,12 @@ def test_a_killed_run_resumes_and_redoes_no_finished_part(s3, tmp_path):
 
 
 def test_a_run_waits_out_a_store_that_is_down(s3, object_store, tmp_path):
-    job = move_to_store(toy.write_job(tmp_path / "job", ROWS, sleep=0.01), f"{s3}/in")
+    job = job_that_hangs(tmp_path, s3, 40)
     out = f"{s3}/run"
     with Process([*COMMAND, "run", job, "--out", out, "--workers=0"], tmp_path / "log") as driver:
-        driver.wait_until(lambda: files_in(f"{out}/results"), "a part")
+        driver.wait_until(lambda: list(tmp_path.glob("hanging-*")), "row 40")
         object_store.stop()
+        (tmp_path / "mended").touch()
         time.sleep(8)  # longer than the six seconds for which Arrow retries by itself
         was_waiting = driver.popen.poll() is None
         object_store.start()

@@ -61,12 +61,15 @@ def test_a_failed_row_exits_1(tmp_path, out):
 
 def test_a_terminal_gets_a_bar(tmp_path, out):
     reader, terminal = pty.openpty()
-    words = [*COMMAND, "run", write_job(tmp_path, 48, sleep=0.02), "--out", out, "--workers", "0"]
+    job = write_job(tmp_path, 48, acts={40: "hang"})
+    words = [*COMMAND, "run", job, "--out", out, "--workers", "0"]
     env = environment(TERM="xterm", COLUMNS="100")
     with subprocess.Popen(words, stdout=terminal, stderr=terminal, env=env):
         shown = b""
         while b"Finished" not in shown:
             shown += os.read(reader, 4096)
+            if b"32 solved" in shown:
+                (tmp_path / "mended").touch()
     os.close(reader)
     os.close(terminal)
     assert all(words in shown.decode() for words in ("━", "of 48", "left", "solved"))

@@ -20,18 +20,17 @@ from optworkers.engine.on_ray.pools import ActorPool, TaskPool
 from optworkers.engine.plan import Plan
 from optworkers.engine.schedule import Schedule
 from optworkers.engine.status import read_status
+from optworkers.engine.worker import SLICE_SECONDS
 from optworkers.kinds import kind_module
 from tests.engine import doomed
 from tests.engine.harness import assert_all_solved, environment, parts, records
 from tests.engine.toy import write_job
 from tests.services import Process, RayCluster, free_ports
 
-# Notice a dead node in seconds, yet forgive a busy one; keep up with tests that run alongside.
+# Notice a dead node in seconds, yet forgive a busy one.
 RAY_SETTINGS = {
-    "RAY_raylet_start_wait_time_s": "120",
     "RAY_health_check_period_ms": "500",
     "RAY_health_check_failure_threshold": "4",
-    "RAY_worker_niceness": "0",
 }
 
 
@@ -170,7 +169,10 @@ def test_a_lost_node_does_not_count_against_a_row(cluster, tmp_path, out, monkey
 def test_a_slow_part_is_shared_and_workers_can_read_the_input(cluster, tmp_path, out, monkeypatch):
     monkeypatch.setattr(session, "DRIVER_FED_BYTES", 0)
     monkeypatch.setattr(Feed, "read", None)  # in the driver only
-    job = write_job(tmp_path, 100, sleep=0.12, part_rows=100, row_group_size=30, prepare=6)
+    slow_start, acts = [SLICE_SECONDS] + [0] * 99, {1: "meet", 99: "meet"}
+    job = write_job(
+        tmp_path, 100, sleep=slow_start, acts=acts, part_rows=100, row_group_size=30, prepare=6
+    )
     (tmp_path / "crash-once").touch()
     optworkers.run(job, out, address=cluster.address)
     assert_all_solved(out, 100)

@@ -1,4 +1,4 @@
-"""A kind of job without numba, whose rows can sleep, raise or crash.
+"""A kind of job without numba, whose rows can sleep, wait, raise or crash.
 
 `python -m tests.engine.toy` is the command line with this kind added.
 """
@@ -25,19 +25,24 @@ RECORDS = pa.schema([("status", pa.string()), ("message", pa.string()), *SCHEMA]
 
 
 class ToyJob(Job):
-    """Multiplies `x` by `factor`. The column `act` may hold `raise`, `crash`, `hang` or `hard`."""
+    """Multiplies `x` by `factor`.
+
+    The column `act` may hold `raise`, `crash`, `hard`, `hang` (until the file `mended` exists) or
+    `meet` (wait for a second worker).
+    """
 
     factor: float = 2.0
     answers: int = 1
     part_rows: int = 16
     actors: bool = True
     prepare: int = 0  # how many numbers to square on workers first
+    switches: str = ""  # files in this folder change how rows behave; by default, the input's
 
 
 class ToySolver:
     def __init__(self, job):
         self.job = job
-        self.switches = Path(job.input).parent  # files here change how rows behave
+        self.switches = Path(job.switches or Path(job.input).parent)
         self.weights = np.ones(4)
 
     def warm_up(self):
@@ -63,13 +68,22 @@ class ToySolver:
         while row["act"] == "hang" and not (self.switches / "mended").exists():
             (self.switches / f"hanging-{os.getpid()}").touch()
             time.sleep(0.05)
-        if not row["act"] or (self.switches / "mended").exists():
+        if row["act"] == "meet":
+            self._meet()
+        if row["act"] in ("", None, "meet") or (self.switches / "mended").exists():
             return "solved"
         if row["act"] == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         if row["act"] == "raise" or (self.switches / "broken").exists():
             raise ArithmeticError(f"cannot do {row['x']}")
         return "failed" if (self.switches / "worse").exists() else "rough"
+
+    def _meet(self):
+        """Gives up in the end, so that a test can fail on its own assertion."""
+        (self.switches / f"meeting-{os.getpid()}").touch()
+        deadline = time.monotonic() + 240
+        while len(list(self.switches.glob("meeting-*"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def better_of(self, old, new):
         return min(old, new, key=lambda each: ToyWorkload.statuses.index(each["status"][0].as_py()))
