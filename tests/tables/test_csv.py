@@ -259,7 +259,7 @@ def test_numbered_columns_are_names(save):
         ("cp1252", "Logroño Cádiz Ibáñez Núñez"),
         ("cp1252", "20°C 5µg m³ £10"),
         ("cp1253", "Αθήνα Πάτρα Γιώργος Μαρία"),
-        ("cp1254", "Şişli İstanbul Yılmaz Doğan Eskişehir Çankırı"),
+        ("cp1254", "Şişli İstanbul Yılmaz Doğan Eskişehir Çankırı"),  # noqa: RUF001
         ("cp1255", "ירושלים חיפה מזרחי רחל"),
         ("cp1256", "محمد القاهرة فاطمة الرياض"),
         ("cp1257", "Klaipėda Panevėžys Bērziņš Liepāja Jūrmala Kėdainiai"),
