@@ -28,6 +28,7 @@ from optworkers.wording import listed
 
 
 class AnomalyWorkload(Workload):
+    suits_threads = True
     statuses = (SCORED,)
 
     def __init__(self, job: AnomalyJob) -> None:

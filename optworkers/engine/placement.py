@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from optworkers.engine.pool import LocalPool, Pool
+from optworkers.engine.pool import LocalPool, Pool, ThreadPool
 from optworkers.errors import InputError, RunStoppedError
 
 RAY_START_SECONDS = 10.0  # to start and stop an embedded Ray and its workers
+MOST_THREADS = 4  # one reader cannot feed more
 
 _log = logging.getLogger(__name__)
 
@@ -43,18 +44,17 @@ class Placement(ExitStack):
     def is_on_cluster(self) -> bool:
         return self._address is not None
 
-    def prefers_ray(self, seconds: float) -> bool:
-        """Whether work that takes one core this long belongs on Ray."""
+    def prefers_ray(self, seconds: float, threads: int = 1) -> bool:
+        """Whether work that takes one core this long belongs on Ray, rather than on threads."""
         if self._workers == 0:
             return False
         cost = RAY_START_SECONDS / 4 if self._is_connected else RAY_START_SECONDS
-        return self.insists_on_ray or seconds - seconds / usable_cores() > cost
+        return self.insists_on_ray or seconds / threads - seconds / usable_cores() > cost
 
-    def pool(
-        self, factory: Callable[..., Any], shared: Sequence[Any], *, on_ray: bool, actors: bool
-    ) -> Pool:
-        if not on_ray:
-            return LocalPool(factory, shared)
+    def local_pool(self, factory: Callable[..., Any], shared: Sequence[Any], threads: int) -> Pool:
+        return LocalPool(factory, shared) if threads == 1 else ThreadPool(factory, shared, threads)
+
+    def ray_pool(self, factory: Callable[..., Any], shared: Sequence[Any], actors: bool) -> Pool:
         from optworkers.engine.on_ray.pools import ActorPool, TaskPool
 
         return (ActorPool if actors else TaskPool)(factory, shared, self._workers)
@@ -69,9 +69,13 @@ class Placement(ExitStack):
                 self.enter_context(connection(self._address, cores))
                 self._is_connected = True
             except RunStoppedError as error:
-                _log.warning("%s\nThe job goes on in this process, on one core.", error)
+                _log.warning("%s\nThe job goes on in this process.", error)
                 self._workers = 0
         return self._is_connected
+
+
+def usable_threads() -> int:
+    return min(usable_cores(), MOST_THREADS)
 
 
 def usable_cores() -> int:

@@ -1,7 +1,8 @@
-"""Copies of one object that take calls: the contract, and the pool of this process alone."""
+"""Copies of one object that take calls: the contract, and the pools within this process."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from typing import Any, NamedTuple, Protocol
 
 from threadpoolctl import threadpool_limits
@@ -9,6 +10,7 @@ from threadpoolctl import threadpool_limits
 from optworkers.errors import RunStoppedError
 
 MOST_CRASHES = 3  # of one call, before it is taken to be the cause
+WAIT_SECONDS = 0.25
 
 
 class Call(NamedTuple):
@@ -72,6 +74,31 @@ class LocalPool:
 
     def close(self) -> None:
         self._thread_limits.restore_original_limits()
+
+
+class ThreadPool(LocalPool):
+    """One worker, with several calls at once. Closing waits for them, so they must be short."""
+
+    def __init__(self, factory: Callable[..., Any], shared: Sequence[Any], threads: int) -> None:
+        super().__init__(factory, shared)
+        self.capacity = self.size = threads
+        self._threads = futures.ThreadPoolExecutor(threads)
+        self._running: dict[futures.Future[Any], Call] = {}
+
+    def has_room(self) -> bool:
+        return len(self._running) < self.size
+
+    def submit(self, call: Call) -> None:
+        method = getattr(self._worker, call.method)
+        self._running[self._threads.submit(method, *call.arguments)] = call
+
+    def wait(self) -> list[tuple[Call, Any]]:
+        ended, _ = futures.wait(self._running, WAIT_SECONDS, futures.FIRST_COMPLETED)
+        return [(self._running.pop(future), future.result()) for future in ended]
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        super().close()
 
 
 class PoolWorkers:

@@ -73,6 +73,8 @@ class Workload(ABC):
 
     # Long-lived actors suit a solver that is costly to set up; otherwise plain remote tasks.
     uses_actors: ClassVar[bool] = True
+    # Whether the solver has no state and no slow row, so that threads of one process can share it.
+    suits_threads: ClassVar[bool] = False
     statuses: ClassVar[tuple[str, ...]] = ()  # besides `invalid_input` and `error`
 
     columns: Columns  # the input columns to read; the engine adds `id` and `keep`

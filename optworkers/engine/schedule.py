@@ -57,18 +57,18 @@ class Schedule:
         self.counts: Counter[str] = Counter()  # of the rows that need no more work
         self.pace = Pace(seconds_per_row)
         self.feed: Feed | None = None  # None while workers read the input themselves
+        self.calls_out = 0
         self._rows = parts[-1].span.stop
         self._unopened: deque[Part] = deque()
         self._steps: deque[Step] = deque()
         self._held: dict[Span, pa.RecordBatch] = {}
         self._held_bytes = 0
-        self._calls_out = 0
         for part in parts:
             self._take_stock(part, retry)
 
     @property
     def is_done(self) -> bool:
-        return not (self._unopened or self._steps or self._calls_out)
+        return not (self._unopened or self._steps or self.calls_out)
 
     @property
     def rows_left(self) -> int:
@@ -81,7 +81,7 @@ class Schedule:
 
     def workers_wanted(self, capacity: int) -> int:
         """As many as have something to do, and more than fit only if much work remains."""
-        calls = len(self._unopened) + len(self._steps) + self._calls_out
+        calls = len(self._unopened) + len(self._steps) + self.calls_out
         worth_adding = min(self.rows_left, math.ceil(self.seconds_left / SECONDS_PER_NEW_WORKER))
         return max(min(calls, capacity), worth_adding)
 
@@ -91,7 +91,7 @@ class Schedule:
         if not self._steps:
             return None
         step = self._steps.popleft()
-        self._calls_out += 1
+        self.calls_out += 1
         part, span = step.part, step.span
         if span is None:
             return Call("merge", (part.span, part.pieces), step)
@@ -102,7 +102,7 @@ class Schedule:
         return Call("answer", (task,), step)
 
     def settle(self, call: Call, result: Any, capacity: int) -> None:
-        self._calls_out -= 1
+        self.calls_out -= 1
         if isinstance(result, Lost):
             self._steps.extendleft(reversed(self._after_loss(call.ticket, result)))
         elif result is not None:

@@ -13,7 +13,7 @@ from pyarrow.fs import FileType
 from optworkers.engine.feed import Feed
 from optworkers.engine.folder import RunFolder
 from optworkers.engine.lease import Lease, require_shared
-from optworkers.engine.placement import Placement
+from optworkers.engine.placement import Placement, usable_threads
 from optworkers.engine.plan import Plan
 from optworkers.engine.pool import Pool, PoolWorkers
 from optworkers.engine.progress import Progress
@@ -44,8 +44,11 @@ class Session:
     @contextmanager
     def workers(self, factory: Callable[..., Any], *shared: Any, most: int) -> Iterator[Workers]:
         seconds = self.plan.workload.preparation_seconds(self.plan.rows)
-        on_ray = self.placement.prefers_ray(seconds if most > 1 else 0.0) and self._connect()
-        with closing(self._pool(factory, shared, on_ray=on_ray, actors=True)) as pool:
+        if self.placement.prefers_ray(seconds if most > 1 else 0.0) and self._connect():
+            pool = self._ray_pool(factory, shared, actors=True)
+        else:
+            pool = self.placement.local_pool(factory, shared, threads=1)
+        with closing(pool):
             yield PoolWorkers(pool, most)
 
     def read(self, name: str) -> bytes | None:
@@ -65,10 +68,7 @@ class Session:
         setup = (self.plan.schema, self.folder, retry)
         schedule.feed = Feed(self.plan.table)
         if not (self.placement.prefers_ray(0.0) and self._connect()):
-            pool = self._pool(Worker, (solver, *setup, None), on_ray=False, actors=True)
-            with closing(pool):
-                while not schedule.is_done and not self._moves_to_ray(schedule):
-                    self._advance(schedule, pool, on_ray=False)
+            self._answer_here((solver, *setup, None), schedule)
         if schedule.is_done:
             return
         if not self.placement.is_on_cluster:
@@ -77,14 +77,27 @@ class Session:
             schedule.feed = None
         shared = (_Copied(solver), *setup, self.plan.table if input_sizes else None)
         actors = self.plan.workload.uses_actors
-        pool = self._pool(Worker, shared, on_ray=True, actors=actors, input_sizes=input_sizes)
+        pool = self._ray_pool(Worker, shared, actors=actors, input_sizes=input_sizes)
         with closing(pool):
             while not schedule.is_done:
                 self._advance(schedule, pool, on_ray=True)
 
-    def _moves_to_ray(self, schedule: Schedule) -> bool:
-        is_measured = schedule.pace.seconds_measured >= TRIAL_SECONDS
-        return is_measured and self.placement.prefers_ray(schedule.seconds_left) and self._connect()
+    def _answer_here(self, shared: tuple[Any, ...], schedule: Schedule) -> None:
+        # Ctrl-C would not reach a thread that is waiting out the outage of a remote store.
+        is_threaded = self.plan.workload.suits_threads and self.folder.is_local
+        threads = usable_threads() if is_threaded else 1
+        with closing(self.placement.local_pool(Worker, shared, threads)) as pool:
+            while not schedule.is_done and not self._moves_to_ray(schedule, threads):
+                self._advance(schedule, pool, on_ray=False)
+            while schedule.calls_out:
+                _collect(schedule, pool)
+
+    def _moves_to_ray(self, schedule: Schedule, threads: int) -> bool:
+        return (
+            schedule.pace.seconds_measured >= TRIAL_SECONDS
+            and self.placement.prefers_ray(schedule.seconds_left, threads)
+            and self._connect()
+        )
 
     def _connect(self) -> bool:
         self.display.update("Starting Ray")
@@ -97,22 +110,18 @@ class Session:
         pool.resize(schedule.workers_wanted(pool.capacity))
         while pool.has_room() and (call := schedule.next_call()):
             pool.submit(call)
-        for call, result in pool.wait():
-            schedule.settle(call, result, pool.capacity)
+        _collect(schedule, pool)
 
-    def _pool(
+    def _ray_pool(
         self,
         factory: Callable[..., Any],
         shared: tuple[Any, ...],
         *,
-        on_ray: bool,
         actors: bool,
         input_sizes: Sizes | None = None,
     ) -> Pool:
-        if on_ray:
-            checks = (self.folder, self.lease.token, self.plan.job.input, input_sizes)
-            factory, shared = _build_if_shared, (*checks, factory, *shared)
-        return self.placement.pool(factory, shared, on_ray=on_ray, actors=actors)
+        checks = (self.folder, self.lease.token, self.plan.job.input, input_sizes)
+        return self.placement.ray_pool(_build_if_shared, (*checks, factory, *shared), actors)
 
     def _sizes_if_workers_read(self) -> Sizes | None:
         """Workers read a large input themselves if its row groups let them do so cheaply."""
@@ -121,6 +130,11 @@ class Session:
             return None
         sizes = _file_sizes(self.plan.job.input)
         return sizes if sum(sizes.values()) > DRIVER_FED_BYTES else None
+
+
+def _collect(schedule: Schedule, pool: Pool) -> None:
+    for call, result in pool.wait():
+        schedule.settle(call, result, pool.capacity)
 
 
 @dataclass

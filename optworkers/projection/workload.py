@@ -24,6 +24,7 @@ _JACOBIAN_FIELDS = {
 
 class ProjectionWorkload(Workload):
     uses_actors = False
+    suits_threads = True
     statuses = ("optimal", "infeasible")
 
     def __init__(self, job: ProjectionJob) -> None:

@@ -66,12 +66,14 @@ def test_ctrl_c_while_it_starts_leaves_no_process(tmp_path, out):
     assert "Traceback" not in driver.output()
 
 
-def test_a_job_that_proves_long_moves_to_it(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(placement, "usable_cores", lambda: 2)
-    monkeypatch.setattr(placement, "RAY_START_SECONDS", 0.1)
+@pytest.mark.parametrize("threads", [False, True])
+def test_a_job_that_proves_long_moves_to_it(tmp_path, out, monkeypatch, threads):
+    monkeypatch.setattr(placement, "usable_cores", lambda: 2 + threads)
+    monkeypatch.setattr(placement, "MOST_THREADS", 2)
+    monkeypatch.setattr(placement, "RAY_START_SECONDS", 0.01)
     monkeypatch.setattr(session, "TRIAL_SECONDS", 0.1)
     before = process_state()
-    optworkers.run(write_job(tmp_path, 100, sleep=0.01), out)
+    optworkers.run(write_job(tmp_path, 100, sleep=0.01, threads=threads), out)
     assert_all_solved(out, 100)
     assert [pid == os.getpid() for pid in records(out)["pid"].to_pylist()[::99]] == [True, False]
     assert process_state() == before

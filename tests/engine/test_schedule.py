@@ -49,8 +49,8 @@ def use_unreliable_pool(patch, seed, deadly_rows):
     patch.setattr(worker, "SLICE_SECONDS", 0.0)
     patch.setattr(
         Placement,
-        "pool",
-        lambda _, factory, shared, **__: UnreliablePool(factory, shared, chance, deadly_rows),
+        "local_pool",
+        lambda _, factory, shared, threads: UnreliablePool(factory, shared, chance, deadly_rows),
     )
 
 

@@ -35,6 +35,7 @@ class ToyJob(Job):
     answers: int = 1
     part_rows: int = 16
     actors: bool = True
+    threads: bool = False
     prepare: int = 0  # how many numbers to square on workers first
     switches: str = ""  # files in this folder change how rows behave; by default, the input's
 
@@ -109,7 +110,7 @@ class ToyWorkload(Workload):
         self.job = job
         self.columns = {"x": ColumnType.NUMBER, "sleep": ColumnType.NUMBER, "act": ColumnType.LEVEL}
         self.seconds_per_row = 1 / (job.part_rows + 0.5)
-        self.uses_actors = job.actors
+        self.uses_actors, self.suits_threads = job.actors, job.threads
 
     def describe(self):
         return {"Factor": str(self.job.factor)}

@@ -12,10 +12,9 @@ from ray import exceptions
 from threadpoolctl import threadpool_limits
 
 from optworkers.engine.on_ray.embedded import restore_home
-from optworkers.engine.pool import Call, Lost, require_few_crashes
+from optworkers.engine.pool import WAIT_SECONDS, Call, Lost, require_few_crashes
 from optworkers.errors import InputError, RunStoppedError
 
-WAIT_SECONDS = 0.25
 IDLE_SECONDS = 5.0  # before a spare actor is released; a slice under way may yet leave it work
 FEWEST_PENDING = 16  # requests beyond the present nodes, which make an autoscaler add more
 
