@@ -12,6 +12,8 @@ from optworkers.errors import InputError
 from optworkers.results import Results
 from optworkers.storage import is_uri, local_path, locate
 
+RUNS_OWN = ("run.json", "results", "detector.json", "trials")
+
 
 @contextmanager
 def publishing(results: Results, destination: str) -> Iterator[Path]:
@@ -34,7 +36,7 @@ def publishing(results: Results, destination: str) -> Iterator[Path]:
 
 def _refuse_overwriting(results: Results, destination: str) -> None:
     target, run = _canonical(destination), _canonical(results.location)
-    protected = [f"{run}/results", f"{run}/trials", results.input]
+    protected = [results.input, *(f"{run}/{name}" for name in RUNS_OWN)]
     protected += [_setting(results.job, key) for key in results.record["fingerprints"]]
     for location in filter(None, protected):
         if f"{target}/".startswith(f"{_canonical(location)}/"):

@@ -9,6 +9,7 @@ import pytest
 import optworkers
 from optworkers.errors import InputError
 from optworkers.export import export
+from optworkers.report import write_report
 from tests.engine import toy
 
 
@@ -144,3 +145,10 @@ def test_results_in_an_object_store(tmp_path, s3):
     assert results.summary()["rows_done"] == results.dataset().count_rows() == 40
     export(results, f"{s3}/flat.parquet")
     assert pq.read_table(f"{s3}/flat.parquet").equals(results.table())
+
+
+def test_a_report_cannot_replace_the_record_of_its_run(tmp_path):
+    results = run(tmp_path)
+    with pytest.raises(InputError, match="belongs to the run"):
+        write_report(results, tmp_path / "run/run.json")
+    assert optworkers.open_results(tmp_path / "run").record == results.record
