@@ -1,6 +1,5 @@
 """Reads a run folder, finished or not."""
 
-import base64
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +14,7 @@ from optworkers.engine.feed import Feed
 from optworkers.engine.folder import RESULTS, RunFolder
 from optworkers.engine.identity import fingerprint
 from optworkers.engine.parts import read_footer, span_named
-from optworkers.engine.record import read_record
+from optworkers.engine.record import read_record, recorded_schema
 from optworkers.engine.spans import Span
 from optworkers.engine.status import read_status
 from optworkers.errors import InputError, did_you_mean
@@ -53,7 +52,7 @@ class Results:
     def schema(self) -> pa.Schema:
         for name in self._part_names()[:1]:
             return self._read_part(name, None).schema
-        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.record["schema"])))
+        return recorded_schema(self.record)
 
     def dataset(self) -> "ds.Dataset":
         """A lazy Arrow dataset, which DuckDB and Polars can also scan."""

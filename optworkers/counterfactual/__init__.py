@@ -6,8 +6,9 @@
 The ways out are `results` and `report`, on top of `analysis`.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from optworkers.lazy import on_first_use
 
 if TYPE_CHECKING:
     from optworkers.counterfactual.in_memory.explain import explain
@@ -17,16 +18,10 @@ if TYPE_CHECKING:
 
 __all__ = ["CounterfactualJob", "Explanations", "explain", "load_model"]
 
-_HOMES = {
-    "CounterfactualJob": "job",
-    "Explanations": "in_memory.explanations",
-    "explain": "in_memory.explain",
-    "load_model": "model",
-}
-
-
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that reading a job or its results does not load the solvers."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = on_first_use(
+    __name__,
+    CounterfactualJob="job",
+    Explanations="in_memory.explanations",
+    explain="in_memory.explain",
+    load_model="model",
+)

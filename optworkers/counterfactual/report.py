@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optworkers.arrays import Flags
-from optworkers.counterfactual.analysis.findings import FIGURE_COLUMNS, value_counts
+from optworkers.counterfactual.analysis.findings import FIGURE_COLUMNS, best_answers, value_counts
 from optworkers.report import charts
 from optworkers.report.groups import Groups, mean_bars
 from optworkers.report.page import (
@@ -191,8 +191,7 @@ def _first_answers(results: Results) -> pa.Table:
     for records in results.batches(
         [key_column(results), "prediction", "achieved", *FIGURE_COLUMNS]
     ):
-        has_changes = pc.and_(pc.equal(records["rank"], 0), pc.greater(records["n_changes"], 0))
-        found.append(records.filter(has_changes))
+        found.append(best_answers(records))
         if sum(map(len, found)) >= ANSWERS_SAMPLED:
             break
     return pa.Table.from_batches(found)[:ANSWERS_SAMPLED]

@@ -1,6 +1,5 @@
 """Decides whether a job may use a run folder, before anything in it changes."""
 
-import base64
 from pathlib import Path
 
 import pyarrow as pa
@@ -8,7 +7,7 @@ import pyarrow as pa
 from optworkers.engine.folder import RunFolder
 from optworkers.engine.identity import Identity
 from optworkers.engine.placement import inside_ray_job
-from optworkers.engine.record import Record, find_record
+from optworkers.engine.record import Record, find_record, recorded_schema
 from optworkers.errors import InputError
 from optworkers.job import Job
 from optworkers.storage import is_uri, local_path, locate
@@ -54,9 +53,7 @@ def record_to_resume(folder: RunFolder, identity: Identity) -> Record | None:
 
 def require_same_columns(folder: RunFolder, record: Record, schema: pa.Schema) -> None:
     """Another version of optworkers may give the same job other result columns."""
-    if "schema" not in record:
-        return
-    if not pa.ipc.read_schema(pa.py_buffer(base64.b64decode(record["schema"]))).equals(schema):
+    if "schema" in record and not recorded_schema(record).equals(schema):
         raise InputError(
             f"{folder} was begun by optworkers {record['versions']['optworkers']}, whose results "
             "have other columns. Resume with that version, or give another output folder."

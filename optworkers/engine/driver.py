@@ -1,6 +1,5 @@
 """Runs a job into a run folder, from the first check to the finished record."""
 
-import base64
 import logging
 import time
 from collections.abc import Iterable, Iterator, Set
@@ -15,7 +14,13 @@ from optworkers.engine.lease import Lease
 from optworkers.engine.placement import Placement
 from optworkers.engine.plan import Plan, plan_run
 from optworkers.engine.progress import make_progress
-from optworkers.engine.record import Record, job_to_record, new_record, write_record
+from optworkers.engine.record import (
+    Record,
+    job_to_record,
+    new_record,
+    schema_to_record,
+    write_record,
+)
 from optworkers.engine.records import ERROR
 from optworkers.engine.schedule import Schedule
 from optworkers.engine.session import Session
@@ -112,7 +117,7 @@ def _begin(plan: Plan, identity: Identity, folder: RunFolder) -> tuple[Record, l
     record["driver_crashes"] += record["state"] == "running"
     record["job"] = job_to_record(plan.job)
     record["columns"] = plan.columns
-    record["schema"] = base64.b64encode(plan.schema.serialize()).decode()
+    record["schema"] = schema_to_record(plan.schema)
     record.setdefault("details", plan.workload.details())
     write_record(folder, record := record | {"state": "running", "stop_reason": None})
     folder.make(RESULTS)

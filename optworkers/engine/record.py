@@ -1,10 +1,13 @@
 """run.json: what a run folder holds, and how far it has come."""
 
+import base64
 import json
 import platform
 from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
+
+import pyarrow as pa
 
 import optworkers
 from optworkers.engine.folder import RECORD, RunFolder
@@ -69,6 +72,14 @@ def write_record(folder: RunFolder, record: Record) -> None:
     """One key a line: `indent` would make `json` slow, and `details` can be large."""
     lines = (f'  "{key}": {json.dumps(value, ensure_ascii=False)}' for key, value in record.items())
     folder.write(RECORD, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def schema_to_record(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def recorded_schema(record: Record) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(record["schema"])))
 
 
 def job_to_record(job: Job) -> dict[str, Any]:

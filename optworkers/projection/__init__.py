@@ -1,7 +1,8 @@
 """Projection onto constraint trees, with exact derivatives."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from optworkers.lazy import on_first_use
 from optworkers.projection.tree import Tree
 
 if TYPE_CHECKING:
@@ -9,11 +10,4 @@ if TYPE_CHECKING:
 
 __all__ = ["Projected", "Tree", "project"]
 
-
-def __getattr__(name: str) -> Any:
-    """Import the kernels on first use: checking a job or reading its results needs none."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from optworkers.projection import projector
-
-    return getattr(projector, name)
+__getattr__ = on_first_use(__name__, Projected="projector", project="projector")

@@ -114,14 +114,13 @@ def _headline(bindings: Bindings, rows: int, unmoved: int) -> str:
     if unmoved == rows:
         return "Every proposal was already feasible"
     moved = f"{percent(1 - unmoved / rows)} of the proposals" if unmoved else "Every proposal"
-    if bindings.counts.size:
-        movable = bindings.counts * (bindings.bounds[0] < bindings.bounds[1])
-        side, node = np.unravel_index(movable.argmax(), movable.shape)
-        if movable[side, node]:
-            return (
-                f"{moved} had to move; {bindings.tree.names[node]} ends {list(SIDES)[side]} "
-                f"in {percent(movable[side, node] / bindings.rows)} of rows"
-            )
+    movable = bindings.counts * (bindings.bounds[0] < bindings.bounds[1])
+    side, node = np.unravel_index(movable.argmax(), movable.shape)
+    if movable[side, node]:
+        return (
+            f"{moved} had to move; {bindings.tree.names[node]} ends {list(SIDES)[side]} "
+            f"in {percent(movable[side, node] / bindings.rows)} of rows"
+        )
     return f"{moved} had to move, and no bound binds"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from optworkers.engine.protocol import INCOMPRESSIBLE_LISTS, Preparation, Solver, Workload
-from optworkers.errors import InputError
+from optworkers.errors import InputError, naming
 from optworkers.projection.job import ProjectionJob
 from optworkers.projection.tree import Tree
 from optworkers.tables import ColumnType, InputTable
@@ -31,11 +31,9 @@ class ProjectionWorkload(Workload):
         self.job = job
         self.tree = tree = Tree.from_json(job.tree)
         self.proposal_names = tree.proposal_names(job.group_columns)
-        try:
+        with naming(job.tree):
             self.total_range = tree.total_range(whole=job.round)
             self._check_total()
-        except InputError as error:
-            raise InputError(f"{job.tree}: {error}") from None
 
         total_column = [job.total] if isinstance(job.total, str) else []
         self.columns = dict.fromkeys([*self.proposal_names, *total_column], ColumnType.NUMBER)

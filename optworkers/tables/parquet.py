@@ -29,15 +29,15 @@ READ_BUFFER_BYTES = 1 << 16  # per column; without one, a whole row group is hel
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-class Counter(NamedTuple):
+class RangeIndex(NamedTuple):
     """A pandas range index, which is stored as its start and step alone."""
 
     start: int
     step: int
 
 
-# Where a column's values come from: a stored column's name, a counter, or a folder's name.
-Origin: TypeAlias = str | Counter | pa.Scalar
+# Where a column's values come from: a stored column's name, a range index, or a folder's name.
+Origin: TypeAlias = str | RangeIndex | pa.Scalar
 
 
 class Fragment(NamedTuple):
@@ -107,7 +107,7 @@ class ParquetTable(InputTable):
         for origin, field in zip(origins, self.schema, strict=True):
             if isinstance(origin, str):
                 array = batch[origin]
-            elif isinstance(origin, Counter):
+            elif isinstance(origin, RangeIndex):
                 array = pa.array(origin.start + origin.step * np.arange(first, first + len(batch)))
             else:
                 array = pa.repeat(origin, len(batch))
@@ -167,7 +167,7 @@ def _describe(filesystem: fs.FileSystem, path: str, partition: dict[str, pa.Scal
             index.append(level)
         elif level["name"] is not None and level["name"] not in schema.names and not partition:
             index.append(str(level["name"]))
-            columns.append((index[-1], pa.int64(), Counter(level["start"], level["step"])))
+            columns.append((index[-1], pa.int64(), RangeIndex(level["start"], level["step"])))
     group_rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
     names, types, origins = ([column[part] for column in columns] for part in range(3))
     return Fragment(path, group_rows, names, types, origins, index)

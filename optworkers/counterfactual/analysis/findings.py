@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from optworkers.tables.cells import Rows
 from optworkers.wording import number
 
 FIGURE_COLUMNS = ["rank", "cost", "lower_bound", "n_changes", "changes"]
@@ -30,11 +31,7 @@ class Tally:
     features: Counter[str] = field(default_factory=Counter)
 
     def add(self, records: pa.RecordBatch) -> None:
-        is_best, changes_something = (
-            pc.equal(records["rank"], 0),
-            pc.greater(records["n_changes"], 0),
-        )
-        best = records.filter(pc.and_(is_best, changes_something))
+        best = best_answers(records)
         if best.num_rows == 0:
             return
         cost, lower_bound = best["cost"].to_numpy(), best["lower_bound"].fill_null(0).to_numpy()
@@ -46,6 +43,13 @@ class Tally:
         self.largest_gap = float(gaps.max(initial=self.largest_gap))
         self.sizes.update(value_counts(best["n_changes"]))
         self.features.update(value_counts(best["changes"].flatten().field("feature")))
+
+
+def best_answers(records: Rows) -> Rows:
+    """The cheapest answer of each row that needs a change and has one."""
+    return records.filter(
+        pc.and_(pc.equal(records["rank"], 0), pc.greater(records["n_changes"], 0))
+    )
 
 
 def figures(batches: Iterable[pa.RecordBatch]) -> dict[str, Any]:
@@ -101,7 +105,7 @@ def _change_in_words(change: Mapping[str, Any]) -> str:
 def highlights(first_records: pa.Table, id_column: str | None, rows: int) -> list[str]:
     """What the start of a run shows: the usual changes, a few answers, and each kind of miss."""
     best = first_records.filter(pc.equal(first_records["rank"], 0))
-    examples = [best.filter(pc.greater(best["n_changes"], 0)).slice(0, ANSWERS_SHOWN)]
+    examples = [best_answers(best).slice(0, ANSWERS_SHOWN)]
     for status in ("infeasible", "unknown", "invalid_input"):
         examples.append(best.filter(pc.equal(best["status"], status)).slice(0, 1))
     lines = [

@@ -54,12 +54,8 @@ def plant(search: Search, batch: Batch, task: int) -> bool:
         dearest += moves.cost[variable] * node.high[variable]
     goal.cutoff = min(1.001 * dearest + 1e-9, batch.progress.ceiling)
 
-    node.at.bound, node.at.open_bound, node.at.rounds, node.at.stack_top = (
-        goal.fixed_cost,
-        np.inf,
-        0,
-        0,
-    )
+    node.at.bound, node.at.open_bound = goal.fixed_cost, np.inf
+    node.at.rounds, node.at.stack_top = 0, 0
     search.cuts.size.count, search.cuts.size.shared = 0, 0
     clear(search.hull.rate)
     start_tableau(search.tableau, node, moves.cost)
@@ -156,9 +152,7 @@ def _shift_constraints(rules: Rules, moves: Moves, row: Row, node: Node) -> None
         for feature in range(len(terms)):
             term = terms[feature] * row.start[feature]
             total, magnitude = total + term, magnitude + abs(term)
-        row.least[constraint], row.magnitude[constraint] = (
-            rules.least[constraint] - total,
-            magnitude,
-        )
+        row.least[constraint] = rules.least[constraint] - total
+        row.magnitude[constraint] = magnitude
         for move in live_moves(node):
             row.terms[constraint, move] = terms[moves.feature[move]] * moves.unit[move]
