@@ -92,10 +92,11 @@ def read_tile(matrix: Any, first_row: int, tile: Tile) -> None:
 @lane_helper
 def write_tile(matrix: Any, first_row: int, tile: Tile) -> None:
     """Store eight rows of a C-ordered matrix."""
-    last = matrix.shape[1] - 1
-    for column in range(0, last, 2):
-        _write_pair(matrix, first_row, column, tile[column], tile[column + 1])
-    write_column(matrix, first_row, last, tile[last])
+    in_fours = matrix.shape[1] // 4 * 4
+    for at in range(0, in_fours, 4):
+        _write_four(matrix, first_row, at, (tile[at], tile[at + 1], tile[at + 2], tile[at + 3]))
+    for column in range(in_fours, matrix.shape[1]):
+        write_column(matrix, first_row, column, tile[column])
 
 
 @intrinsic
@@ -103,7 +104,7 @@ def _read_pair(context: Any, matrix: Any, first_row: Any, column: Any) -> Any:
     """`read_column` for two columns, with half the loads."""
 
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        pairs = [builder.load(row, align=1) for row in _pairs(context, builder, matrix, operands)]
+        pairs = [builder.load(row, align=1) for row in _runs(context, builder, matrix, operands, 2)]
         even, odd = (builder.fpext(_joined(builder, pairs[at::2]), DOUBLES) for at in (0, 1))
         return context.make_tuple(builder, signature.return_type, _swap(builder, even, odd))
 
@@ -111,27 +112,29 @@ def _read_pair(context: Any, matrix: Any, first_row: Any, column: Any) -> Any:
 
 
 @intrinsic
-def _write_pair(
-    context: Any, matrix: Any, first_row: Any, column: Any, left: Numbers, right: Numbers
-) -> Any:
-    """`write_column` for two columns, with half the stores."""
+def _write_four(context: Any, matrix: Any, first_row: Any, column: Any, columns: Any) -> Any:
+    """`write_column` for four columns, with a quarter of the stores."""
 
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        rows = _pairs(context, builder, matrix, operands)
+        rows = _runs(context, builder, matrix, operands, 4)
         stored = ir.VectorType(context.get_data_type(matrix.dtype), LANES)
-        even_and_odd = [builder.fptrunc(each, stored) for each in _swap(builder, *operands[3:])]
+        values = [
+            builder.fptrunc(each, stored) for each in cgutils.unpack_tuple(builder, operands[3])
+        ]
+        left, right = _swap(builder, *values[:2]), _swap(builder, *values[2:])
         for lane in reversed(range(LANES)):
-            pair = pick_lanes(builder, even_and_odd[lane % 2], [lane & ~1, lane | 1])
-            builder.store(pair, rows[lane], align=1)
+            places = [side + at for side in (0, LANES) for at in (lane & ~1, lane | 1)]
+            row = pick_lanes(builder, left[lane % 2], places, right[lane % 2])
+            builder.store(row, rows[lane], align=1)
         return context.get_dummy_value()
 
-    return types.none(matrix, types.intp, types.intp, NUMBERS, NUMBERS), emit
+    return types.none(matrix, types.intp, types.intp, types.UniTuple(NUMBERS, 4)), emit
 
 
-def _pairs(context: Any, builder: Any, kind: Any, operands: Any) -> list[Any]:
-    """`_cells`, each with its neighbour in the next column."""
-    pair = ir.VectorType(context.get_data_type(kind.dtype), 2).as_pointer()
-    return [builder.bitcast(cell, pair) for cell in _cells(context, builder, kind, operands)]
+def _runs(context: Any, builder: Any, kind: Any, operands: Any, length: int) -> list[Any]:
+    """`_cells`, each as the start of a run of columns."""
+    run = ir.VectorType(context.get_data_type(kind.dtype), length).as_pointer()
+    return [builder.bitcast(cell, run) for cell in _cells(context, builder, kind, operands)]
 
 
 def _joined(builder: Any, vectors: list[Any]) -> Any:
