@@ -1,5 +1,6 @@
 """Timing and printing that all benchmarks share."""
 
+import os
 import subprocess
 import sys
 import time
@@ -40,6 +41,7 @@ def best_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
 
 def run_python(*arguments: object) -> Usage:
     """Run a fresh interpreter to its end, start-up included."""
+    os.sync()  # or a run's own fsync would wait for the input that was just generated
     command = [sys.executable, "-c", _LAUNCHER, sys.executable, *map(str, arguments)]
     printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     return Usage(*map(float, printed.split()))
