@@ -25,7 +25,7 @@ def decode(location: str, head: bytes, named: str | None) -> tuple[str, str]:
 
 def _telling_words(head: bytes) -> bytes:
     """Numbers and repeats would drown out the few words from which a code page shows."""
-    if head.isascii() or b"\0" in head:  # UTF-16 cannot be cut at single bytes
+    if b"\0" in head:  # UTF-16 cannot be cut at single bytes
         return head
     words = dict.fromkeys(head.translate(SEPARATORS_TO_SPACES).split())
     return b"".join(word + b" " for word in words if not word.isascii())

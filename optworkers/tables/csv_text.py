@@ -64,9 +64,7 @@ def _blocks(
         pending += more
     pending, line = _after_lines(pending, layout.header_line), layout.header_line + 1
     while (more := stream.read(size)) or pending:
-        pending += more or b"\n"  # the last line may lack its end
-        end = 1 + (pending.rfind(b"\n") if b"\n" in pending else pending.rfind(b"\r", 0, -1))
-        text, pending = pending[:end], pending[end:]
+        text, pending = _whole_lines(pending, more or b"\n")  # the last line may lack its end
         if not text.isascii():
             text.decode()  # the encoding was settled on the first lines alone
         is_last = len(more) < size  # it may end in totals, under any column
@@ -80,6 +78,15 @@ def _blocks(
             pending = _after_lines(text, int(spans.sum())) + pending
         if (pending and not more) or len(pending) > LONGEST_ROW_BYTES:
             raise _runaway_quote(location, line)
+
+
+def _whole_lines(start: bytes, more: bytes) -> tuple[bytes, bytes]:
+    """Both together, cut after the last line end. Copying a block twice would show in the time."""
+    if end := 1 + more.rfind(b"\n"):
+        return start + memoryview(more)[:end], more[end:]
+    text = start + more
+    end = 1 + (text.rfind(b"\n") if b"\n" in text else text.rfind(b"\r", 0, -1))
+    return text[:end], text[end:]
 
 
 def _after_lines(text: bytes, count: int) -> bytes:
