@@ -186,20 +186,6 @@ def element_address(context: Any, builder: Any, signature: Any, operands: Any) -
 
 
 @intrinsic
-def prefetch(context: Any, array: Any, position: Any) -> Any:
-    """Start to load the cache line at a position. One beyond the array's end does no harm."""
-
-    def emit(context: Any, builder: Any, *call: Any) -> None:
-        address = builder.bitcast(element_address(context, builder, *call), cgutils.voidptr_t)
-        options = [cgutils.int32_t(each) for each in (0, 2, 1)]  # to read, second-level cache, data
-        kind = ir.FunctionType(ir.VoidType(), [each.type for each in (address, *options)])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, *options])
-
-    return types.void(array, types.intp), emit
-
-
-@intrinsic
 def load_lanes(context: Any, array: Any, position: Any, lanes: Any) -> Numbers:
     """The number of lanes must be a constant."""
     if not isinstance(lanes, types.IntegerLiteral):

@@ -15,6 +15,7 @@ from optworkers.compiled import kernel
 from optworkers.vectors import (
     Numbers,
     NumbersType,
+    element_address,
     instruction,
     intrinsic,
     load_lanes,
@@ -28,6 +29,20 @@ _NUMBERS = NumbersType(LANES)
 @kernel(inline="always")
 def load(array: Floats, position: int) -> Numbers:
     return load_lanes(array, position, LANES)
+
+
+@intrinsic
+def prefetch(context: Any, array: Any, position: Any) -> Any:
+    """Start to load the cache line at a position. One beyond the array's end does no harm."""
+
+    def emit(context: Any, builder: Any, *call: Any) -> None:
+        address = builder.bitcast(element_address(context, builder, *call), cgutils.voidptr_t)
+        options = [cgutils.int32_t(each) for each in (0, 2, 1)]  # to read, second-level cache, data
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in (address, *options)])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *options])
+
+    return types.void(array, types.intp), emit
 
 
 @intrinsic

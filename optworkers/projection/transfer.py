@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from optworkers.arrays import Floats
 from optworkers.projection.lanes import DOUBLES, LANES, NUMBERS, Tile, lane_helper
-from optworkers.vectors import Numbers, intrinsic, pick_lanes, prefetch
+from optworkers.vectors import Numbers, intrinsic, pick_lanes
 
 _VECTOR_BYTES = 8 * LANES
 
@@ -85,7 +85,6 @@ def read_tile(matrix: Any, first_row: int, tile: Tile) -> None:
     """Load eight rows of a C-ordered matrix."""
     last = matrix.shape[1] - 1
     for column in range(0, last, 2):
-        _prefetch_next_tile(matrix, first_row, column, 2)
         tile[column], tile[column + 1] = _read_pair(matrix, first_row, column)
     tile[last] = read_column(matrix, first_row, last)
 
@@ -95,17 +94,9 @@ def write_tile(matrix: Any, first_row: int, tile: Tile) -> None:
     """Store eight rows of a C-ordered matrix."""
     in_fours = matrix.shape[1] // 4 * 4
     for at in range(0, in_fours, 4):
-        _prefetch_next_tile(matrix, first_row, at, 4)
         _write_four(matrix, first_row, at, (tile[at], tile[at + 1], tile[at + 2], tile[at + 3]))
     for column in range(in_fours, matrix.shape[1]):
         write_column(matrix, first_row, column, tile[column])
-
-
-@lane_helper
-def _prefetch_next_tile(matrix: Any, first_row: int, column: int, count: int) -> None:
-    """A cache line for each column done: the processor does not foresee eight rows at once."""
-    for line in range(column, column + count):
-        prefetch(matrix, (first_row + LANES) * matrix.shape[1] + line * LANES)
 
 
 @intrinsic
