@@ -93,9 +93,8 @@ def call_cell(tree: Tree, y: Floats, method: str, rounded: bool) -> tuple[str, .
         baseline = best_seconds(lambda: numpy_greedy(tree, y[:rows]), BUDGET) / rows
         check(tree, both_passes(y[:rows]), numpy_greedy(tree, y[:rows]), rounded)
     else:
-        started = time.perf_counter()
         least = highs_distance(tree, y[0].astype(float))
-        baseline = time.perf_counter() - started
+        baseline = best_seconds(lambda: highs_distance(tree, y[0].astype(float)), BUDGET)
         np.testing.assert_allclose(project(y[0], tree, method=method).distance, least, 1e-8, 1e-6)
         check(tree, both_passes(y[:rows]), None, rounded)
     speed_up = baseline * rows / seconds
