@@ -71,7 +71,7 @@ def demo(
 ) -> None:
     """Write a bundled example job and run it."""
     from optworkers.engine.demo import place_demo
-    from optworkers.engine.placement import usable_cores
+    from optworkers.machine import usable_cores
 
     out = out or f"demo-{kind}"
     job = place_demo(kind, out)

@@ -4,13 +4,13 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 from urllib.parse import urlsplit
 
 from optworkers.engine.pool import LocalPool, Pool, ThreadPool
 from optworkers.errors import InputError, RunStoppedError
+from optworkers.machine import usable_cores
 
 RAY_START_SECONDS = 10.0  # to start and stop an embedded Ray and its workers
 MOST_THREADS = 4  # one reader cannot feed more
@@ -76,15 +76,6 @@ class Placement(ExitStack):
 
 def usable_threads() -> int:
     return min(usable_cores(), MOST_THREADS)
-
-
-def usable_cores() -> int:
-    """Those that this process may use, within a container's limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores or 1, int(quota) // int(period)))
-    return cores or 1
 
 
 def _require_reachable(address: str) -> None:

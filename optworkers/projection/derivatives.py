@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 from optworkers.arguments import as_floats
 from optworkers.arrays import Flags
 from optworkers.errors import InputError
-from optworkers.memory import node_memory
+from optworkers.machine import node_memory
 from optworkers.projection.backward import TILE_COUNT, dense_jacobians, vector_jacobian_products
 from optworkers.projection.batches import as_rows, with_batch
 from optworkers.projection.masks import FOLLOWS, FREE, Bits
+from optworkers.projection.threads import FEWEST_CELLS, in_shares
 from optworkers.projection.transfer import tile_memory
 
 if TYPE_CHECKING:
@@ -52,10 +53,15 @@ class Derivatives:
         upstream = as_rows(upstream)
         by_proposal = np.empty((len(upstream), self.proposals), self.dtype)
         by_total = np.empty((len(upstream), 1), self.dtype)
-        memory = tile_memory(TILE_COUNT, self.masks.shape[2])
-        vector_jacobian_products(
-            self.tree.layout()[:], self.joint, self.masks, upstream, by_proposal, by_total, memory
-        )
+        if upstream.size < 2 * FEWEST_CELLS:  # a cell costs less here than on the way forward
+            self._pull_back(self.masks, upstream, by_proposal, by_total)
+        else:
+            in_shares(
+                lambda rows, tiles: self._pull_back(
+                    self.masks[tiles], upstream[rows], by_proposal[rows], by_total[rows]
+                ),
+                len(self.masks),
+            )
         return with_batch(by_proposal, self.batch_shape), by_total.reshape(self.batch_shape)
 
     def dense(self) -> NDArray[Any]:
@@ -67,6 +73,12 @@ class Derivatives:
         memory = tile_memory(TILE_COUNT, self.masks.shape[2])
         dense_jacobians(self.tree.layout(), self.joint, self.masks, jacobians, row_masks, memory)
         return with_batch(jacobians, self.batch_shape)
+
+    def _pull_back(self, masks: Bits, upstream: Any, by_proposal: Any, by_total: Any) -> None:
+        memory = tile_memory(TILE_COUNT, masks.shape[2])
+        vector_jacobian_products(
+            self.tree.layout()[:], self.joint, masks, upstream, by_proposal, by_total, memory
+        )
 
     def _unpacked(self, kind: int) -> Flags:
         packed = self.masks[:, kind, :-1]

@@ -15,6 +15,9 @@ from optworkers.projection.derivatives import Derivatives
 from optworkers.projection.faults import Faults
 from optworkers.projection.forward import DISTANCE, NOTE_COUNT, Settings, project_rows
 from optworkers.projection.lanes import LANES
+from optworkers.projection.layout import Layout
+from optworkers.projection.masks import Bits
+from optworkers.projection.threads import FEWEST_CELLS, in_shares
 from optworkers.projection.tiles import TILE_COUNT
 from optworkers.projection.transfer import tile_memory
 from optworkers.projection.tree import DECIMAL_SLACK, Tree
@@ -129,28 +132,14 @@ class Projector:
         proposals, batch_shape = as_rows(y), y.shape[:-1]
         rows, nodes = len(proposals), len(layout.low)
         totals = self._totals(total, batch_shape)
-        row_bounds, lows, highs = None, layout.low, layout.high
-        if low is not None or high is not None:
-            row_bounds = self._row_bounds(low, high, batch_shape)
-            lows, highs = tile_memory(2, nodes)
+        has_bounds = low is not None or high is not None
+        row_bounds = self._row_bounds(low, high, batch_shape) if has_bounds else None
 
         allocation = np.empty((rows, len(self.tree.leaf_names)), y.dtype)
         masks = np.empty(((rows + LANES - 1) // LANES, 2, nodes), np.uint8)
         notes = np.empty((rows, NOTE_COUNT))
-        memory = tile_memory(TILE_COUNT, nodes)
-        any_fault = project_rows(
-            layout[:],
-            settings[:],
-            proposals,
-            totals,
-            row_bounds,
-            allocation,
-            masks,
-            notes,
-            memory,
-            lows,
-            highs,
-        )
+        fill = _fill if rows * nodes < FEWEST_CELLS else _fill_in_shares
+        any_fault = fill(layout, settings, proposals, totals, row_bounds, allocation, masks, notes)
         projected = Projected(
             with_batch(allocation, batch_shape),
             with_batch(notes[:, DISTANCE], batch_shape),
@@ -198,3 +187,44 @@ class Projector:
             np.ceil(bounds[0], out=bounds[0])
             np.floor(bounds[1], out=bounds[1])
         return bounds
+
+
+def _fill(
+    layout: Layout,
+    settings: Settings,
+    proposals: NDArray[Any],
+    totals: Floats,
+    row_bounds: Floats | None,
+    allocation: NDArray[Any],
+    masks: Bits,
+    notes: Floats,
+) -> bool:
+    """`project_rows`, with room to work in."""
+    nodes = len(layout.low)
+    low, high = (layout.low, layout.high) if row_bounds is None else tile_memory(2, nodes)
+    memory = tile_memory(TILE_COUNT, nodes)
+    return project_rows(
+        layout[:],
+        settings[:],
+        proposals,
+        totals,
+        row_bounds,
+        allocation,
+        masks,
+        notes,
+        memory,
+        low,
+        high,
+    )
+
+
+def _fill_in_shares(layout: Layout, settings: Settings, *arrays: Any) -> bool:
+    proposals, totals, row_bounds, allocation, masks, notes = arrays
+
+    def fill(rows: slice, tiles: slice) -> bool:
+        its_totals = totals if len(totals) == 1 else totals[rows]
+        its_bounds = None if row_bounds is None else np.ascontiguousarray(row_bounds[:, rows])
+        outputs = allocation[rows], masks[tiles], notes[rows]
+        return _fill(layout, settings, proposals[rows], its_totals, its_bounds, *outputs)
+
+    return any(in_shares(fill, len(masks)))

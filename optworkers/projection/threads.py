@@ -1,0 +1,43 @@
+"""Shares the rows of a large batch among a few threads. The kernels do not hold the GIL."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import pairwise
+from typing import TypeVar
+
+from numba.core import config
+
+from optworkers.machine import usable_cores
+from optworkers.projection.lanes import LANES
+
+Result = TypeVar("Result")
+
+FEWEST_CELLS = 100_000  # rows times nodes; waking a thread takes as long as a smaller batch saves
+MOST_THREADS = 4  # beyond that, memory is the limit
+
+
+def in_shares(work: Callable[[slice, slice], Result], tiles: int) -> list[Result]:
+    """Call `work` with the rows and the tiles of each share."""
+    is_main = threading.current_thread() is threading.main_thread()  # others run side by side
+    shares = min(_thread_count(), tiles) if is_main else 1
+    edges = [tiles * share // shares for share in range(shares + 1)]
+    own, *others = [(slice(a * LANES, b * LANES), slice(a, b)) for a, b in pairwise(edges)]
+    pending = [_helpers().submit(work, *share) for share in others]
+    return [work(*own), *(future.result() for future in pending)]
+
+
+@cache
+def _thread_count() -> int:
+    allowed = config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]  # 1 on a Ray worker
+    return min(usable_cores(), allowed, MOST_THREADS)
+
+
+@cache
+def _helpers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MOST_THREADS - 1, "optworkers")
+
+
+os.register_at_fork(after_in_child=_helpers.cache_clear)  # a child has none of its parent's threads
