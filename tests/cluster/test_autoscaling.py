@@ -68,7 +68,8 @@ def worker_nodes(cluster):
 def test_a_run_grows_the_cluster_from_zero_and_lets_it_go(cluster, actors, tmp_path, monkeypatch):
     for name, value in cluster.client_environment.items():
         monkeypatch.setenv(name, value)
-    acts = dict.fromkeys(range(0, ROWS, 50), "meet") | {ROWS - 1: "hang"}
+    # The work waits for a second worker, and the last two parts keep both until they are counted.
+    acts = dict.fromkeys(range(0, ROWS, 50), "meet") | {ROWS - 51: "hang", ROWS - 1: "hang"}
     job = toy.write_job(tmp_path, ROWS, acts=acts, actors=actors, part_rows=50)
     command = [sys.executable, "-m", toy.__name__, "run", job, "--out", tmp_path / "run"]
     assert worker_nodes(cluster) == 0
