@@ -27,7 +27,8 @@ def _telling_words(head: bytes) -> bytes:
     """Numbers and repeats would drown out the few words from which a code page shows."""
     if b"\0" in head:  # UTF-16 cannot be cut at single bytes
         return head
-    words = dict.fromkeys(head.translate(SEPARATORS_TO_SPACES).split())
+    # A bar stays on its word, since it can be the second byte of a Japanese or Chinese character.
+    words = dict.fromkeys(head.translate(SEPARATORS_TO_SPACES).replace(b"|", b"| ").split())
     return b"".join(word + b" " for word in words if not word.isascii())
 
 

@@ -249,6 +249,7 @@ def test_numbered_columns_are_names(save):
     assert column_names(save(",0,1,2\n0,.5,.1,.2\n1,NA,NA,NA\n"), CsvOptions()) == ["0", "1", "2"]
 
 
+@pytest.mark.parametrize("separator", ",;\t|")
 @pytest.mark.parametrize("repeats", [1, 500])
 @pytest.mark.parametrize(
     ("encoding", "names"),
@@ -265,15 +266,19 @@ def test_numbered_columns_are_names(save):
         ("cp1257", "Klaipėda Panevėžys Bērziņš Liepāja Jūrmala Kėdainiai"),
         ("cp874", "กรุงเทพ สมชาย เชียงใหม่ แพทย์"),
         ("cp932", "東京都 会社員 たなか エンジニア"),
+        ("cp932", "ポイント ポンプ 東京都 たなか"),  # the second byte of ポ is a bar
         ("gbk", "北京 上海 王伟 工程师"),
         ("cp949", "서울 부산 김민준 교사"),
         ("utf-16", "मुंबई 北京 Größe"),
     ],
 )
-def test_windows_text_of_other_languages_needs_no_setting(read, encoding, names, repeats):
+def test_windows_text_of_other_languages_needs_no_setting(
+    read, encoding, names, repeats, separator
+):
     names = names.split() * repeats
     rows = "".join(f"{at},{at / 7},{at},{name}\n" for at, name in enumerate(names))
-    assert read(f"{HEADER}\n{rows}".encode(encoding))["job"].to_pylist() == names
+    text = f"{HEADER}\n{rows}".replace(",", separator)
+    assert read(text.encode(encoding))["job"].to_pylist() == names
 
 
 @pytest.mark.parametrize(
