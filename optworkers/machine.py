@@ -5,8 +5,6 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import psutil
-
 
 def usable_cores() -> int:
     """Those that this process may use, within a container's limit."""
@@ -20,6 +18,8 @@ def usable_cores() -> int:
 @cache
 def node_memory() -> int:
     """In bytes: the machine's, or the container's limit if that is lower."""
+    import psutil  # most jobs ask only for the cores, and start sooner without it
+
     memory = psutil.virtual_memory().total
     with suppress(OSError, ValueError):  # no such file, or "max"
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
