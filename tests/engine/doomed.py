@@ -1,6 +1,6 @@
 """The command line, killed halfway through storing the Nth file with TEXT in its path.
 
-Usage: `python -m tests.engine.doomed TEXT N run ...`
+Usage: `python -m tests.engine.doomed TEXT N THREADS run ...`
 """
 
 import itertools
@@ -10,6 +10,7 @@ import sys
 
 from optworkers import storage
 from optworkers.cli import main
+from optworkers.engine import placement
 from optworkers.engine.plan import Plan
 
 PARTS = 12
@@ -30,5 +31,6 @@ def doom(text, fatal_write):
 
 if __name__ == "__main__":
     doom(sys.argv.pop(1), int(sys.argv.pop(1)))
+    placement.MOST_THREADS = int(sys.argv.pop(1))
     Plan.part_rows = in_many_parts
     main()

@@ -90,8 +90,9 @@ def assert_same_results(out, expected):
     assert records(out).select(columns) == records(expected).select(columns)
 
 
-def test_a_killed_driver_resumes_to_the_same_results(example, out):
-    words = ["run", example.job, "--out", out, "--workers", "0"]
+@pytest.mark.parametrize("threads", [1, 4])
+def test_a_killed_driver_resumes_to_the_same_results(example, out, threads):
+    words = [str(threads), "run", example.job, "--out", out, "--workers", "0"]
     kept = {}
     search = [("/search-", "2")] if example.kind == "anomaly" else []
     for moment in [("/run.json", "1"), *search, ("/results/", "2"), ("/results/", "5")]:
@@ -99,7 +100,10 @@ def test_a_killed_driver_resumes_to_the_same_results(example, out):
         assert subprocess.run(command, env=environment(), check=False).returncode == -signal.SIGKILL
         assert kept.items() <= parts(out).items()
         kept = parts(out)
-    assert 0 < len(kept) <= 1 + 4  # fewer where threads were storing parts at the same time
+    if threads == 1:
+        assert len(kept) == 1 + 4
+    else:  # other threads may have been storing parts at the fatal moment
+        assert 0 < len(kept) <= 1 + 4
     status = read_status(str(out))
     assert (status["state"], status["rows_done"]) == ("stopped", records(out).num_rows)
     optworkers.run(example.job, out, workers=0)
