@@ -8,11 +8,12 @@ from typing import Any
 
 from pyarrow import fs
 
+from optworkers.engine.folder import RECORD, RESULTS
 from optworkers.errors import InputError
 from optworkers.results import Results
-from optworkers.storage import is_uri, local_path, locate
+from optworkers.storage import is_local, is_uri, local_path, locate
 
-RUNS_OWN = ("run.json", "results", "detector.json", "trials")
+RUNS_OWN = (RECORD, RESULTS, "detector.json", "trials")
 
 
 @contextmanager
@@ -21,12 +22,12 @@ def publishing(results: Results, destination: str) -> Iterator[Path]:
     _refuse_overwriting(results, destination)
     filesystem, path = locate(destination)
     try:
-        if is_local := isinstance(filesystem, fs.LocalFileSystem):
+        if on_disk := is_local(filesystem):
             Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".", dir=Path(path).parent if is_local else None) as scratch:
+        with TemporaryDirectory(prefix=".", dir=Path(path).parent if on_disk else None) as scratch:
             draft = Path(scratch) / "draft"
             yield draft
-            if is_local:
+            if on_disk:
                 draft.replace(path)
             else:
                 fs.copy_files(str(draft), path, destination_filesystem=filesystem)

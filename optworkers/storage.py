@@ -63,6 +63,10 @@ def read_bytes(location: str) -> bytes:
         return file.read()
 
 
+def is_local(filesystem: fs.FileSystem) -> bool:
+    return filesystem.type_name == "local"
+
+
 def is_object_store(filesystem: fs.FileSystem) -> bool:
     """Whether files appear only once complete, and folders need not be made."""
     return filesystem.type_name in ("s3", "gcs", "abfs")
@@ -79,7 +83,7 @@ def write_whole(
         return
     draft = f"{scratch}/{uuid4().hex}.draft"
     try:
-        if filesystem.type_name == "local":
+        if is_local(filesystem):
             _write_to_disk(draft, content)
         else:
             _upload(filesystem, draft, content)
@@ -108,7 +112,7 @@ def delete_if_present(filesystem: fs.FileSystem, path: str) -> None:
 
 def patiently(filesystem: fs.FileSystem, action: Callable[[], Result]) -> Result:
     """Do something that is safe to repeat, waiting out a passing failure of a remote store."""
-    deadline = time.monotonic() + (0 if filesystem.type_name == "local" else OUTAGE_SECONDS)
+    deadline = time.monotonic() + (0 if is_local(filesystem) else OUTAGE_SECONDS)
     pause = 0.5
     while True:
         try:

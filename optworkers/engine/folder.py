@@ -31,10 +31,6 @@ class RunFolder:
     def __str__(self) -> str:
         return storage.without_credentials(self.location)
 
-    @property
-    def is_local(self) -> bool:
-        return isinstance(self.filesystem, fs.LocalFileSystem)
-
     def path(self, name: str) -> str:
         return f"{self.root}/{name}"
 

@@ -21,7 +21,7 @@ from optworkers.engine.protocol import Solver, Workers
 from optworkers.engine.schedule import Schedule
 from optworkers.engine.worker import Worker
 from optworkers.errors import InputError
-from optworkers.storage import locate
+from optworkers.storage import is_local, locate
 from optworkers.tables import table_files
 
 TRIAL_SECONDS = 1.0  # of work in this process before its pace is believed
@@ -84,7 +84,7 @@ class Session:
 
     def _answer_here(self, shared: tuple[Any, ...], schedule: Schedule) -> None:
         # Ctrl-C would not reach a thread that is waiting out the outage of a remote store.
-        is_threaded = self.plan.workload.suits_threads and self.folder.is_local
+        is_threaded = self.plan.workload.suits_threads and is_local(self.folder.filesystem)
         threads = usable_threads() if is_threaded else 1
         with closing(self.placement.local_pool(Worker, shared, threads)) as pool:
             while not schedule.is_done and not self._moves_to_ray(schedule, threads):

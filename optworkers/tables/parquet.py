@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from optworkers.errors import InputError
-from optworkers.storage import locate
+from optworkers.storage import is_local, locate
 from optworkers.tables.columns import (
     UNREADABLE,
     Columns,
@@ -85,7 +85,7 @@ class ParquetTable(InputTable):
         stored = [origin for origin in fragment.origins if isinstance(origin, str)]
         # Over a network few large reads beat many small ones, where a row group fits in memory.
         is_small = max(fragment.group_rows) * len(stored) <= SMALL_GROUP_CELLS
-        at_once = is_small and not isinstance(filesystem, fs.LocalFileSystem)
+        at_once = is_small and not is_local(filesystem)
         with filesystem.open_input_file(fragment.path) as source:
             buffer_size = 0 if at_once else READ_BUFFER_BYTES
             file = pq.ParquetFile(source, buffer_size=buffer_size, pre_buffer=at_once)
