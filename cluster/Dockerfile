@@ -16,6 +16,7 @@ USER 1000
 WORKDIR /home/ray
 
 ENV NUMBA_CPU_NAME=$CPU NUMBA_CPU_FEATURES="" NUMBA_CACHE_DIR=/home/ray/kernels
+ENV ORT_DISABLE_TELEMETRY=1
 RUN optworkers compile
 
 CMD ["optworkers", "--help"]

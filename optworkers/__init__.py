@@ -1,5 +1,6 @@
 """Batch optimization on Ray: counterfactuals, projections and anomaly weight search."""
 
+import os
 from typing import TYPE_CHECKING
 
 from optworkers._util.lazy import on_first_use
@@ -9,6 +10,10 @@ if TYPE_CHECKING:
     from optworkers.engine.driver import run
     from optworkers.jobs.schema import load_job
     from optworkers.runs.results import open_results
+
+# Otherwise onnxruntime reports to its maker, and leaves a device id in the home folder. It is set
+# here so that it precedes that import in every process, Ray's workers included.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.2.0"
 __all__ = ["InputError", "RunStoppedError", "load_job", "open_results", "run"]
