@@ -17,7 +17,7 @@ pip:
   - numba>=0.68,<0.69
   - numpy>=2.2
   - onnx>=1.19
-  - onnxruntime>=1.23
+  - onnxruntime>=1.30
   - platformdirs>=4.4
   - protobuf>=6.31.1
   - psutil>=7
@@ -28,6 +28,6 @@ pip:
   - scipy>=1.15
   - threadpoolctl>=3.6
   - tomli-w>=1.2
-  - treelite>=4.6
+  - treelite>=4.8
   - typer>=0.20
   - xxhash>=3.5
