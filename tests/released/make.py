@@ -41,6 +41,13 @@ restarts = 1
 cma = { iterations = 4 }
 ga = { population = 10, generations = 2 }
 """
+LOANS = """\
+kind = "counterfactual"
+model = "boosted.onnx"
+input = "loans.parquet"
+target = { class = 1 }
+features = { ranges_from = "loans.parquet" }
+"""
 READINGS = {
     "counterfactual": ["table", "joined", "changes", "counterfactuals"],
     "projection": ["table", "joined", "allocations", "jacobians"],
@@ -114,6 +121,62 @@ def people(folder):
     (folder / "job.toml").write_text(PEOPLE)
 
 
+def loans(folder):
+    """Also each kind of file that `save_model` writes, with what its fitted object predicted."""
+    import pandas as pd
+
+    from optworkers.counterfactual import save_model
+
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"income": rng.uniform(10, 90, 120).round(1)})
+    table["accounts"] = rng.integers(0, 12, len(table))
+    table["open"] = rng.integers(0, table["accounts"] + 1)
+    table["debt"] = np.where(rng.random(len(table)) < 0.1, np.nan, rng.uniform(0, 9, len(table)))
+    table["job"] = pd.Categorical(rng.choice(["clerk", "cook", "nurse"], len(table)))
+    is_good = table["income"] - 6 * table["open"] + 20 * (table["job"] == "nurse") > 40
+    predictions = {}
+    for name, (model, rows, predicted) in fitted_models(table, is_good.astype(int)).items():
+        save_model(model, folder / name, example=rows)
+        predictions[name] = predicted.tolist()
+    table.to_parquet(folder / "loans.parquet")
+    (folder / "predictions.json").write_text(json.dumps(predictions))
+    (folder / "job.toml").write_text(LOANS)
+
+
+def fitted_models(table, labels):
+    """By file name: a classifier, its rows, and its probability of class 1 for each."""
+    import catboost
+    import lightgbm
+    import xgboost
+    from sklearn import compose, ensemble, impute, linear_model, neural_network, pipeline
+    from sklearn import preprocessing as prep
+
+    def after_steps(model, encoder):
+        numbers = pipeline.make_pipeline(impute.SimpleImputer(), prep.StandardScaler())
+        steps = compose.make_column_transformer((encoder, ["job"]), remainder=numbers)
+        return pipeline.make_pipeline(steps, model), table
+
+    trees = {"n_estimators": 5, "max_depth": 3}
+    one_hot, ordinal = prep.OneHotEncoder, prep.OrdinalEncoder
+    models = {
+        "boosted.onnx": after_steps(xgboost.XGBClassifier(**trees), one_hot()),
+        "forest.onnx": after_steps(ensemble.RandomForestClassifier(**trees), ordinal()),
+        "logistic.onnx": after_steps(linear_model.LogisticRegression(), one_hot(drop="first")),
+        "mlp.onnx": after_steps(neural_network.MLPClassifier((6,), solver="lbfgs"), one_hot()),
+        "histogram.onnx": (ensemble.HistGradientBoostingClassifier(max_iter=5), table),
+        "catboost.onnx": (
+            catboost.CatBoostClassifier(5, depth=3, silent=True, allow_writing_files=False),
+            table.drop(columns="job"),
+        ),
+        "xgboost.json": (xgboost.XGBClassifier(enable_categorical=True, **trees), table),
+        "lightgbm.txt": (lightgbm.LGBMClassifier(verbose=-1, **trees), table),
+    }
+    return {
+        name: (model.fit(rows, labels), rows, model.predict_proba(rows)[:, 1])
+        for name, (model, rows) in models.items()
+    }
+
+
 def bikes(folder):
     from optworkers.projection.demo import write_demo
 
@@ -139,7 +202,7 @@ def make(release):
     import optworkers
     from optworkers.export import export
 
-    for write_job in (grid, people, bikes, pumps, matrix):
+    for write_job in (grid, people, loans, bikes, pumps, matrix):
         (folder := release / write_job.__name__).mkdir(parents=True)
         write_job(folder)
         results = optworkers.run(folder / "job.toml", out=folder / "run", workers=0)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import optworkers
-from optworkers.counterfactual import load_model
+from optworkers.counterfactual import explain, load_model
 from optworkers.export import export
 from optworkers.report import write_report
 from tests.released.make import FOLDER, interface, read_whole
@@ -105,3 +105,21 @@ def test_an_npz_model_predicts_as_it_did(folder):
     by_name = dict(zip(then["name"], then["prediction"], strict=True))
     now = load_model(folder / "risk.npz").predict(np.array([ann, bob, cy], float))
     assert list(now) == pytest.approx([by_name[name] for name in ("Ann", "Bob", "Cy")], rel=1e-6)
+
+
+@each_job("loans")
+def test_the_files_of_save_model_predict_as_their_objects_did(folder):
+    rows = pq.read_table(folder / "loans.parquet")
+    for name, then in json.loads((folder / "predictions.json").read_text()).items():
+        now = load_model(folder / name, wanted_class=1).predict(rows)
+        assert list(now) == pytest.approx(then, abs=1e-5), name
+
+
+@each_job("loans")
+def test_the_files_of_save_model_are_still_proved(folder):
+    rows = pq.read_table(folder / "loans.parquet")
+    for name in json.loads((folder / "predictions.json").read_text()):
+        found = explain(
+            folder / name, rows[:8], target={"class": 1}, features={"ranges_from": rows}
+        )
+        assert found.summary()["statuses"].keys() == {"optimal", "satisfied"}, name
