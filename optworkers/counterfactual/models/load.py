@@ -8,9 +8,10 @@ from os import PathLike, fspath
 from pathlib import PurePosixPath
 from typing import Any
 
-from optworkers.counterfactual.models.ensembles.native import SUFFIXES, read_native
+from optworkers.counterfactual.models.ensembles.native import read_native
 from optworkers.counterfactual.models.fitted.conversion import Converted, Names, compare, convert
 from optworkers.counterfactual.models.fitted.example import Example
+from optworkers.counterfactual.models.formats import Format, format_of
 from optworkers.counterfactual.models.model import Model, is_same_class
 from optworkers.counterfactual.models.network_model import GraphModel
 from optworkers.counterfactual.models.readers.assembly import npz_model, onnx_model
@@ -18,8 +19,6 @@ from optworkers.counterfactual.models.readers.files import read_file
 from optworkers.counterfactual.models.readers.graph import MAX_BYTES, check_size
 from optworkers.errors import InputError
 from optworkers.io.storage import locate, without_credentials, without_options, write_whole
-
-PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".joblib")
 
 
 def load_model(
@@ -38,12 +37,10 @@ def load_model(
     if isinstance(location, str | PathLike):
         location = fspath(location)
         with _naming(location):
-            suffix = _suffix(location)
-            return _read(read_file(location), suffix, location, output, wanted_class)
+            return _read(read_file(location), location, output, wanted_class)
     with _naming(None):
         if isinstance(location, bytes | bytearray | memoryview):
-            content = bytes(location)
-            return _read(content, _suffix_of_bytes(content), None, output, wanted_class)
+            return _read(bytes(location), None, output, wanted_class)
         model = _read_converted(convert(location, example, Names()), output, wanted_class)
         return model if isinstance(model, GraphModel) else _noting_integers(model, Example(example))
 
@@ -107,15 +104,19 @@ def is_fitted_object(source: Any) -> bool:
 def side_files(location: str) -> list[str]:
     """The other files that hold parts of a model."""
     with _naming(location):
-        if _suffix(location) in (".npz", *SUFFIXES):
+        try:
+            content = read_file(location)
+        except InputError:  # it may be on the cluster; else loading it says what is wrong
+            return []
+        if format_of(content) != Format.ONNX:
             return []
         from optworkers.counterfactual.models.readers.onnx_file import onnx_side_files
 
-        return onnx_side_files(location)
+        return onnx_side_files(content, location)
 
 
 def _read_converted(converted: Converted, output: Any, wanted_class: Any) -> Model:
-    model = _read(converted.content, converted.suffix, None, output, wanted_class)
+    model = _read(converted.content, None, output, wanted_class)
     if converted.original and isinstance(model, GraphModel):
         compare(model, converted.original)
     return model
@@ -127,15 +128,15 @@ def _noting_integers(model: Any, example: Example) -> Model:
     return replace(model, inputs=tuple(inputs))
 
 
-def _read(
-    content: bytes, suffix: str, location: str | None, output: Any, wanted_class: Any
-) -> Model:
+def _read(content: bytes, location: str | None, output: Any, wanted_class: Any) -> Model:
     check_size(len(content), MAX_BYTES, "bytes")
-    if suffix == ".npz":
-        return npz_model(content, output, wanted_class)
-    if suffix in SUFFIXES:
-        return read_native(content, suffix, output, wanted_class)
-    return onnx_model(content, location, output, wanted_class)
+    match format_of(content):
+        case Format.ONNX:
+            return onnx_model(content, location, output, wanted_class)
+        case Format.NPZ:
+            return npz_model(content, output, wanted_class)
+        case booster:
+            return read_native(content, booster, output, wanted_class)
 
 
 @contextmanager
@@ -149,15 +150,4 @@ def _naming(location: str | None) -> Iterator[None]:
 
 
 def _suffix(location: str) -> str:
-    suffix = PurePosixPath(without_options(location)).suffix
-    if suffix.lower() in PICKLE_SUFFIXES:
-        raise InputError(
-            "a pickle can run code, so it is never opened. Load it yourself, and write a file for "
-            "jobs with optworkers.counterfactual.save_model, torch.onnx.export or skl2onnx."
-        )
-    return suffix.lower()
-
-
-def _suffix_of_bytes(content: bytes) -> str:
-    starts = {b"PK": ".npz", b"tree": ".txt", b"{L": ".ubj", b"{": ".json"}
-    return next((suffix for start, suffix in starts.items() if content.startswith(start)), ".onnx")
+    return PurePosixPath(without_options(location)).suffix.lower()

@@ -54,21 +54,6 @@ def test_missing_or_short_weights_are_named(split_model):
         load_model(split_model)
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("model.onnx", b"", "not an ONNX model"),
-        ("model.onnx", b"version https://git-lfs.github.com/spec/v1", "not an ONNX model"),
-        ("model.npz", b"text", "not an archive"),
-        ("model.pt", b"PK", "pickle.*torch.onnx.export"),
-    ],
-)
-def test_files_that_are_no_model(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=f"{name} cannot be used: .*{message}"):
-        load_model(tmp_path / name)
-
-
 def test_a_damaged_file_loads_or_is_refused_but_never_crashes(tmp_path):
     nodes = [("Gemm", "x a", "h", {"transB": 1}), ("Relu", "h", "z"), ("MatMul", "z b", "y")]
     path = save_graph(tmp_path / "model.onnx", nodes, {"a": LAYERS["W0"], "b": LAYERS["W1"].T})

@@ -17,8 +17,7 @@ from optworkers.counterfactual.models.model import Model, ModelInput, cells_of, 
 from optworkers.counterfactual.problem import ActionSpace
 from optworkers.errors import InputError, did_you_mean
 
-READERS = {".json": read_xgboost, ".ubj": read_xgboost, ".txt": read_lightgbm}
-SUFFIXES = tuple(READERS)
+READERS = {".json": read_xgboost, ".txt": read_lightgbm}
 
 CURVES = {
     "identity": "identity",

@@ -4,6 +4,7 @@ from pathlib import Path, PureWindowsPath
 
 from pyarrow import fs
 
+from optworkers._util.wording import listed
 from optworkers.counterfactual.models.readers.graph import MAX_BYTES, check_size
 from optworkers.errors import InputError
 from optworkers.io.storage import is_uri, locate, read_bytes
@@ -13,12 +14,22 @@ def read_file(location: str) -> bytes:
     try:
         filesystem, path = locate(location)
         info = filesystem.get_file_info(path)
+        if info.type == fs.FileType.Directory:
+            entries = filesystem.get_file_info(fs.FileSelector(path))
+            names = listed(entry.base_name for entry in sorted(entries, key=_largest_first))
+            raise InputError(
+                f"it is a folder, which holds {names or 'nothing'}. Name the model's own file."
+            )
         if info.type != fs.FileType.File:
             raise InputError(f"there is no file {location}. Check the path, or copy it there.")
         check_size(info.size, MAX_BYTES, "bytes")
         return read_bytes(location)
     except OSError as error:
         raise InputError(f"{location} cannot be read: {error}") from error
+
+
+def _largest_first(entry: fs.FileInfo) -> int:
+    return -(entry.size or 0)
 
 
 def sibling(location: str, name: str) -> str:

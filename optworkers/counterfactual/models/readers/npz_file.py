@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-import zlib
 from itertools import count, takewhile
 from typing import Any
 
@@ -52,7 +51,7 @@ def _read_arrays(content: io.BytesIO) -> Arrays:
             return {key: np.asarray(archive[key]) for key in archive.files}
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+    except Exception as error:  # zipfile, its decompressors and NumPy raise all kinds
         raise InputError(
             f"it is not an archive of plain arrays ({error}). Save numbers and strings, "
             "not Python objects, with numpy.savez."

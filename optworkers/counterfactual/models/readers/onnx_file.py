@@ -76,8 +76,8 @@ class OnnxFile:
         return proto
 
 
-def onnx_side_files(location: str) -> list[str]:
-    return [sibling(location, name) for name in _side_names(_parse(read_file(location)))]
+def onnx_side_files(content: bytes, location: str) -> list[str]:
+    return [sibling(location, name) for name in _side_names(_parse(content))]
 
 
 def _parse(content: bytes) -> onnx.ModelProto:
