@@ -109,7 +109,7 @@ def test_an_npz_model_predicts_as_it_did(folder):
 
 @each_job("loans")
 def test_the_files_of_save_model_predict_as_their_objects_did(folder):
-    rows = pq.read_table(folder / "loans.parquet")
+    rows = pq.read_table(folder / "loans.parquet").to_pandas()
     for name, then in json.loads((folder / "predictions.json").read_text()).items():
         now = load_model(folder / name, wanted_class=1).predict(rows)
         assert list(now) == pytest.approx(then, abs=1e-5), name
