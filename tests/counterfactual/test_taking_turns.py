@@ -6,7 +6,7 @@ import numpy as np
 
 from optworkers.counterfactual.problem import Problem
 from optworkers.counterfactual.solvers.milp.backend import Milp
-from optworkers.counterfactual.solvers.mixture import TakingTurns
+from optworkers.counterfactual.solvers.taking_turns import TakingTurns
 from tests.counterfactual import cases
 from tests.counterfactual.forests import random_ensemble
 

@@ -49,15 +49,15 @@ class Solutions(NamedTuple):
     nearest: Floats  # where infeasible: the best score that some allowed change does reach, or NaN
 
     @classmethod
-    def blank(cls, position: Ints, rows: Floats, scores: Floats) -> "Solutions":
-        count = len(position)
+    def blank(cls, rows: Floats, scores: Floats) -> "Solutions":
+        count = len(rows)
         return cls(
-            position=position,
+            position=np.arange(count),
             rank=np.zeros(count, np.int64),
             status=np.full(count, Status.UNKNOWN.value),
             stop=np.full(count, Stop.FINISHED.value),
-            answer=rows[position],
-            achieved=scores[position],
+            answer=rows.copy(),
+            achieved=scores.copy(),
             cost=np.full(count, np.inf),
             lower_bound=np.zeros(count),
             seconds=np.zeros(count),
@@ -68,6 +68,8 @@ class Solutions(NamedTuple):
 
     @classmethod
     def concatenate(cls, pieces: list["Solutions"]) -> "Solutions":
+        if len(pieces) == 1:
+            return pieces[0]
         return cls._make(map(np.concatenate, zip(*pieces, strict=True)))
 
     def take(self, which: Ints | Flags | slice) -> "Solutions":

@@ -39,6 +39,7 @@ class Reach(NamedTuple):
     # away from it if the rules allow no answer at all.
     bound: Floats
     seconds: Floats
+    answers: Floats | None = None  # the changes that attain it, as whole rows
 
 
 def no_instances(problem: Problem) -> Instances:
@@ -116,9 +117,3 @@ class RowByRow(Backend):
     @abstractmethod
     def solve_row(self, instance: Instances, deadline: float) -> tuple[Floats | None, float, Stop]:
         """The answer if one was found, a lower bound, and why the work stopped."""
-
-    def is_valid(self, instance: Instances, answer: Floats) -> bool:
-        scores = self.problem.score(answer)
-        misses = np.maximum(instance.lower - scores, scores - instance.upper)
-        allows = self.problem.space.allows(instance.limits, answer)[0]
-        return bool(allows and (misses <= 2 * instance.tolerance).all())

@@ -7,13 +7,15 @@ from importlib import import_module
 
 import numpy as np
 
-from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.problem import Limits, Problem, Targets
-from optworkers.counterfactual.problem.action_space import changed
 from optworkers.counterfactual.problem.solution import Solutions, Status
+from optworkers.counterfactual.solvers.acceptance import Confirm
+from optworkers.counterfactual.solvers.alternatives import with_alternatives
 from optworkers.counterfactual.solvers.backend import Backend
-from optworkers.counterfactual.solvers.schedule import Confirm, Schedule
-from optworkers.counterfactual.solvers.verification import ROUNDING_SHARE
+from optworkers.counterfactual.solvers.clock import Clock
+from optworkers.counterfactual.solvers.digits import ROUNDING_SHARE
+from optworkers.counterfactual.solvers.schedule import Chunk, Schedule
+from optworkers.counterfactual.solvers.shortfall import explain_shortfall
 
 # Every backend, as `module:class`. Those that support a problem take each row in this order.
 BACKENDS = (
@@ -21,7 +23,7 @@ BACKENDS = (
     "branch_cut.backend:BranchAndCut",
     "ensembles.backend:EveryStepSearch",
     "ensembles.backend:EnsembleSearch",
-    "mixture:TakingTurns",
+    "taking_turns:TakingTurns",
     "milp.backend:Milp",
 )
 
@@ -57,16 +59,24 @@ class Portfolio:
         chunks: list[Solutions] = []
         while not chunks or (done < len(limits.rows) and time.monotonic() < deadline):
             started, size = time.monotonic(), self._chunk_size
-            positions = np.arange(done, min(done + size, len(limits.rows)))
             # A chunk that is cut short loses work, so a quick one may run past the deadline.
             cutoff = deadline + min(seconds, 2 * QUICK_CHUNK_SECONDS)
-            schedule = Schedule(self.problem, self.backends, limits, targets, cutoff, confirm)
-            chunks.append(_solve_chunk(schedule, positions))
-            solved = int(chunks[-1].position[-1]) + 1 - done
+            span = slice(done, done + size)
+            records = _solve_chunk(self._chunk(limits, targets, confirm, span, cutoff))
+            solved = int(records.position[-1]) + 1
+            chunks.append(records._replace(position=records.position + done))
             affordable = QUICK_CHUNK_SECONDS * solved / (time.monotonic() - started)
             self._chunk_size = int(np.clip(affordable, 1, min(4 * size, LARGEST_CHUNK)))
             done += solved
         return Solutions.concatenate(chunks)
+
+    def _chunk(
+        self, limits: Limits, targets: Targets, confirm: Confirm | None, span: slice, cutoff: float
+    ) -> Chunk:
+        limits, targets = limits.take(span), targets.take(span)
+        clock = Clock(len(limits.rows), self.problem.time_limit, cutoff)
+        own = confirm and (lambda rows, answers: confirm(span.start + rows, answers))
+        return Chunk(self.problem, self.backends, limits, targets, clock, own)
 
 
 def backends_for(problem: Problem) -> list[Backend]:
@@ -75,70 +85,16 @@ def backends_for(problem: Problem) -> list[Backend]:
     return [kind(problem) for kind in kinds if kind.supports(problem)]
 
 
-def _solve_chunk(schedule: Schedule, positions: Ints) -> Solutions:
+def _solve_chunk(chunk: Chunk) -> Solutions:
     """The records of the leading rows of a chunk."""
-    limits, targets = schedule.limits, schedule.targets
-    is_satisfied = targets.is_met[positions]
-    own = limits.take(positions[is_satisfied])
-    is_satisfied[is_satisfied] = schedule.problem.space.allows(own, own.rows)
-    satisfied = Solutions.blank(positions[is_satisfied], limits.rows, targets.scores)
-    satisfied.status[:], satisfied.cost[:] = Status.SATISFIED, 0
-
-    best = schedule.cheapest(positions[~is_satisfied])
-    _explain_failures(schedule, best, np.flatnonzero(best.lower_bound == np.inf))
-    records = Solutions.concatenate([satisfied, *_with_alternatives(schedule, best)])
-    return _in_order(records.take(records.position < schedule.first_left))
-
-
-def _explain_failures(schedule: Schedule, records: Solutions, slots: Ints) -> None:
-    """Tell impossible rows from those that only the margin blocks, and say what is in reach."""
-    if len(slots) == 0:
-        return
-    positions = records.position[slots]
-    before = schedule.spent[positions]
-    lowest, highest, records.nearest[slots] = schedule.reach(positions)
-    records.lowest[slots], records.highest[slots] = lowest, highest
-    lower, upper = schedule.targets.lower[positions, 0], schedule.targets.upper[positions, 0]
-    is_impossible = (lowest > highest) | (lowest > upper) | (highest < lower)
-    as_written = schedule.any_as_written(positions[~is_impossible])
-    is_open = as_written.status == Status.UNKNOWN
-    records.stop[slots[~is_impossible][is_open]] = as_written.stop[is_open]
-    is_impossible[~is_impossible] = as_written.lower_bound == np.inf
-    records.status[slots[is_impossible]] = Status.INFEASIBLE
-    records.seconds[slots] += schedule.spent[positions] - before
-
-
-def _with_alternatives(schedule: Schedule, best: Solutions) -> list[Solutions]:
-    """After each proved answer, seek the cheapest that leaves out part of every earlier one."""
-    ranks, rows = [best], schedule.limits.rows
-    excluded: Flags = np.zeros((len(best.position), 0, rows.shape[1]), bool)
-    for rank in range(1, schedule.problem.alternatives):
-        last, is_proved = ranks[-1], ranks[-1].status == Status.OPTIMAL
-        if not is_proved.any():
-            break
-        positions = last.position[is_proved]
-        changes = changed(rows[positions], last.answer[is_proved])
-        excluded = np.concatenate([excluded[is_proved], changes[:, None]], axis=1)
-        found = schedule.cheapest(positions, excluded, last.lower_bound[is_proved])
-        found.rank[:], has_answer = rank, found.cost < np.inf
-        final = np.flatnonzero(is_proved)[~has_answer]
-        last.stop[final] = found.stop[~has_answer]
-        last.seconds[final] += found.seconds[~has_answer]
-        ranks.append(found.take(has_answer))
-        excluded = excluded[has_answer]
-    return ranks
-
-
-def _in_order(records: Solutions) -> Solutions:
-    """By row and rank. Within the gap, a later answer can come out cheaper than an earlier one."""
-    by_rank = records.take(np.lexsort((records.rank, records.position)))
-    if not by_rank.rank.any():
-        return by_rank
-    order = np.lexsort((by_rank.cost, by_rank.position))
-    cost: Floats = by_rank.cost[order]
-    return by_rank._replace(
-        answer=by_rank.answer[order],
-        achieved=by_rank.achieved[order],
-        cost=cost,
-        lower_bound=np.minimum(by_rank.lower_bound, cost),
-    )
+    is_satisfied = chunk.targets.is_met.copy()
+    if is_satisfied.any():
+        own = chunk.limits.take(is_satisfied)
+        is_satisfied[is_satisfied] = chunk.problem.space.allows(own, own.rows)
+    records = Schedule(chunk).solve(np.flatnonzero(~is_satisfied))
+    records.status[is_satisfied], records.cost[is_satisfied] = Status.SATISFIED, 0
+    if len(unanswered := np.flatnonzero(records.lower_bound == np.inf)):
+        explain_shortfall(chunk, records, unanswered)
+    if chunk.problem.alternatives > 1:
+        records = with_alternatives(chunk, records)
+    return records.take(slice(np.searchsorted(records.position, chunk.clock.n_kept)))

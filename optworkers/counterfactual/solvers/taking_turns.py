@@ -17,6 +17,7 @@ from optworkers._util.arrays import Floats, Ints
 from optworkers.counterfactual.problem import Instances, Problem
 from optworkers.counterfactual.problem.action_space import changed
 from optworkers.counterfactual.problem.solution import Stop
+from optworkers.counterfactual.solvers.acceptance import solves
 from optworkers.counterfactual.solvers.backend import Attempts, Backend, RowByRow
 from optworkers.counterfactual.solvers.portfolio import backends_for
 
@@ -75,7 +76,7 @@ class TakingTurns(RowByRow):
         for family in islice(cycle(self._families), first + 1, first + MOST_TURNS):
             if not attempt.found[0]:
                 break
-            if self.is_valid(instance, attempt.answers):
+            if solves(self.problem, instance, attempt.answers)[0]:
                 return attempt.answers
             attempt = self._turn(family, self._onward(instance, attempt.answers), deadline)
         return None

@@ -9,6 +9,7 @@ from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
 from optworkers.counterfactual.models.network_model import NetworkPredictor
 from optworkers.counterfactual.problem import Instances, Problem
 from optworkers.counterfactual.problem.solution import Stop
+from optworkers.counterfactual.solvers.acceptance import solves
 from optworkers.counterfactual.solvers.backend import RowByRow
 from optworkers.counterfactual.solvers.milp import ensembles, networks, process
 from optworkers.counterfactual.solvers.milp.actions import Actions
@@ -49,7 +50,7 @@ class Milp(RowByRow):
             if outcome.values is not None:
                 answer = actions.answer(outcome.values)[None]
                 cost = space.cost(instance.limits, answer)[0]
-                if cost < ceiling and (is_exact or self.is_valid(instance, answer)):
+                if cost < ceiling and (is_exact or solves(self.problem, instance, answer)[0]):
                     best, ceiling, has_improved = answer[0], cost, True
             is_last = outcome.stop == Stop.TIME_LIMIT or (is_exact and not has_improved)
             if is_last and bound < (1 - gap) * ceiling:

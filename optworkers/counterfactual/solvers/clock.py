@@ -1,0 +1,33 @@
+"""The one owner of each row's time."""
+
+import numpy as np
+
+from optworkers._util.arrays import Floats, Ints
+
+# A retry may take a row past its time limit, since an answer is otherwise lost: each by this share
+# of the limit, and all together by that.
+RETRY_SHARE, OVERTIME_SHARE = 0.2, 0.5
+
+
+class Clock:
+    """For one chunk of rows. Those from `n_kept` on were cut off by the deadline, unsolved."""
+
+    def __init__(self, n_rows: int, time_limit: float, deadline: float) -> None:
+        self.time_limit, self.deadline = time_limit, deadline
+        self.spent = np.zeros(n_rows)
+        self.n_kept = n_rows
+
+    def allowance(self, rows: Ints, share: float, is_retry: bool) -> Floats:
+        """The seconds that each row gets for one attempt; 0 or less if its time is up."""
+        limit = self.time_limit
+        left = limit - self.spent[rows]
+        if not is_retry:
+            return share * left
+        return np.clip(share * left, RETRY_SHARE * limit, left + OVERTIME_SHARE * limit)
+
+    def charge(self, rows: Ints, seconds: Floats) -> Ints:
+        """Book the time of the leading rows that a backend got to, and return those."""
+        solved, cut_off = rows[: len(seconds)], rows[len(seconds) :]
+        self.spent[solved] += seconds
+        self.n_kept = int(cut_off.min(initial=self.n_kept))
+        return solved
