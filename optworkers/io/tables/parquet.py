@@ -205,6 +205,8 @@ def _describe(
         if isinstance(level, str):
             index.append(level)
         elif level["name"] is not None and level["name"] not in schema.names and not partition:
+            if len(range(level["start"], level["stop"], level["step"])) != footer.num_rows:
+                continue  # it is that of a table which this file was cut from
             index.append(str(level["name"]))
             columns.append((index[-1], pa.int64(), RangeIndex(level["start"], level["step"])))
     names, types, origins = ([column[part] for column in columns] for part in range(3))

@@ -227,3 +227,10 @@ def test_long_cells_size_rows_and_batches(tmp_path, cells):
     table = opened(write(tmp_path / "t.parquet", 3000, note=cells), note=COPY)
     assert 3900 < table.text_bytes() < 4300
     assert max(batch.nbytes for batch in table.batches()) < 9 << 20
+
+
+def test_a_range_index_of_another_length_is_no_column(tmp_path):
+    frame = pd.DataFrame({"x": [0.0, 1, 2, 3]}, index=pd.RangeIndex(100, 104, name="case"))
+    pq.write_table(pa.table(frame).slice(2), tmp_path / "t.parquet")
+    with pytest.raises(InputError, match="case"):
+        opened(tmp_path / "t.parquet", case=COPY, x=NUMBER)
