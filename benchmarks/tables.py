@@ -17,9 +17,9 @@ from pyarrow import csv
 
 import optworkers
 from benchmarks.measure import duration, print_table, ratio, run_command, run_python
-from optworkers.engine.result_rows import count_statuses
+from optworkers.engine.result_rows import footer_of
 from optworkers.jobs.kinds import kind_module
-from optworkers.runs.parts import Footer, Span, part_name, write_result_rows
+from optworkers.runs.parts import Span, part_name, write_result_rows
 
 CSV_BYTES = 10**9
 RESULT_ROWS = 10_000_000
@@ -105,9 +105,7 @@ def large_run(folder: Path, kind: str, rows: int) -> Path:
     for start in range(0, rows, PART_ROWS):
         span = Span(start, start + PART_ROWS)
         part = part.set_column(0, "row", pa.array(np.arange(*span)))
-        write_result_rows(
-            results.folder, part_name(span), part, Footer(span, 0, count_statuses(part))
-        )
+        write_result_rows(results.folder, part_name(span), part, footer_of(part, span, 0))
     (run / "run.json").write_text(
         json.dumps(results.record | {"rows": rows, "part_rows": PART_ROWS})
     )

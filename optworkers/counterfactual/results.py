@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optworkers.counterfactual.analysis import findings, views
+from optworkers.engine.protocol import STOP
 from optworkers.runs.results import Results
 
 if TYPE_CHECKING:
@@ -26,13 +27,17 @@ class CounterfactualResults(Results):
     def highlights(self) -> list[str]:
         first = self.head(HIGHLIGHT_RECORDS)
         lines = findings.highlights(first, self.job["id"], self.record["rows"])
-        if self.record["counts"].keys() & {"feasible", "unknown"} and self._ran_out_of_time():
+        if self._ran_out_of_time():
             lines.append(RETRY_HINT)
         return lines
 
     def _ran_out_of_time(self) -> bool:
-        messages = (records["message"] for records in self.batches(["message"]))
-        return any(pc.match_substring(some, "time limit").true_count for some in messages)
+        may_have = self.record["counts"].keys() & {"feasible", "unknown"}
+        if STOP not in self.schema.names or not (
+            may_have or self.job["solver"]["alternatives"] > 1
+        ):
+            return False
+        return any(pc.equal(some[STOP], "time_limit").true_count for some in self.batches([STOP]))
 
     def in_words(self, records: list[dict[str, Any]]) -> list[str]:
         lines = []

@@ -11,6 +11,10 @@ from optworkers._util.arrays import Ints
 from optworkers.io.tables import Columns, InputTable
 from optworkers.jobs.schema import Job
 
+# A kind may say in this column why work on a record stopped. `--retry unknown` takes up a row that
+# did not finish, even if its records so far are `optimal`.
+STOP, FINISHED = "stop", "finished"
+
 
 class Answers(NamedTuple):
     """The records for the first `rows_done` rows of a batch."""

@@ -7,9 +7,12 @@ from collections.abc import Collection
 import numpy as np
 import pyarrow as pa
 
-from optworkers._util.arrays import Ints
-from optworkers.engine.protocol import Answers, Solver
+from optworkers._util.arrays import Flags, Ints
+from optworkers.engine.protocol import FINISHED, STOP, Answers, Solver
 from optworkers.errors import ERROR, InputError, RunStoppedError
+from optworkers.runs.parts import Footer, Span
+
+UNKNOWN = "unknown"
 
 
 def answer_rows(
@@ -60,15 +63,21 @@ def as_result_rows(
     return pa.RecordBatch.from_arrays([*leading, *answers.records.columns], schema=schema)
 
 
-def count_statuses(results: pa.Table) -> Counter[str]:
-    counts = _best_results(results)["status"].value_counts().to_pylist()
-    return Counter({count["values"]: count["counts"] for count in counts})
+def footer_of(results: pa.Table, span: Span, revision: int) -> Footer:
+    is_best = np.diff(results["row"].to_numpy(), prepend=-1) != 0
+    best = results["status"] if is_best.all() else results["status"].filter(is_best)
+    counts = Counter({each["values"]: each["counts"] for each in best.value_counts().to_pylist()})
+    statuses = {*results["status"].unique().to_pylist()}
+    statuses |= {UNKNOWN} if _is_cut_short(results).any() else set()
+    return Footer(span, revision, counts, sorted(statuses - counts.keys()))
 
 
 def rows_with_status(results: pa.Table, statuses: Collection[str]) -> Ints:
-    first = _best_results(results)
-    is_wanted = np.isin(first["status"].to_pylist(), list(statuses))
-    return first["row"].to_numpy()[is_wanted]
+    """The rows with a record of one of these statuses. One that was never reached is `unknown`."""
+    is_wanted = np.isin(results["status"].to_pylist(), list(statuses))
+    if UNKNOWN in statuses:
+        is_wanted |= _is_cut_short(results)
+    return np.unique(results["row"].to_numpy()[is_wanted])
 
 
 def between(results: pa.Table, start: int, stop: int) -> pa.Table:
@@ -95,8 +104,11 @@ def _better_of(old: pa.Table, new: pa.Table, solver: Solver) -> pa.Table:
     return old if new["status"][0].as_py() == ERROR else solver.better_of(old, new)
 
 
-def _best_results(results: pa.Table) -> pa.Table:
-    """`row` and `status` of each input row's best record."""
-    is_first = np.diff(results["row"].to_numpy(), prepend=-1) != 0
-    outcomes = results.select(["row", "status"])
-    return outcomes if is_first.all() else outcomes.filter(is_first)
+def _is_cut_short(results: pa.Table) -> Flags:
+    """Whether each record is proved, although work on its row stopped before it was finished."""
+    if results.schema.get_field_index(STOP) < results.schema.get_field_index("status"):
+        return np.zeros(len(results), bool)
+    import pyarrow.compute as pc
+
+    is_proved = pc.equal(results["status"], "optimal")
+    return pc.and_(is_proved, pc.not_equal(results[STOP], FINISHED)).fill_null(False).to_numpy()

@@ -112,8 +112,8 @@ class Scheduler:
     def _take_stock(self, part: Part, retry: Set[str]) -> None:
         # The pieces of a retry that was cut short have had their second try.
         unwanted = {ERROR} if part.whole else retry
-        part.pieces = [piece for piece in part.pieces if unwanted.isdisjoint(piece.counts)]
-        if part.whole and not part.pieces and retry.isdisjoint(part.whole.counts):
+        part.pieces = [piece for piece in part.pieces if not piece.has_any(unwanted)]
+        if part.whole and not part.pieces and not part.whole.has_any(retry):
             self.counts.update(part.whole.counts)
             return
         for piece in part.pieces:

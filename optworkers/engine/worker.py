@@ -62,7 +62,7 @@ class Worker:
         rows = self._read_input(task.span) if task.rows is None else task.rows
         stop, answered = self._revise(task, rows) if task.revision else self._solve_all(task, rows)
         done = Span(task.span.start, stop)
-        stored = Footer(done, task.revision, result_rows.count_statuses(answered))
+        stored = result_rows.footer_of(answered, done, task.revision)
         name = part_name(done) if done == task.part else piece_name(done, task.revision)
         write_result_rows(self._folder, name, answered, stored)
         return Receipt(stored, time.monotonic() - started)
@@ -76,7 +76,7 @@ class Worker:
             whole = pa.concat_tables(
                 read_result_rows(self._folder, name, self._schema) for name in names
             )
-            footer = Footer(part, revision, result_rows.count_statuses(whole))
+            footer = result_rows.footer_of(whole, part, revision)
             write_result_rows(self._folder, part_name(part), whole, footer)
         for name in names:
             self._folder.delete(name)

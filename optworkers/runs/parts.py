@@ -8,7 +8,7 @@ revision that it is meant for, so a leftover can never replace newer answers.
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -60,6 +60,10 @@ class Footer(NamedTuple):
     span: Span
     revision: int
     counts: Counter[str]  # input rows by status
+    unsettled: Sequence[str] = ()  # further statuses, under which `--retry` also finds rows here
+
+    def has_any(self, statuses: Set[str]) -> bool:
+        return not statuses.isdisjoint([*self.counts, *self.unsettled])
 
 
 def part_name(span: Span) -> str:
@@ -113,7 +117,8 @@ def read_footer(folder: RunFolder, name: str) -> Footer | None:
             if "thrift" in str(error):  # how Arrow reports a garbled footer
                 return None
             raise
-        stored = Footer(Span(*footer["span"]), footer["revision"], Counter(footer["counts"]))
+        footer |= {"span": Span(*footer["span"]), "counts": Counter(footer["counts"])}
+        stored = Footer(**footer)
         return stored if stored.span == span_named(name) else None
 
     return folder.patiently(read_once)

@@ -3,9 +3,11 @@
 import os
 import signal
 import threading
+import time
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 
 from optworkers.counterfactual.models.network import Layer, Network
@@ -13,6 +15,7 @@ from optworkers.counterfactual.problem import Feature
 from optworkers.counterfactual.problem.solution import Status, Stop
 from optworkers.counterfactual.solvers.milp import backend, process
 from optworkers.counterfactual.solvers.milp.backend import Milp
+from optworkers.counterfactual.solvers.milp.program import Program
 from tests.counterfactual import cases
 
 # Continuous features, discrete features, layers, and how many seeds.
@@ -55,31 +58,49 @@ def test_a_row_out_of_time_says_so(seconds):
     assert 0 <= attempts.lower_bound[0] < np.inf
 
 
-def test_a_solver_that_never_returns_is_ended(monkeypatch):
-    child = process.Child()
-    assert child.is_ready(np.inf)
-    monkeypatch.setattr(process, "_own", type("Own", (), {"parent": os.getpid(), "child": child}))
-    frozen = child.stop.peek()[2][0]
-    frozen.send_signal(signal.SIGSTOP)
-    monkeypatch.setattr(child.pipe, "send", lambda request: None)
-    outcome = process.solve(None, False, np.inf, 1e-4, process.time.monotonic() + 0.2)
-    assert outcome.stop == Stop.TIME_LIMIT
-    assert frozen.returncode == -signal.SIGKILL
+def highs_processes():
+    children = psutil.Process().children()
+    return [c for c in children if c.status() != "zombie" and process.__name__ in c.cmdline()]
+
+
+def easy_outcome(seconds=60):
+    program = Program()
+    program.add_rows(1, np.inf, (program.add_columns(np.ones(2), [1, 2], True), np.ones((1, 2))))
+    return process.solve(program, False, np.inf, 1e-4, time.monotonic() + seconds)
+
+
+def test_a_solver_that_never_returns_is_ended():
+    assert easy_outcome().stop == Stop.FINISHED
+    (frozen,) = highs_processes()
+    frozen.suspend()
+    assert easy_outcome(0.2).stop == Stop.TIME_LIMIT
+    assert not frozen.is_running()
+
+
+def test_a_solver_that_died_is_replaced():
+    easy_outcome()
+    (child,) = highs_processes()
+    child.kill()
+    assert easy_outcome().lower_bound == pytest.approx(1, abs=1e-5)
+
+
+def test_a_program_that_kills_the_solver_spoils_no_other():
+    assert process.solve(None, False, np.inf, 1e-4, time.monotonic() + 60).stop == Stop.CRASHED
+    assert easy_outcome().stop == Stop.FINISHED
 
 
 def test_ctrl_c_is_heard_inside_highs(monkeypatch):
     problem, instance = hard_instance(3600)
-    send, children = process.Connection.send, []
+    send = process.Connection.send
 
     def send_and_interrupt(pipe, request):
         send(pipe, request)
-        children.append(process._own.child)
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
 
     monkeypatch.setattr(process.Connection, "send", send_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         Milp(problem).solve(instance, np.inf)
-    assert not children[0].stop.alive
+    assert not highs_processes()
 
 
 @pytest.mark.parametrize("vast", [1e9, 1e12])

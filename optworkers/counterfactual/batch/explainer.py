@@ -70,7 +70,8 @@ class Explainer:
         return Answers(done, pa.concat_batches(pieces).take(order), owners[order])
 
     def better_of(self, old: pa.Table, new: pa.Table) -> pa.Table:
-        return retry.better_of(old, new, self.definition.problem.gap)
+        problem = self.definition.problem
+        return retry.better_of(old, new, problem.gap, problem.alternatives)
 
     def _solve(self, limits: Limits, targets: Targets, ends: Floats, seconds: float) -> Solutions:
         def confirm(at: Ints, answers: Floats) -> Flags:

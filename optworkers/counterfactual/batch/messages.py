@@ -23,6 +23,7 @@ CAUSES = {
     Stop.TIME_LIMIT: ("The time limit", "Retry with a longer `time_limit`."),
     Stop.WORK_LIMIT: ("The solver's limit on memory", "Allow fewer changes, or narrower bounds."),
     Stop.NUMERICAL: ("Numerical trouble", "Narrower bounds may help."),
+    Stop.CRASHED: ("A crash of HiGHS", "It may have run out of memory."),
     Stop.RUNTIME_DISAGREES: (
         "A disagreement with the model's runtime",
         "Loosen the target a little.",
@@ -44,9 +45,7 @@ def by_record(
         elif status == Status.UNKNOWN:
             messages[record] = "{} came before an answer or a proof. {}".format(*CAUSES[stop])
         elif status == Status.OPTIMAL:
-            messages[record] = (
-                f"{CAUSES[stop][0]} came before the next alternative; more may exist."
-            )
+            messages[record] = cut_short(stop)
         else:
             messages[record] = unproved(solutions.cost[record], solutions.lower_bound[record], stop)
     return messages
@@ -59,9 +58,8 @@ def unproved(cost: float, lower_bound: float, stop: Stop) -> str:
     return f"{cause} came before the proof; {gap}. {remedy}"
 
 
-def stop_named_in(message: str | None) -> Stop:
-    named = (stop for stop, (cause, _) in CAUSES.items() if (message or "").startswith(cause))
-    return next(named, Stop.TIME_LIMIT)
+def cut_short(stop: Stop) -> str:
+    return f"{CAUSES[stop][0]} came before the next alternative; more may exist."
 
 
 def too_narrow(definition: Definition, targets: Targets, ends: Floats, row: int) -> str:

@@ -9,7 +9,7 @@ from optworkers._util.arrays import Flags, Floats, Ints, cells_where
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.problem import ActionSpace
 from optworkers.counterfactual.problem.action_space import changed
-from optworkers.counterfactual.problem.solution import Solutions, Status
+from optworkers.counterfactual.problem.solution import Solutions, Status, Stop
 from optworkers.errors import INVALID_INPUT
 
 CHANGE = pa.struct(
@@ -31,6 +31,7 @@ OWN_COLUMNS = pa.schema(
         ("n_changes", pa.int64()),
         ("changes", pa.list_(CHANGE)),
         ("seconds", pa.float64()),
+        ("stop", pa.string()),
     ]
 )
 RECORD = pa.schema([("status", pa.string()), ("message", pa.string()), *OWN_COLUMNS])
@@ -67,6 +68,7 @@ def solved_records(
         "n_changes": pa.array(np.diff(changes.offsets), pa.int64(), mask=unanswered),
         "changes": changes,
         "seconds": pa.array(solutions.seconds),
+        "stop": pa.array([stop.name.lower() for stop in Stop]).take(solutions.stop),
     }
     if BROKEN_RELATION.name in schema.names:
         columns[BROKEN_RELATION.name] = _broken_relations(definition, rows, solutions.answer)

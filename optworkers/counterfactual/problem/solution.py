@@ -19,13 +19,14 @@ class Status(IntEnum):
 
 
 class Stop(IntEnum):
-    """Why work on a row stopped, whatever had been found by then."""
+    """Why work on a row stopped, whatever had been found. Users see these names lower-cased."""
 
     FINISHED = 0  # the bound is within the gap of the answer or of the ceiling, or is infinite
     TIME_LIMIT = 1
     WORK_LIMIT = 2  # a backend ran out of room, or leaves a row like this to the next
     NUMERICAL = 3
     RUNTIME_DISAGREES = 4  # the model's own runtime rejected answer after answer
+    CRASHED = 5  # the process of HiGHS died, twice
 
 
 class Solutions(NamedTuple):

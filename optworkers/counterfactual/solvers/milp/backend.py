@@ -52,7 +52,9 @@ class Milp(RowByRow):
                 cost = space.cost(instance.limits, answer)[0]
                 if cost < ceiling and (is_exact or solves(self.problem, instance, answer)[0]):
                     best, ceiling, has_improved = answer[0], cost, True
-            is_last = outcome.stop == Stop.TIME_LIMIT or (is_exact and not has_improved)
+            is_last = outcome.stop in (Stop.TIME_LIMIT, Stop.CRASHED) or (
+                is_exact and not has_improved
+            )
             if is_last and bound < (1 - gap) * ceiling:
                 return best, bound, outcome.stop or Stop.NUMERICAL
             distrusts_highs |= not has_improved

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
 from optworkers.counterfactual.problem.solution import Stop
@@ -22,20 +23,12 @@ _own = threading.local()
 
 def solve(program: Program, is_exact: bool, cutoff: float, gap: float, deadline: float) -> Outcome:
     """By `disjunctive.branch_and_bound` if `is_exact`, else by `highs.branch_and_cut`."""
-    if getattr(_own, "parent", None) != os.getpid() or not _own.child.stop.alive:
-        _own.parent, _own.child = os.getpid(), Child()
-    child = _own.child
-    try:
-        if not child.is_ready(deadline) or (seconds := deadline - time.monotonic()) <= 0:
-            return Outcome(None, 0.0, Stop.TIME_LIMIT)
-        child.pipe.send((is_exact, program, cutoff, gap, seconds))
-        if child.pipe.poll(min((1 + OVERRUN_SHARE) * seconds + OVERRUN_SECONDS, 1e6)):
-            return child.pipe.recv()
-    except BaseException:
-        child.stop()
-        raise
-    child.stop()
-    return Outcome(None, 0.0, Stop.TIME_LIMIT)
+    for _ in range(2):  # the child may have died since its last program, and not of this one
+        if getattr(_own, "parent", None) != os.getpid() or not _own.child.stop.alive:
+            _own.parent, _own.child = os.getpid(), Child()
+        with suppress(EOFError, ConnectionError):
+            return _own.child.solve((is_exact, program, cutoff, gap), deadline)
+    return Outcome(None, 0.0, Stop.CRASHED)
 
 
 class Child:
@@ -51,6 +44,19 @@ class Child:
         theirs.close()
         self.stop = weakref.finalize(self, _end, process, os.getpid())
         self._has_started = False
+
+    def solve(self, request: tuple[object, ...], deadline: float) -> Outcome:
+        try:
+            if not self.is_ready(deadline) or (seconds := deadline - time.monotonic()) <= 0:
+                return Outcome(None, 0.0, Stop.TIME_LIMIT)
+            self.pipe.send((*request, seconds))
+            if self.pipe.poll(min((1 + OVERRUN_SHARE) * seconds + OVERRUN_SECONDS, 1e6)):
+                return self.pipe.recv()
+        except BaseException:
+            self.stop()
+            raise
+        self.stop()
+        return Outcome(None, 0.0, Stop.TIME_LIMIT)
 
     def is_ready(self, deadline: float) -> bool:
         if not self._has_started and self.pipe.poll(min(max(deadline - time.monotonic(), 0), 1e6)):
