@@ -79,10 +79,13 @@ class Portfolio:
         return Chunk(self.problem, self.backends, limits, targets, clock, own)
 
 
-def backends_for(problem: Problem) -> list[Backend]:
+def backend_kinds() -> list[type[Backend]]:
     homes = (entry.split(":") for entry in BACKENDS)
-    kinds = (getattr(import_module(f"{__package__}.{home}"), name) for home, name in homes)
-    return [kind(problem) for kind in kinds if kind.supports(problem)]
+    return [getattr(import_module(f"{__package__}.{home}"), name) for home, name in homes]
+
+
+def backends_for(problem: Problem) -> list[Backend]:
+    return [kind(problem) for kind in backend_kinds() if kind.supports(problem)]
 
 
 def _solve_chunk(chunk: Chunk) -> Solutions:
