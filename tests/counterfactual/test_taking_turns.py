@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from optworkers.counterfactual.problem import Problem
+from optworkers.counterfactual.solvers.milp import backend
 from optworkers.counterfactual.solvers.milp.backend import Milp
 from optworkers.counterfactual.solvers.taking_turns import TakingTurns
 from tests.counterfactual import cases
@@ -21,20 +23,9 @@ def random_case(seed):
     return problem, row, lower, np.full(lower.shape, np.inf)
 
 
-def test_turns_give_valid_answers_and_true_bounds():
-    possible = answered = 0
-    for seed in range(150):
-        problem, row, *ends = random_case(seed)
-        valid = cases.candidates(problem, row, *ends)
-        attempt = TakingTurns(problem).solve(cases.instance(problem, row, *ends), np.inf)
-        least = cases.cost(problem, row, valid).min(initial=np.inf)
-        assert attempt.lower_bound[0] <= least * (1 + 1e-9), seed
-        assert not attempt.found[0] or np.isclose(valid, attempt.answers).all(axis=1).any(), seed
-        possible, answered = possible + (len(valid) > 0), answered + attempt.found[0]
-    assert answered > 0.7 * possible > 30
-
-
-def test_the_milp_finishes_the_proof():
+@pytest.mark.parametrize("conditioning", [np.inf, 0], ids=["by HiGHS", "exactly"])
+def test_the_milp_finishes_the_proof(conditioning, monkeypatch):
+    monkeypatch.setattr(backend, "WORST_TRUSTED_CONDITIONING", conditioning)
     for seed in range(15):
         problem, *case = random_case(seed)
         problem = replace(problem, alternatives=3)

@@ -12,7 +12,7 @@ from itertools import count
 import numpy as np
 from highspy import HighsModelStatus
 
-from optworkers._util.arrays import Floats
+from optworkers._util.arrays import Flags, Floats
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.milp.highs import LP_TOLERANCE, load
 from optworkers.counterfactual.solvers.milp.program import Outcome, Program
@@ -27,6 +27,7 @@ DUAL, PRIMAL = 1, 4  # HiGHS's simplex methods; the dual gives up where costs di
 
 
 def branch_and_bound(program: Program, cutoff: float, gap: float, seconds: float) -> Outcome:
+    is_choice = _only_chooses(program)
     deadline, relaxation = time.monotonic() + seconds, NodeProgram(program)
     best, doubtful_bound, newest_first = None, np.inf, count(0, -1)
     nodes = [(0.0, 0, np.zeros_like(program.upper), program.upper)]
@@ -35,7 +36,7 @@ def branch_and_bound(program: Program, cutoff: float, gap: float, seconds: float
         values, bound = relaxation.solve(lower, upper, left)
         if (bound := max(bound, inherited)) >= cutoff:
             continue
-        split = None if values is None else _violated(program, values, lower, upper)
+        split = None if values is None else _violated(program, is_choice, values, lower < upper)
         if values is not None and split is None:
             values[program.whole] = np.rint(values[program.whole])
             if (cost := float(program.costs @ values)) < cutoff:
@@ -83,16 +84,18 @@ class NodeProgram:
             solver.run()
             status, solution = solver.getModelStatus(), solver.getSolution()
             if status == HighsModelStatus.kInfeasible:
-                ray = np.array(solver.getDualRay()[2])  # type: ignore[attr-defined]
-                if self._lagrangian(0 * costs, ray, lower, upper) > 0:
+                _, has_ray, ray = solver.getDualRay()  # type: ignore[attr-defined]
+                if has_ray and self._lagrangian(0 * costs, np.array(ray), lower, upper) > 0:
                     return None, np.inf
             elif status == HighsModelStatus.kOptimal:
                 break
         # Far out, HiGHS may miss its own tolerances with a point that is as good as doubles allow.
         if status == HighsModelStatus.kInfeasible or not solution.value_valid:
             return None, float(costs @ lower)
-        duals = np.array(solution.row_dual) * self._cost_unit
-        bound = max(self._lagrangian(costs, duals, lower, upper), float(costs @ lower))
+        bound = float(costs @ lower)
+        if solution.dual_valid:
+            duals = np.array(solution.row_dual) * self._cost_unit
+            bound = max(bound, self._lagrangian(costs, duals, lower, upper))
         values = np.clip(solution.col_value, lower, upper)
         return (values if self._may_hold(values, values) else None), bound
 
@@ -120,17 +123,22 @@ class NodeProgram:
         return float(parts.sum() - 1e-15 * abs(parts).sum())
 
 
+def _only_chooses(program: Program) -> Flags:
+    """A binary in no row, with a column on each side, only chooses: its own value is moot."""
+    has_side = np.zeros((2, len(program.upper)), bool)
+    has_side[program.switch_is_on.astype(np.int64), program.switches] = True
+    has_side[:, program.entries[1]] = False
+    return has_side.all(axis=0)
+
+
 def _violated(
-    program: Program, values: Floats, lower: Floats, upper: Floats
+    program: Program, is_choice: Flags, values: Floats, is_unfixed: Flags
 ) -> tuple[int, float] | None:
     """A column and the value to split it at, if the relaxed answer is not yet an answer."""
     wants = np.zeros((2, len(values)))  # how far each binary is asked to be 0, and to be 1
     sides = program.switch_is_on.astype(np.int64), program.switches
     np.maximum.at(wants, sides, values[program.switched])
-    # A binary with a column on each side only chooses between them, so its own value is moot.
-    has_side = np.zeros(wants.shape, bool)
-    has_side[sides] = True
-    is_choice, is_open = has_side.all(axis=0), program.whole & (lower < upper)
+    is_open = program.whole & is_unfixed
     denied = np.maximum(wants[1] * (values < 1), wants[0] * (values > 0)) * ~is_choice
     for misses in (denied, wants.min(axis=0)):
         if (misses := misses * is_open).max(initial=0) > 0:

@@ -50,6 +50,7 @@ def load(program: Program, units: Floats, row_scale: Floats, cost_unit: float) -
     solver.setOptionValue("output_flag", False)
     solver.setOptionValue("threads", 1)
     solver.setOptionValue("small_matrix_value", 1e-12)
+    solver.setOptionValue("large_matrix_value", np.inf)  # or it would leave out all rows
     solver.addVars(len(units), np.zeros(len(units)), program.upper / units)
     every = np.arange(len(units), dtype=np.int32)
     solver.changeColsCost(len(units), every, program.costs * units / cost_unit)
