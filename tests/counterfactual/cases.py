@@ -16,9 +16,10 @@ from optworkers.counterfactual.problem import (
     Feature,
     Instances,
     Problem,
+    Share,
     Targets,
 )
-from optworkers.counterfactual.problem.action_space import Share, changed
+from optworkers.counterfactual.problem.action_space import changed
 from optworkers.counterfactual.problem.solution import Status
 from optworkers.counterfactual.solvers.milp.backend import Milp
 from optworkers.counterfactual.solvers.portfolio import Portfolio

@@ -12,9 +12,10 @@ from optworkers.counterfactual.problem import (
     Feature,
     Instances,
     Limits,
+    Prices,
     Problem,
+    Share,
 )
-from optworkers.counterfactual.problem.action_space import Share
 from optworkers.counterfactual.problem.solution import Status, Stop
 from optworkers.counterfactual.solvers.branch_cut.backend import BranchAndCut
 from tests.counterfactual import cases
@@ -128,7 +129,10 @@ def test_each_row_of_a_batch_has_its_own_prices_box_and_sides():
         answers = cases.candidates(problem, row, lower, np.inf)
         expected.append(cases.cost(problem, row, answers).min(initial=np.inf))
     limits, *rest = zip(*singles, strict=True)
-    limits = Limits._make(map(np.concatenate, zip(*limits, strict=True)))
+    _, rates, fees, *_ = zip(*(each.prices for each in limits), strict=True)
+    prices = Prices(np.arange(40), np.vstack(rates), np.vstack(fees), *limits[0].prices[3:])
+    fields = zip(*(each._replace(prices=[0]) for each in limits), strict=True)
+    limits = Limits._make(map(np.concatenate, fields))._replace(prices=prices)
     found = BranchAndCut(problem).solve(Instances(limits, *map(np.concatenate, rest)), np.inf)
     assert (found.stop == Stop.FINISHED).all() and 5 < found.found.sum() < 40
     costs = np.where(found.found, problem.space.cost(limits, found.answers), np.inf)

@@ -12,7 +12,7 @@ from optworkers.counterfactual.batch.targets import is_beyond_model
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.definition.settings import SCALE_NAMES, TargetSettings
 from optworkers.counterfactual.problem import ActionSpace, Feature, Targets
-from optworkers.counterfactual.problem.action_space import Share
+from optworkers.counterfactual.problem.features import Share
 
 MOST_RELATIONS_LISTED = 200
 

@@ -10,7 +10,6 @@ from optworkers.counterfactual.batch.targets import is_beyond_model, is_too_narr
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.models import Model
 from optworkers.counterfactual.problem import ActionSpace, Limits, Targets
-from optworkers.counterfactual.problem.action_space import can_hold
 from optworkers.counterfactual.problem.solution import Solutions, Status, Stop
 
 SAME_REACH = 1e-3  # of the distance to the target: a bound this near a reached value goes unsaid
@@ -117,12 +116,8 @@ def _why_impossible(
 def _blocking_constraint(space: ActionSpace, limits: Limits, row: int) -> str | None:
     if not space.constraints:
         return None
-    low, high = np.nan_to_num([limits.low[row], limits.high[row]] - limits.rows[row])
-    sides = zip(space.constraints, limits.least[row], limits.most[row], strict=True)
-    for constraint, least, most in sides:
-        if not can_hold(constraint.terms, least, most, low, high):
-            return constraint.label
-    return None
+    (can_meet,) = space.can_meet(limits.take(slice(row, row + 1)))
+    return None if can_meet.all() else space.constraints[can_meet.argmin()].label
 
 
 def _band(

@@ -9,7 +9,7 @@ from optworkers._util.wording import listed, number
 from optworkers.counterfactual.definition.features import written_bounds
 from optworkers.counterfactual.definition.settings import ConstraintSettings, ProblemSettings
 from optworkers.counterfactual.problem import Constraint, Feature
-from optworkers.counterfactual.problem.action_space import can_hold
+from optworkers.counterfactual.problem.constraints import can_hold
 from optworkers.errors import InputError, did_you_mean
 
 

@@ -13,8 +13,8 @@ from optworkers.counterfactual.definition.settings import (
     share_in,
 )
 from optworkers.counterfactual.models.model import ModelInput
-from optworkers.counterfactual.problem import ActionSpace, Feature
-from optworkers.counterfactual.problem.action_space import Share
+from optworkers.counterfactual.problem import Feature, Share
+from optworkers.counterfactual.problem.steps import multiple_from, step_ratio
 from optworkers.errors import InputError, did_you_mean
 from optworkers.io.tables.columns import fold
 
@@ -146,8 +146,7 @@ def _check_room(feature: Feature, low: float, high: float) -> None:
         )
     if not feature.step and not feature.integer:
         return
-    alone = ActionSpace((feature,))
-    if alone.next_value(0, np.nextafter(low, -np.inf), 1) > high:
+    if multiple_from(low, *step_ratio(feature.step)) > high:
         fault = "has a `step`, but no multiple of it"
         fault = fault if feature.step else "is an integer, but no whole number"
         raise InputError(f"Feature {name!r} {fault} lies between {ends.format('and')}. Widen them.")

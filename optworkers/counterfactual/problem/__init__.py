@@ -3,7 +3,10 @@
 This is all that models and solvers know of each other.
 """
 
-from optworkers.counterfactual.problem.action_space import ActionSpace, Constraint, Feature, Limits
+from optworkers.counterfactual.problem.action_space import ActionSpace, Limits
+from optworkers.counterfactual.problem.constraints import Constraint, LevelTerm
+from optworkers.counterfactual.problem.features import Feature, Share, Switch
+from optworkers.counterfactual.problem.prices import Prices
 from optworkers.counterfactual.problem.requirements import Instances, Predictor, Problem, Targets
 
 __all__ = [
@@ -11,8 +14,12 @@ __all__ = [
     "Constraint",
     "Feature",
     "Instances",
+    "LevelTerm",
     "Limits",
     "Predictor",
+    "Prices",
     "Problem",
+    "Share",
+    "Switch",
     "Targets",
 ]

@@ -4,78 +4,25 @@ A row is a vector with one number for each feature. A category is held as its le
 and an empty cell as NaN.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import cached_property
-from math import gcd, lcm
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from optworkers._util.arrays import Flags, Floats, Ints, cells_where
-
-# How far an answer may miss a constraint, as a share of the terms of the continuous features that
-# it changes. All other terms must add up as exactly as doubles can.
-CONSTRAINT_TOLERANCE = 1e-9
-ROUNDOFF = 4 * float(np.finfo(float).eps)
-DECIMAL_DIGITS = 14  # that a few operations on doubles leave intact
-CLEAR_OF_CODE = 1e-6  # a continuous answer that would land on a missing code stays this share off
-
-
-class Share(NamedTuple):
-    """A limit that is this fraction of the row's absolute value."""
-
-    fraction: float
-
-
-@dataclass(frozen=True)
-class Feature:
-    """A number, or a category if it has levels. A field that is a string names an input column."""
-
-    name: str
-    low: float | str = -np.inf  # bounds limit movement: they widen to take in the row's own value
-    high: float | str = np.inf
-    weight: float | str = 1.0
-    scale: float = 1.0  # the unit of distance
-    integer: bool = False
-    step: float = 0.0  # a changed value is a multiple of this
-    direction: Literal["up", "down", "any"] = "any"
-    max_up: float | Share | str = np.inf
-    max_down: float | Share | str = np.inf
-    immutable: bool = False
-    missing: tuple[float, ...] = ()  # codes: a row keeps its own, and no answer lands on one
-    may_be_empty: bool = False  # an empty cell stays empty
-    levels: tuple[str, ...] = ()
-    ordered: bool = False  # distance counts levels; otherwise every switch is a distance of 1
-    allowed: tuple[str, ...] | None = None  # the levels that an answer may switch to; None is all
-    drop_first: bool = False  # where a model takes it one-hot, the first level has no input
-
-    @property
-    def destinations(self) -> list[int]:
-        """The positions of the levels that an answer may switch to, in order."""
-        allowed = set(self.levels if self.allowed is None else self.allowed)
-        return (
-            [] if self.immutable else [at for at, lvl in enumerate(self.levels) if lvl in allowed]
-        )
-
-    @property
-    def columns(self) -> list[str]:
-        """The input columns that its limits and its weight come from."""
-        fields = self.low, self.high, self.max_up, self.max_down, self.weight
-        return [field for field in fields if isinstance(field, str)]
-
-
-class Constraint(NamedTuple):
-    """`low <= terms . x <= high`, with a term for each feature; 0 for an unordered category."""
-
-    terms: Floats
-    low: float
-    high: float
-    label: str = "a constraint"  # how messages name it
-    # `x` is the answer, or the answer less the row. A kept constraint is on the answer, but widens
-    # to take in a row that breaks it.
-    on: Literal["answer", "change", "kept"] = "answer"
+from optworkers.counterfactual.problem.constraints import Constraint, ConstraintMatrix
+from optworkers.counterfactual.problem.features import Feature, Share
+from optworkers.counterfactual.problem.prices import Prices, SwitchCosts, switch_costs
+from optworkers.counterfactual.problem.steps import (
+    ROUNDOFF,
+    decimal_sum,
+    multiple_from,
+    nearest_multiple,
+    runs_between,
+    step_ratio,
+)
 
 
 class Limits(NamedTuple):
@@ -83,15 +30,17 @@ class Limits(NamedTuple):
 
     rows: Floats
     # Each feature ends in [low, high]. That holds the row's own value, and an end is either that
-    # value or one that an answer may take; of a category, the ends are positions. An empty cell
+    # value or one that some answer may take; of a category, the ends are positions. An empty cell
     # has NaN for both.
     low: Floats
     high: Floats
-    prices: Floats  # of one raw unit of change, one level of an ordered category, or one switch
-    # For each constraint, `least <= terms . (answer - row) <= most`. Either may be infinite.
+    prices: Prices
+    # For each constraint, `least <= totals(limits, answers) <= most`. Either may be infinite.
     # A backend never gets a row whose `least` is above its `most`.
     least: Floats
     most: Floats
+    factors: Floats  # the row's own terms, at the places that `ActionSpace.varying` lists
+    max_cost: Floats  # dearer answers are of no use, which the schedule sees to
 
     def take(self, which: Ints | Flags | slice) -> "Limits":
         """Consecutive rows come as a view, which is safe since nothing writes to limits."""
@@ -99,7 +48,33 @@ class Limits(NamedTuple):
             which = np.arange(len(self.rows))[which]
             if len(which) and (np.diff(which) == 1).all():
                 which = slice(which[0], which[-1] + 1)
-        return Limits._make(values[which] for values in self)
+        prices = self.prices._replace(line=self.prices.line[which])
+        return Limits._make(prices if isinstance(x, Prices) else x[which] for x in self)
+
+    def free(self) -> "Limits":
+        """The same moves, with nothing to pay."""
+        return self._replace(prices=self.prices.free())
+
+
+class _Field:
+    """A value for each feature. Some may come from the row, or from a column."""
+
+    def __init__(self, values: Sequence[float | Share | str]) -> None:
+        self._varying = {at: v for at, v in enumerate(values) if isinstance(v, Share | str)}
+        constants = [np.nan if at in self._varying else value for at, value in enumerate(values)]
+        self._constants = np.array([constants], float)
+
+    def of(self, rows: Floats, columns: Mapping[str, Floats]) -> Floats:
+        """With one line for all rows, if none varies."""
+        if not self._varying or not len(rows):
+            return self._constants
+        values = self._constants.repeat(len(rows), axis=0)
+        for at, value in self._varying.items():
+            if isinstance(value, Share):
+                values[:, at] = value.fraction * np.abs(rows[:, at])
+            else:
+                values[:, at] = columns[value]
+        return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,8 +83,11 @@ class ActionSpace:
 
     features: tuple[Feature, ...]
     constraints: tuple[Constraint, ...] = ()
-    sparsity: float = 0.1  # the price of each changed feature
+    sparsity: float = 0.1  # the fee for changing a feature that has no `fixed_cost`
     max_changes: int | None = None
+    max_cost: float | str = np.inf
+    # The constraint and the number of each term that `Limits.factors` gives. It is 0 in `terms`.
+    varying: tuple[tuple[int, int], ...] = ()
 
     @cached_property
     def is_category(self) -> Flags:
@@ -120,18 +98,18 @@ class ActionSpace:
         return np.array([bool(f.levels) and not f.ordered for f in self.features])
 
     @cached_property
+    def counts(self) -> Flags:
+        return np.array([feature.counts for feature in self.features])
+
+    @cached_property
     def steps(self) -> Floats:
         """The spacing of the values that each feature may change to; 0 where it is continuous."""
         return np.array([f.step or float(f.integer or bool(f.levels)) for f in self.features])
 
     @cached_property
     def step_ratios(self) -> Floats:
-        """Each step as a numerator and a denominator, in two lines; 1 and 1 where there is none.
-
-        Its multiple `k` is `k * numerator / denominator`, which makes three tenths 0.3 exactly.
-        """
-        steps = (Fraction(repr(step or 1.0)) for step in self.steps.tolist())
-        return np.array([step.as_integer_ratio() for step in steps], float).T.copy()
+        """The steps' numerators and denominators, in two lines."""
+        return np.array([*map(step_ratio, self.steps.tolist())], float).T.copy()
 
     @cached_property
     def has_inexact_step(self) -> Flags:
@@ -139,10 +117,45 @@ class ActionSpace:
         return self.steps.astype(np.float32) != self.steps
 
     @cached_property
+    def barred(self) -> dict[int, Floats]:
+        """For some features, the values within the bounds that no answer may change to."""
+        return {at: np.sort(f.missing) for at, f in enumerate(self.features) if f.missing} | {
+            at: np.setdiff1d(np.arange(len(feature.levels)), feature.destinations).astype(float)
+            for at, feature in enumerate(self.features)
+            if feature.allowed is not None or feature.switch_cost
+        }
+
+    @cached_property
+    def runs(self) -> list[Floats]:
+        """For each feature, the lowest and highest value of each stretch between barred ones."""
+        steps = enumerate(self.steps.tolist())
+        return [runs_between(list(self.barred.get(at, ())), step) for at, step in steps]
+
+    @cached_property
+    def matrix(self) -> ConstraintMatrix:
+        return ConstraintMatrix(self.constraints, self.features, self.steps, self.varying)
+
+    @property
     def terms(self) -> Floats:
-        """Of all constraints, as a (constraints, features) matrix."""
-        terms = [constraint.terms for constraint in self.constraints]
-        return np.array(terms, float).reshape(len(terms), len(self.features))
+        """Of the numbers and positions, as (constraints, features). Levels are left out."""
+        return self.matrix.terms
+
+    @cached_property
+    def input_terms(self) -> Floats:
+        """The whole of each constraint, as (constraints, inputs), on an encoded row."""
+        terms = np.zeros((len(self.constraints), self.n_inputs))
+        for at, first in enumerate(self.first_inputs[:-1]):
+            units = np.arange(len(self.features[at].levels)) if self.is_category[at] else np.ones(1)
+            own = np.outer(units, self.terms[:, at]) + self.matrix.level_terms.get(at, 0)
+            terms[:, first : first + len(units)] = own.T
+        return terms
+
+    def input_terms_of(self, limits: Limits, row: int) -> Floats:
+        """With the row's own factors in place."""
+        terms = self.input_terms.copy() if self.varying else self.input_terms
+        for (constraint, feature), factor in zip(self.varying, limits.factors[row], strict=True):
+            terms[constraint, self.first_inputs[feature]] = factor
+        return terms
 
     @cached_property
     def first_inputs(self) -> Ints:
@@ -174,31 +187,24 @@ class ActionSpace:
 
     def limits(self, rows: Floats, columns: Mapping[str, Floats] | None = None) -> Limits:
         """What each row may do, given its cells in the columns that the features name."""
-
-        def by_row(field: str) -> Floats:
-            constants, varying = self._fields[field]
-            values = np.tile(constants, (len(rows), 1)) if varying else constants
-            for at, value in varying.items():
-                if isinstance(value, Share):
-                    values[:, at] = value.fraction * np.abs(rows[:, at])
-                elif len(rows):
-                    values[:, at] = (columns or {})[value]
-            return values
-
-        rows = np.ascontiguousarray(rows, float)
-        low = np.maximum(by_row("low"), _decimal_sum(rows, -by_row("max_down")))
-        high = np.minimum(by_row("high"), _decimal_sum(rows, by_row("max_up")))
+        rows, columns = np.ascontiguousarray(rows, float), {} if columns is None else columns
+        own = {name: field.of(rows, columns) for name, field in self._fields.items()}
+        low = np.maximum(own["low"], decimal_sum(rows, -own["max_down"]))
+        high = np.minimum(own["high"], decimal_sum(rows, own["max_up"]))
         low, high = self._inward(low, 1), self._inward(high, -1)
         np.minimum(low, rows, out=low)
         np.maximum(high, rows, out=high)
         no_amount = np.isnan(rows)
-        for at, codes in self._codes.items():
-            no_amount[:, at] |= np.isin(rows[:, at], codes)
-            for ends in (low, high):
-                np.copyto(ends[:, at], rows[:, at], where=no_amount[:, at])
-        prices = np.empty_like(rows)
-        prices[:] = by_row("weight") / by_row("scale")
-        return Limits(rows, low, high, prices, *self._sides(rows, no_amount))
+        for at, feature in enumerate(self.features if len(rows) else ()):
+            if feature.missing or feature.immutable_if:
+                no_amount[:, at] |= np.isin(rows[:, at], feature.missing)
+                is_locked = columns[feature.immutable_if] != 0 if feature.immutable_if else False
+                for ends in (low, high):
+                    np.copyto(ends[:, at], rows[:, at], where=no_amount[:, at] | is_locked)
+        prices, sides = self._prices(len(rows), own), self.matrix.sides(rows, no_amount)
+        factors = np.zeros((len(rows), len(self.varying)))
+        max_cost = np.full(len(rows), own["max_cost"][:, 0])
+        return Limits(rows, low, high, prices, *sides, factors, max_cost)
 
     def narrowed(self, limits: Limits, reaches: Floats) -> Limits:
         """The same limits, but with every allowed value further than its reach left out."""
@@ -210,129 +216,81 @@ class ActionSpace:
         return limits._replace(low=low, high=high)
 
     def cost(self, limits: Limits, answers: Floats) -> Floats:
-        row, feature = cells_where(changed(limits.rows, answers))
-        distances = np.abs(answers[row, feature] - limits.rows[row, feature])
-        distances[self.is_nominal[feature]] = 1
-        costs = distances * limits.prices[row, feature] + self.sparsity
-        return np.bincount(row, costs, minlength=len(answers)).astype(float)
+        """Infinite for an answer that makes a switch which its price list lacks."""
+        cells = cells_where(changed(limits.rows, answers))
+        costs = limits.prices.of_changes(*cells, limits.rows[cells], answers[cells])
+        return np.bincount(cells[0], costs, minlength=len(answers)).astype(float)
 
     def allows(self, limits: Limits, answers: Floats) -> Flags:
         """Whether each answer meets every rule."""
         is_changed = changed(limits.rows, answers)
-        row, feature = cells_where(is_changed)
-        values = answers[row, feature]
-        fits = (limits.low[row, feature] <= values) & (values <= limits.high[row, feature])
-        fits &= values == self._nearest_multiple(values, feature)
+        row, feature = cells = cells_where(is_changed)
+        values = answers[cells]
+        fits = (limits.low[cells] <= values) & (values <= limits.high[cells])
+        fits &= values == self._on_steps(values, feature)
         for at, barred in self.barred.items():
             fits &= (feature != at) | ~np.isin(values, barred)
+        if self._switch_costs.stride.any():
+            fits &= limits.prices.of_changes(*cells, limits.rows[cells], values) < np.inf
         allowed = np.bincount(row, ~fits, minlength=len(answers)) == 0
         allowed &= (np.isnan(answers) == np.isnan(limits.rows)).all(axis=1)
         if self.max_changes is not None:
-            allowed &= is_changed.sum(axis=1) <= self.max_changes
+            allowed &= (is_changed & self.counts).sum(axis=1) <= self.max_changes
         if self.constraints:
-            totals = self.totals(limits.rows, answers)
-            sizes = np.nan_to_num(np.abs(limits.rows) + np.abs(answers))
-            shares = ROUNDOFF + CONSTRAINT_TOLERANCE * (is_changed & (self.steps == 0))
-            slack = _weighted(sizes * shares, np.abs(self.terms))
+            totals = self.totals(limits, answers)
+            slack = self.matrix.slack(limits.rows, answers, limits.factors)
             allowed &= ((limits.least - slack <= totals) & (totals <= limits.most + slack)).all(1)
         return allowed
 
-    def totals(self, rows: Floats, answers: Floats) -> Floats:
-        """`terms . (answer - row)`, for each answer and constraint."""
-        return _weighted(np.nan_to_num(answers - rows), self.terms)
+    def totals(self, limits: Limits, answers: Floats) -> Floats:
+        """What each answer adds to each constraint."""
+        return self.matrix.totals(limits.rows, answers, limits.factors)
+
+    def can_meet(self, limits: Limits) -> Flags:
+        """Whether each constraint, by itself, holds somewhere within each row's bounds."""
+        box = limits.rows, limits.low, limits.high
+        rises, falls = (self.matrix.largest_totals(*box, sense) for sense in (1, -1))
+        return (limits.least <= limits.most) & (limits.least <= rises) & (-falls <= limits.most)
 
     def snap(self, rows: Floats, answers: Floats) -> Floats:
         """The answers, with each changed value that has a step on its nearest multiple."""
         row, feature = cells_where(changed(rows, answers) & (self.steps > 0))
         snapped = answers.copy()
-        snapped[row, feature] = self._nearest_multiple(answers[row, feature], feature)
+        snapped[row, feature] = self._on_steps(answers[row, feature], feature)
         return snapped
 
-    def next_value(self, at: int, value: float, sense: int) -> float:
-        """A feature's first multiple above (1) or below (-1) a value, or else just past it."""
-        if self.steps[at] == 0:
-            return value + sense * CLEAR_OF_CODE * max(abs(value), 1)
-        nearest = float(self._nearest_multiple(np.array(value), np.array(at)))
-        if sense * (nearest - value) > 0:
-            return nearest
-        return float(self._nearest_multiple(nearest + sense * self.steps[at], np.array(at)))
-
-    def _nearest_multiple(self, values: Floats, feature: Ints) -> Floats:
-        numerator, denominator = self.step_ratios[:, feature]
-        nearest = np.rint(values * denominator / numerator) * numerator / denominator
-        return np.where(self.steps[feature] > 0, nearest + 0.0, values)
+    def _on_steps(self, values: Floats, feature: Ints) -> Floats:
+        nearest = nearest_multiple(values, *self.step_ratios[:, feature])
+        return np.where(self.steps[feature] > 0, nearest, values)
 
     def _inward(self, ends: Floats, sense: int) -> Floats:
         """Move the ends of intervals up (1) or down (-1) to values that an answer may take."""
         stepped = np.flatnonzero(self.steps)
-        numerator, denominator = self.step_ratios[:, stepped]
-        multiples = sense * ends[:, stepped] * denominator / numerator
-        multiples = sense * np.ceil(multiples - ROUNDOFF * np.minimum(np.abs(multiples), 1e12))
-        ends[:, stepped] = multiples * numerator / denominator + 0.0
-        for at, barred in self.barred.items():
-            for value in barred[::sense]:
-                ends[ends[:, at] == value, at] = self.next_value(at, value, sense)
+        signed = sense * ends[:, stepped]
+        signed -= ROUNDOFF * np.minimum(np.abs(signed), 1e12 * self.steps[stepped])
+        ends[:, stepped] = sense * multiple_from(signed, *self.step_ratios[:, stepped]) + 0.0
+        for at in self.barred:
+            starts, stops = (sense * self.runs[at][::sense, ::sense]).T
+            run = np.searchsorted(stops, sense * ends[:, at]).clip(max=len(stops) - 1)
+            ends[:, at] = sense * np.maximum(sense * ends[:, at], starts[run]) + 0.0
         return ends
 
-    def _sides(self, rows: Floats, no_amount: Flags) -> tuple[Floats, Floats]:
-        """The constraints, on the change. One on a value that is no amount does not apply."""
-        sides = np.array([(c.low, c.high) for c in self.constraints], float).reshape(-1, 2)
-        on = np.array([constraint.on for constraint in self.constraints], str)
-        amounts = np.where(no_amount, 0, rows) if self.constraints else rows
-        at_row = _weighted(amounts, self.terms) * (on != "change")
-        least, most = sides[:, 0] - at_row, sides[:, 1] - at_row
-        least = np.where(on == "kept", np.minimum(least, 0), least)
-        most = np.where(on == "kept", np.maximum(most, 0), most)
-        for at, (grain, used) in self._grains.items():
-            values = rows[:, used]
-            is_on_steps = (self._nearest_multiple(values, used) == values).all(axis=1)
-            for ends, sense in ((least, 1), (most, -1)):
-                multiples = sense * ends[is_on_steps, at] / grain
-                noise = CONSTRAINT_TOLERANCE + ROUNDOFF * abs(at_row[is_on_steps, at]) / grain
-                ends[is_on_steps, at] = sense * grain * np.ceil(multiples - noise)
-        is_void = (no_amount @ (self.terms != 0).T) & (on != "change")
-        return np.where(is_void, -np.inf, least), np.where(is_void, np.inf, most)
+    def _prices(self, count: int, own: dict[str, Floats]) -> Prices:
+        up, down, fees = np.broadcast_arrays(own["weight_up"], own["weight_down"], own["fee"])
+        rates = np.stack([up / own["scale"], down / own["scale"]], axis=2)
+        line = np.arange(count) if len(rates) > 1 else np.zeros(count, np.int64)
+        span = np.where(self.is_nominal, 1, np.inf)
+        return Prices(line, rates, fees.copy(), span, self._switch_costs)
 
     @cached_property
-    def _grains(self) -> dict[int, tuple[float, Ints]]:
-        """For each constraint on steps alone: what its total is a multiple of, and its features.
-
-        No amount of branching over vast bounds would find out that `2 a + 2 b = 1` cannot be met.
-        """
-        grains, may_change = {}, [not feature.immutable for feature in self.features]
-        for at, terms in enumerate(self.terms):
-            used = np.flatnonzero((terms != 0) & may_change)
-            if len(used) and self.steps[used].all():
-                factors = zip(terms[used].tolist(), self.steps[used].tolist(), strict=True)
-                units = [Fraction(repr(term)) * Fraction(repr(step)) for term, step in factors]
-                numerators, denominators = zip(*(u.as_integer_ratio() for u in units), strict=True)
-                if (denominator := lcm(*denominators)) < 1e9:
-                    grains[at] = gcd(*numerators) / denominator, used
-        return grains
+    def _switch_costs(self) -> SwitchCosts:
+        return switch_costs(self.features)
 
     @cached_property
-    def _codes(self) -> dict[int, Floats]:
-        return {at: np.sort(f.missing) for at, f in enumerate(self.features) if f.missing}
-
-    @cached_property
-    def barred(self) -> dict[int, Floats]:
-        """For some features, the values within the bounds that no answer may change to."""
-        return self._codes | {
-            at: np.setdiff1d(np.arange(len(feature.levels)), feature.destinations).astype(float)
-            for at, feature in enumerate(self.features)
-            if feature.allowed is not None
-        }
-
-    @cached_property
-    def _fields(self) -> dict[str, tuple[Floats, dict[int, Share | str]]]:
-        """For each field of the features: its constants, and those that vary by row."""
-        fields = {}
-        for field in ("low", "high", "max_up", "max_down", "weight", "scale"):
-            values = [_in_effect(feature, field) for feature in self.features]
-            varying = {at: v for at, v in enumerate(values) if isinstance(v, Share | str)}
-            constants = [np.nan if at in varying else value for at, value in enumerate(values)]
-            fields[field] = np.array(constants, float), varying
-        return fields
+    def _fields(self) -> dict[str, _Field]:
+        each = [_in_effect(feature, self.sparsity) for feature in self.features]
+        fields = {name: _Field([own[name] for own in each]) for name in each[0]}
+        return fields | {"max_cost": _Field([self.max_cost])}
 
 
 def changed(rows: Floats, answers: Floats) -> Flags:
@@ -340,39 +298,16 @@ def changed(rows: Floats, answers: Floats) -> Flags:
     return (answers < rows) | (answers > rows)
 
 
-def can_hold(terms: Floats, least: float, most: float, low: Floats, high: Floats) -> bool:
-    """Whether `least <= terms . x <= most` at some point of the box from `low` to `high`."""
-    used = terms != 0
-    ends = np.sort(np.array([low[used], high[used]]) * terms[used], axis=0)
-    slack = CONSTRAINT_TOLERANCE * np.abs(ends).sum(axis=1)
-    return bool(
-        least <= most and ends[0].sum() - slack[0] <= most and ends[1].sum() + slack[1] >= least
-    )
-
-
-def _in_effect(feature: Feature, field: str) -> float | Share | str:
-    barred_by = {"max_up": "down", "max_down": "up"}
-    if field in barred_by and (feature.immutable or feature.direction == barred_by[field]):
-        return 0.0
-    if feature.levels and field in ("low", "high"):
-        return 0.0 if field == "low" else len(feature.levels) - 1.0
-    return getattr(feature, field)
-
-
-def _decimal_sum(rows: Floats, shifts: Floats) -> Floats:
-    """The sum as a person would write it: 0.1 and 0.2 make 0.3, and not 0.30000000000000004."""
-    sums = rows + shifts
-    moved = np.flatnonzero(np.atleast_2d(np.isfinite(shifts) & (shifts != 0)).any(axis=0))
-    own, start = sums[:, moved], rows[:, moved]
-    with np.errstate(all="ignore"):
-        size = np.maximum(abs(own), abs(start))
-        unit = 10.0 ** np.clip(DECIMAL_DIGITS - np.ceil(np.log10(size)), 0, 22)
-        short = np.rint(own * unit) / unit
-        is_noise = (abs(short - own) <= ROUNDOFF * size) & (own != start)
-    sums[:, moved] = np.where(is_noise, short, own)
-    return sums
-
-
-def _weighted(values: Floats, terms: Floats) -> Floats:
-    """`values @ terms.T`, but in an order that does not depend on the batch."""
-    return np.einsum("rf,cf->rc", values, terms)
+def _in_effect(feature: Feature, sparsity: float) -> dict[str, float | Share | str]:
+    """The feature's limits and prices, once its keys have had their effect on each other."""
+    weight = 0.0 if feature.switch_cost else feature.weight
+    return {
+        "low": 0.0 if feature.levels else feature.low,
+        "high": len(feature.levels) - 1.0 if feature.levels else feature.high,
+        "max_up": 0.0 if feature.immutable or feature.direction == "down" else feature.max_up,
+        "max_down": 0.0 if feature.immutable or feature.direction == "up" else feature.max_down,
+        "weight_up": weight if feature.weight_up is None else feature.weight_up,
+        "weight_down": weight if feature.weight_down is None else feature.weight_down,
+        "fee": sparsity if feature.fixed_cost is None else feature.fixed_cost,
+        "scale": feature.scale,
+    }

@@ -9,6 +9,10 @@ import numpy as np
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.problem.action_space import ActionSpace, Limits
 
+SMALLEST_GAP = 1e-6  # no solver's tolerances allow a finer proof
+# A search closes a little under half of the gap. The rest pays for short numbers in the answer.
+SEARCH_SHARE, ROUNDING_SHARE = 0.4995, 0.45
+
 
 class Predictor(Protocol):
     """A model's scores, as a function of the rows of an action space. It must pickle.
@@ -44,6 +48,15 @@ class Problem:
     gap: float = 1e-4
     time_limit: float = 5.0
     ends: tuple[bool, bool] = (True, True)  # whether a target may have a lower end, and an upper
+
+    @property
+    def proof_gap(self) -> float:
+        """An answer is optimal once a lower bound is within this share of its cost."""
+        return max(self.gap, SMALLEST_GAP)
+
+    @property
+    def search_gap(self) -> float:
+        return SEARCH_SHARE * self.proof_gap
 
     @cached_property
     def requirements(self) -> list[slice]:

@@ -105,10 +105,10 @@ def _holds_as_float32(problem: Problem, limits: Limits, targets: Targets, answer
 def _retract_free_moves(problem: Problem, instances: Instances, answers: Floats) -> None:
     """A number of no weight costs the same at any distance. Move it no further than is needed."""
     space, limits = problem.space, instances.limits
-    is_free = (limits.prices == 0) & ~space.is_category
-    if not is_free.any():
+    if limits.prices.rates[:, ~space.is_category].all():
         return
-    is_free &= changed(limits.rows, answers)
+    is_free = np.where(answers > limits.rows, limits.prices.up, limits.prices.down) == 0
+    is_free &= changed(limits.rows, answers) & ~space.is_category
     for _ in range(is_free.sum(axis=1).max(initial=0)):
         which = np.flatnonzero(is_free.any(axis=1))
         own, feature = instances.take(which), is_free[which].argmax(axis=1)

@@ -10,8 +10,6 @@ from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.problem import Instances, Problem
 from optworkers.counterfactual.problem.solution import Stop
 
-# A backend closes a little more than the gap asks, so that rounding cannot undo a proof.
-GAP_SHARE = 0.999
 SLOW_ROW_SECONDS = 0.5
 
 

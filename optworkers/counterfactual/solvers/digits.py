@@ -5,9 +5,8 @@ import numpy as np
 from optworkers._util.arrays import Floats, Ints, cells_where
 from optworkers.counterfactual.problem import ActionSpace, Limits, Problem
 from optworkers.counterfactual.problem.action_space import changed
+from optworkers.counterfactual.problem.requirements import ROUNDING_SHARE
 
-# The share of the gap that is spent on short numbers; backends close the rest.
-ROUNDING_SHARE = 0.5
 # Rounding lengthens a move by at most this share, however little the move costs.
 MOST_OVERSHOOT = 1e-3
 # A value on a bound or a constraint can only give way, and by so small a share of what it could
@@ -26,9 +25,9 @@ def shortened(problem: Problem, limits: Limits, answers: Floats, fineness: float
     if fineness == 0 or len(row := cells[0]) == 0:
         return answers.copy()
     values, moves = answers[cells], answers[cells] - limits.rows[cells]
-    costs, gap = space.cost(limits, answers), 0.9 * ROUNDING_SHARE * problem.gap
+    costs, gap = space.cost(limits, answers), ROUNDING_SHARE * problem.gap
     with np.errstate(divide="ignore", invalid="ignore"):
-        affordable = gap * costs[row] / np.bincount(row)[row] / limits.prices[cells]
+        affordable = gap * costs[row] / np.bincount(row)[row] / limits.prices.rate(*cells, moves)
     noise = NOISE * (abs(values) + abs(moves))
     reach = np.maximum(fineness * np.fmin(affordable, MOST_OVERSHOOT * abs(moves)), noise)
     outward = _roundest(values, np.sign(moves), reach, noise)
@@ -54,7 +53,7 @@ def _restore_constraints(
     """Where rounding broke a constraint, the value with the most room in it follows the others."""
     (row, feature), give = cells, np.maximum(GIVE_SHARE * reach, noise)
     for _ in range(min(len(space.constraints), MOST_RESTORED)):
-        totals = space.totals(limits.rows, rounded)
+        totals = space.totals(limits, rounded)
         misses = (np.clip(totals, limits.least, limits.most) - totals)[row]
         terms = space.terms.T[feature]
         worst = (abs(misses) * (terms != 0)).argmax(axis=1)

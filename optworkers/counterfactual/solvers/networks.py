@@ -3,14 +3,8 @@
 from optworkers.counterfactual.models.network import Layer, Network
 from optworkers.counterfactual.models.network_model import NetworkPredictor
 from optworkers.counterfactual.problem import Problem
-from optworkers.counterfactual.solvers.backend import GAP_SHARE
 
-SMALLEST_GAP = 1e-9  # rounding in the bounds would keep a finer one open
 REACH_SHARE = 0.25  # of a row's time, since a reach only words a message
-
-
-def search_gap(problem: Problem) -> float:
-    return max(GAP_SHARE * problem.gap, SMALLEST_GAP)
 
 
 def has_only_networks(problem: Problem) -> bool:

@@ -1,7 +1,6 @@
 """Solves batches of rows: the best answer of each, why it has none, and its alternatives."""
 
 import time
-from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 
@@ -13,7 +12,6 @@ from optworkers.counterfactual.solvers.acceptance import Confirm
 from optworkers.counterfactual.solvers.alternatives import with_alternatives
 from optworkers.counterfactual.solvers.backend import Backend
 from optworkers.counterfactual.solvers.clock import Clock
-from optworkers.counterfactual.solvers.digits import ROUNDING_SHARE
 from optworkers.counterfactual.solvers.schedule import Chunk, Schedule
 from optworkers.counterfactual.solvers.shortfall import explain_shortfall
 
@@ -45,7 +43,7 @@ class Portfolio:
 
     @cached_property
     def backends(self) -> list[Backend]:
-        return backends_for(replace(self.problem, gap=(1 - ROUNDING_SHARE) * self.problem.gap))
+        return backends_for(self.problem)
 
     def warm_up(self) -> None:
         for backend in self.backends:

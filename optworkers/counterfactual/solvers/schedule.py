@@ -20,8 +20,6 @@ from optworkers.counterfactual.solvers.backend import Backend
 from optworkers.counterfactual.solvers.clock import Clock
 from optworkers.counterfactual.solvers.staging import Staging
 
-# No solver's tolerances allow a finer proof.
-SMALLEST_GAP = 1e-6
 MOST_RETRIES = 8
 
 
@@ -131,7 +129,7 @@ class Schedule:
 
     def _open(self, rows: Ints, bound: Floats) -> Ints:
         """Those of the rows that these bounds do not settle."""
-        cost, gap = self._records.cost[rows], max(self._chunk.problem.gap, SMALLEST_GAP)
+        cost, gap = self._records.cost[rows], self._chunk.problem.proof_gap
         is_settled = (bound[rows] >= (1 - gap) * cost) | (self._as_written & (cost < np.inf))
         return rows[~is_settled]
 

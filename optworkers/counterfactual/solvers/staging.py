@@ -65,7 +65,10 @@ class Staging:
         return np.where(units > 0, units, 1.0)
 
     def _exit_costs(self, reaches: Floats) -> Floats:
-        limits = self._limits
-        is_cut = np.fmax(limits.high - limits.rows, limits.rows - limits.low) > reaches
-        costs = np.where(is_cut, limits.prices * np.where(is_cut, reaches, 0), np.inf)
-        return costs.min(axis=1) + self._space.sparsity
+        limits, prices = self._limits, self._limits.prices
+        costs = np.full(len(reaches), np.inf)
+        for end, rates in (limits.high, prices.up), (limits.low, prices.down):
+            is_cut = abs(end - limits.rows) > reaches
+            own = np.where(is_cut, prices.fee + rates * np.where(is_cut, reaches, 0), np.inf)
+            costs = np.minimum(costs, own.min(axis=1))
+        return costs

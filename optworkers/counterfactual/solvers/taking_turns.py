@@ -54,7 +54,7 @@ class TakingTurns(RowByRow):
             if (answer := self._agreed(instance, alone, first, deadline)) is not None:
                 cost = self.problem.space.cost(instance.limits, answer)[0]
                 best, ceiling = (answer[0], cost) if cost < ceiling else (best, ceiling)
-            if bound >= (1 - self.problem.gap) * ceiling:
+            if bound >= (1 - self.problem.search_gap) * ceiling:
                 return best, bound, Stop.FINISHED
         return best, bound, Stop.WORK_LIMIT
 
@@ -90,7 +90,7 @@ class TakingTurns(RowByRow):
     def _onward(self, instance: Instances, answer: Floats) -> Instances:
         """The instance that starts from an answer, and may only lengthen its moves."""
         space, limits = self.problem.space, instance.limits
-        is_changed, totals = changed(limits.rows, answer), space.totals(limits.rows, answer)
+        is_changed, totals = changed(limits.rows, answer), space.totals(limits, answer)
         is_settled = is_changed & space.is_nominal
         onward = limits._replace(
             rows=answer,

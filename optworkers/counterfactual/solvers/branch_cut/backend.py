@@ -11,7 +11,6 @@ from optworkers.counterfactual.models.network import Network
 from optworkers.counterfactual.problem import Instances, Problem
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.backend import (
-    GAP_SHARE,
     Attempts,
     Backend,
     Reach,
@@ -25,7 +24,6 @@ from optworkers.counterfactual.solvers.networks import (
     are_convex_or_concave,
     has_only_networks,
     score_networks,
-    search_gap,
 )
 
 # A reach only words a message, so it gets little work (rounds, times moves, times neurons), and is
@@ -44,7 +42,7 @@ class BranchAndCut(Backend):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._signed = _signed_scores(problem)
-        self._gap, self._is_warm = search_gap(problem), False
+        self._gap, self._is_warm = problem.search_gap, False
 
     @classmethod
     def supports(cls, problem: Problem) -> bool:
@@ -86,9 +84,9 @@ class BranchAndCut(Backend):
     def reach(self, instances: Instances) -> Reach:
         rises = instances.lower[:, 0] > -np.inf
         edge = np.where(rises, instances.lower[:, 0], instances.upper[:, 0])
-        sense, free = np.where(rises, 1, -1), np.zeros_like(instances.limits.prices)
+        sense = np.where(rises, 1, -1)
         unpriced = instances._replace(
-            limits=instances.limits._replace(prices=free),
+            limits=instances.limits.free(),
             ceiling=np.full(len(edge), np.inf),
             known_bound=np.zeros(len(edge)),
             seconds=REACH_SHARE * instances.seconds,
@@ -137,7 +135,7 @@ class BranchAndCut(Backend):
             attempt.seconds[0] += task["seconds"]
             attempt.lower_bound[0] = max(attempt.lower_bound[0], task["lower_bound"])
             attempt.stop[0] = task["stop"]
-            is_proved = task["lower_bound"] >= (1 - self._gap / GAP_SHARE) * single.ceiling[0]
+            is_proved = task["lower_bound"] >= (1 - 1.001 * self._gap) * single.ceiling[0]
             if is_proved or task["stop"] != Stop.FINISHED:
                 return
 
@@ -184,7 +182,7 @@ class BranchAndCut(Backend):
             inputs=space.encode(limits.rows),
             low=limits.low,
             high=limits.high,
-            prices=limits.prices,
+            prices=limits.prices.up.copy(),
             least=np.hstack([limits.least, -limits.most]).compress(
                 allocation.written_sides(space), 1
             ),

@@ -63,7 +63,7 @@ class EnsembleSearch(Backend):
         """With every move free, take each score times its sense as far past `start` as it goes."""
         ends = np.column_stack([start, np.full(len(start), np.inf)]) * sense[:, None]
         free = instances._replace(
-            limits=instances.limits._replace(prices=np.zeros_like(instances.limits.prices)),
+            limits=instances.limits.free(),
             lower=ends.min(axis=1, keepdims=True),
             upper=ends.max(axis=1, keepdims=True),
             tolerance=np.zeros_like(instances.tolerance),
@@ -83,7 +83,7 @@ class EnsembleSearch(Backend):
         from optworkers.counterfactual.solvers.ensembles.workspace import new_search
 
         return new_search(
-            self.problem.space, self._ensembles, self.problem.gap, self.takes_every_step
+            self.problem.space, self._ensembles, self.problem.search_gap, self.takes_every_step
         )
 
     def _run(

@@ -84,7 +84,7 @@ def _begin_row(search: BinSearch, batch: RowQueue) -> None:
     status.dearest = 0.0
     for feature in range(len(row.prices)):
         row.is_empty[feature] = is_empty = np.isnan(limits.rows[at, feature])
-        row.prices[feature] = limits.prices[at, feature]
+        row.prices[feature] = limits.prices.rates[limits.prices.line[at], feature, 0]
         up, down = 2 * feature, 2 * feature + 1
         root.least[up] = root.least[down] = -np.inf
         root.held[up], root.held[down] = grid.side_start[up], grid.side_start[down]

@@ -4,7 +4,8 @@ import numpy as np
 
 from optworkers._jit.decorators import inline, subroutine
 from optworkers._util.arrays import Floats
-from optworkers.counterfactual.problem.action_space import CONSTRAINT_TOLERANCE, ROUNDOFF
+from optworkers.counterfactual.problem.constraints import CONSTRAINT_TOLERANCE
+from optworkers.counterfactual.problem.steps import ROUNDOFF
 from optworkers.counterfactual.solvers.ensembles.boxes import (
     cheapest_value,
     freeze,

@@ -11,7 +11,6 @@ from optworkers.counterfactual.models.ensembles.bins import Bins
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble, Subsets
 from optworkers.counterfactual.models.ensembles.trees import MAX_DEPTH
 from optworkers.counterfactual.problem import ActionSpace
-from optworkers.counterfactual.solvers.backend import GAP_SHARE
 from optworkers.counterfactual.solvers.ensembles.boxes import fill_entries
 from optworkers.counterfactual.solvers.ensembles.leaves import LEAF_WORDS, TREE_WORDS
 from optworkers.counterfactual.solvers.ensembles.state import (
@@ -53,7 +52,7 @@ def new_search(
     words = np.empty(LISTS_OF_ALL_LEAVES * n_words + SPARE_WORDS, np.uint32)
     n_steps = int(np.diff(forest.roots, append=len(forest.child)).max(initial=0)) + 1
     status = new_record(**STATUS)
-    status["gap"], status["hard_nodes"] = GAP_SHARE * gap, HARD_NODES * n_scores**2
+    status["gap"], status["hard_nodes"] = gap, HARD_NODES * n_scores**2
     status["max_changes"] = n_features + 1 if space.max_changes is None else space.max_changes
     return BinSearch(
         forest,

@@ -1,20 +1,23 @@
 """One row's action space, as columns and rows of a program."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from optworkers._util.arrays import Flags, Floats
 from optworkers.counterfactual.problem import ActionSpace, Limits
+from optworkers.counterfactual.problem.moves import (
+    SWITCH,
+    Moves,
+    effects,
+    list_moves,
+    offers,
+)
 from optworkers.counterfactual.solvers.milp.program import Linear, Program
 
 
 class Actions:
-    """A move takes one feature up or down within one run of allowed values, or to one level.
-
-    Its amount is a distance in raw units: 0, or from `nearest` to `furthest`. That of a switch of
-    level is 0 or 1. Only answers that cost at most `budget` are kept.
-    """
+    """The moves that a row can make for at most `budget`: an amount and an indicator for each."""
 
     def __init__(
         self, program: Program, space: ActionSpace, limits: Limits, excluded: Flags, budget: float
@@ -23,72 +26,56 @@ class Actions:
         self.space, self.limits, self.row, self.budget = space, limits, limits.rows[0], budget
         # Each takes the columns' values, and mends the answer in place.
         self.adjustments: list[Callable[[Floats, Floats], None]] = []
-        listed = np.array(list(self._list_moves()), float).reshape(-1, 5).T
-        self.feature = listed[0].astype(np.int64)
-        # What one unit of a move adds to its feature, and what it costs.
-        self.shift, self.price, self.nearest, self.furthest = listed[1:]
-        ones, steps = np.ones(len(self.feature)), space.steps[self.feature]
-        is_free = np.bincount(self.feature, self.nearest)[self.feature] == 0
-        is_free &= space.sparsity == 0 and space.max_changes is None and len(excluded) == 0
+        moves, box = list_moves(space, cuts_continuous=True), _affordable(space, limits, budget)
+        _, _, furthest, price, fee = terms = np.array(offers(moves, box))[:, 0]
+        is_open = (furthest > 0) & (fee + price * (moves.sense == SWITCH) <= budget)
+        self.moves = Moves._make(values[is_open] for values in moves)
+        self.shift, self.nearest, self.furthest, self.price, self.fee = terms[:, is_open]
+        feature, ones = self.moves.feature, np.ones(is_open.sum())
+        self.counts = space.counts[feature] & (space.max_changes is not None)
+
+        is_free = (np.bincount(feature, self.nearest)[feature] == 0) & (self.fee == 0)
+        is_free &= ~self.counts & ~excluded[:, feature].any(axis=0)
         self.amounts = program.add_columns(self.furthest, self.price)
-        self.indicators = program.add_columns(ones, space.sparsity, ~is_free)
+        self.indicators = program.add_columns(ones, self.fee, ~is_free)
         program.add_switches(self.amounts[~is_free], self.indicators[~is_free], True)
+        self._add_jumps(program)
 
-        jumps = np.flatnonzero(self.nearest > 0)
-        units = np.where(steps > 0, steps, 1)[jumps]
-        spans = (self.furthest - self.nearest)[jumps] / units
-        is_stepped = steps[jumps] > 0
-        further = program.add_columns(np.where(is_stepped, np.rint(spans), spans), 0, is_stepped)
-        parts = (self.indicators[jumps], self.nearest[jumps]), (further, units)
-        program.add_rows(0, 0, *parts, (self.amounts[jumps], -ones[jumps]))
-        program.note_conditioning(spans[is_stepped] / 10)
-
-        n_features = len(self.row)
-        program.add_sparse_rows(n_features, -np.inf, 1, self.feature, self.indicators, ones)
-        groups = np.vstack([excluded, np.ones(n_features, bool)])
-        places = np.append(excluded.sum(axis=1) - 1, space.max_changes or n_features)
-        program.add_rows(-np.inf, places, (self.indicators, 1.0 * groups[:, self.feature]))
-        terms = space.terms[:, self.feature] * self.shift
-        changes = Linear(self.amounts, terms, np.zeros(len(terms)))
-        slack = 1e-16 * np.abs(space.terms) @ np.abs(np.nan_to_num(self.row))
+        program.add_sparse_rows(len(self.row), -np.inf, 1, feature, self.indicators, ones)
+        groups = np.vstack([excluded[:, feature], self.counts])
+        places = np.append(excluded.sum(axis=1) - 1, space.max_changes or 0)
+        program.add_rows(-np.inf, places, (self.indicators, groups.astype(float)))
+        terms = space.input_terms_of(limits, 0)
+        changes = Linear(self.amounts, effects(self.moves, self.row, terms), np.zeros(len(terms)))
+        slack = 1e-16 * np.abs(terms) @ np.abs(space.encode(limits.rows)[0])
         program.require(changes, limits.least[0] - slack, limits.most[0] + slack)
 
     def answer(self, values: Floats) -> Floats:
-        changes = np.bincount(self.feature, self.shift * values[self.amounts], len(self.row))
+        feature, amounts = self.moves.feature, values[self.amounts]
+        changes = np.bincount(feature, self.shift * amounts, len(self.row))
         answer = np.clip(self.row + changes, self.limits.low[0], self.limits.high[0])
+        is_made = (values[self.indicators] > 0.5) & (self.shift * changes[feature] > 0)
+        ends = self.moves.lowest[is_made], self.moves.highest[is_made]
+        answer[feature[is_made]] = np.clip(answer[feature[is_made]], *ends)
         for adjust in self.adjustments:
             adjust(values, answer)
         return self.space.snap(self.row[None], answer[None])[0]
 
-    def _list_moves(self) -> Iterator[tuple[int, float, float, float, float]]:
-        """Each move's feature, shift, price, and nearest and furthest amount."""
-        space, left = self.space, self.budget - self.space.sparsity
-        prices = self.limits.prices[0]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            affordable = np.where(prices > 0, left / prices, np.inf)
-        box = space.narrowed(self.limits, affordable[None].clip(min=0))
-        for at in np.flatnonzero((box.low[0] < box.high[0]) & (left >= 0)).tolist():
-            feature, value, low, high = space.features[at], self.row[at], box.low[0], box.high[0]
-            for level in feature.destinations:
-                price = prices[at] * (abs(level - value) if feature.ordered else 1)
-                if level != value and low[at] <= level <= high[at] and price <= left:
-                    yield at, level - value, price, 1, 1
-            if not feature.levels:
-                for sense, end in ((1, high[at]), (-1, low[at])):
-                    for run in _runs(space, at, value, end, sense):
-                        yield at, sense, prices[at], *run
+    def _add_jumps(self, program: Program) -> None:
+        """An amount that cannot be small is its nearest value, and some steps on top of that."""
+        jumps = np.flatnonzero(self.nearest > 0)
+        is_stepped = self.moves.step[jumps] > 0
+        units = np.where(is_stepped, self.moves.step[jumps], 1)
+        spans = (self.furthest - self.nearest)[jumps] / units
+        further = program.add_columns(np.where(is_stepped, np.rint(spans), spans), 0, is_stepped)
+        parts = (self.indicators[jumps], self.nearest[jumps]), (further, units)
+        program.add_rows(0, 0, *parts, (self.amounts[jumps], -np.ones(len(jumps))))
+        program.note_conditioning(spans[is_stepped] / 10)
 
 
-def _runs(
-    space: ActionSpace, at: int, value: float, end: float, sense: int
-) -> Iterator[tuple[float, float]]:
-    """The distances from `value` towards `end` that an answer may take, between missing codes."""
-    codes = sorted(sense * code for code in space.features[at].missing)
-    start = space.next_value(at, value, sense) if space.steps[at] else value
-    for code in (sense * code for code in codes if sense * value < code < sense * end):
-        last = space.next_value(at, code, -sense)
-        if sense * (last - start) >= 0 and last != value:
-            yield abs(start - value), abs(last - value)
-        start = space.next_value(at, code, sense)
-    if sense * (end - start) >= 0 and end != value:
-        yield abs(start - value), abs(end - value)
+def _affordable(space: ActionSpace, limits: Limits, budget: float) -> Limits:
+    prices = limits.prices
+    rates, left = np.array([prices.up, prices.down]), (budget - prices.fee).clip(min=0)
+    reaches = np.divide(left, rates, out=np.full_like(rates, np.inf), where=rates > 0)
+    up, down = (space.narrowed(limits, reach) for reach in reaches)
+    return limits._replace(low=down.low, high=up.high)

@@ -18,7 +18,6 @@ from optworkers.counterfactual.solvers.milp.program import Program
 # For each kind of predictor, a module with `supports` and `encode`.
 ENCODERS: dict[type, ModuleType] = {NetworkPredictor: networks, Ensemble: ensembles}
 
-SMALLEST_GAP = 9e-7  # HiGHS's tolerances allow no finer proof
 # Past this `Program.conditioning`, HiGHS's tolerance of 1e-7 is over 1% of what matters.
 WORST_TRUSTED_CONDITIONING = 1e5
 # The budget for bounds, over the known answer's cost. On their very edge, HiGHS's tolerances clash.
@@ -35,7 +34,7 @@ class Milp(RowByRow):
 
     def solve_row(self, instance: Instances, deadline: float) -> tuple[Floats | None, float, Stop]:
         """Each answer's cost tightens the program. What HiGHS cannot settle is solved exactly."""
-        space, gap = self.problem.space, max(self.problem.gap, SMALLEST_GAP)
+        space, gap = self.problem.space, self.problem.search_gap
         best, ceiling, bound = None, float(instance.ceiling[0]), float(instance.known_bound[0])
         distrusts_highs = False
         while bound < (1 - gap) * ceiling:

@@ -10,6 +10,7 @@ import numpy as np
 
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
+from optworkers.counterfactual.problem.steps import multiple_from
 from optworkers.counterfactual.solvers.milp.actions import Actions
 from optworkers.counterfactual.solvers.milp.program import Linear, Program
 
@@ -101,7 +102,7 @@ def _add_chain(
     program: Program, actions: Actions, ensemble: Ensemble, feature: int, sense: int
 ) -> Chain:
     """Tie the binaries of one side's thresholds to the moves along it."""
-    is_own = actions.feature == feature
+    is_own = actions.moves.feature == feature
     moves, opposed = (np.flatnonzero(is_own & (way * actions.shift > 0)) for way in (sense, -sense))
     own, shifts = sense * actions.row[feature], np.abs(actions.shift[moves])
     reach = float(np.max(shifts * actions.furthest[moves], initial=0))
@@ -131,7 +132,7 @@ def _reachable_bins(
     end = min(own + reach * (1 + 1e-12), bound) if reach else own
     safe, last = bins.safe[ahead], -bins.safe[behind][::-1]
     if space.steps[feature]:
-        first, last = (_next_multiple(x, *space.step_ratios[:, feature]) for x in (safe, -last))
+        first, last = (multiple_from(x, *space.step_ratios[:, feature]) for x in (safe, -last))
         last = -last
     else:
         first = np.where((safe <= bound) & (bound < bins.edge[ahead]), bound, bins.edge[ahead])
@@ -140,11 +141,6 @@ def _reachable_bins(
     first[home], last[home] = own, max(last[home], own)
     kept = home + np.flatnonzero(first[home:] <= last[home:])
     return kept if sense > 0 else len(first) - 1 - kept, first[kept], last[kept]
-
-
-def _next_multiple(values: Floats, numerator: float, denominator: float) -> Floats:
-    multiples = np.rint(values * denominator / numerator)
-    return (multiples + (multiples * numerator / denominator < values)) * numerator / denominator
 
 
 def _add_at_most(program: Program, lesser: Ints, greater: Ints) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from optworkers._util.arrays import Flags, Floats
 from optworkers.counterfactual.models.network import Network
 from optworkers.counterfactual.models.network_model import NetworkPredictor
+from optworkers.counterfactual.problem.moves import effects
 from optworkers.counterfactual.solvers.milp.actions import Actions
 from optworkers.counterfactual.solvers.milp.program import Linear, Program
 
@@ -51,8 +52,8 @@ class _Unstable:
         self.weights = np.empty((0, len(actions.amounts)))
         self.bias, self.lower, self.upper = np.empty((3, 0))
         # The network's inputs and every neuron so far, in terms of the moves and unstable ReLUs.
-        forms, offsets = _input_changes(actions).T, actions.space.encode(actions.row[None])[0]
-        at_row = offsets
+        at_row = offsets = actions.space.encode(actions.row[None])[0]
+        forms = effects(actions.moves, actions.row, np.eye(len(offsets)))
         for layer in network.hidden:
             weights, bias = layer.weights @ forms, layer.weights @ offsets + layer.bias
             lower, upper = bias - self._largest(-weights), bias + self._largest(weights)
@@ -98,22 +99,13 @@ class _Unstable:
         return np.minimum(by_intervals, by_substitution + 1e-13 * by_intervals)
 
 
-def _input_changes(actions: Actions) -> Floats:
-    """What one unit of each move adds to the network's inputs."""
-    space = actions.space
-    origin = np.where(space.is_category, actions.row, 0)
-    moved = np.tile(origin, (len(actions.feature), 1))
-    moved[np.arange(len(moved)), actions.feature] += actions.shift
-    return space.encode(moved) - space.encode(origin[None])
-
-
 def _largest_gain(actions: Actions, weights: Floats) -> Floats:
     """The moves cannot all be used at once: their cost is limited, and so is their number."""
     gains, space = weights.clip(min=0) * actions.furthest, actions.space
-    largest = _knapsack(gains, actions.price * actions.furthest + space.sparsity, actions.budget)
+    largest = _knapsack(gains, actions.price * actions.furthest + actions.fee, actions.budget)
     if space.max_changes is None:
         return largest
-    return np.minimum(largest, _knapsack(gains, np.ones(gains.shape[1]), space.max_changes))
+    return np.minimum(largest, _knapsack(gains, actions.counts.astype(float), space.max_changes))
 
 
 def _knapsack(gains: Floats, costs: Floats, budget: float) -> Floats:

@@ -1,6 +1,7 @@
 """The search, as the portfolio calls it."""
 
 import time
+from collections import defaultdict
 from functools import cached_property
 from itertools import compress
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ import numpy as np
 
 from optworkers._util.arrays import Floats
 from optworkers.counterfactual.models.network import Network
-from optworkers.counterfactual.problem import Instances, Limits, Problem
+from optworkers.counterfactual.problem import Instances, Problem
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.backend import Attempts, Reach, RowByRow
 from optworkers.counterfactual.solvers.networks import (
@@ -17,7 +18,6 @@ from optworkers.counterfactual.solvers.networks import (
     are_convex_or_concave,
     has_only_networks,
     score_networks,
-    search_gap,
 )
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ Ends = tuple[tuple[int, int], ...]
 class SimplicialSearch(RowByRow):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self._gap = search_gap(problem)
+        self._gap = problem.search_gap
         self._turns: dict[Ends, Turns] = {}
         self._is_warm = False
 
@@ -54,8 +54,7 @@ class SimplicialSearch(RowByRow):
     def warm_up(self) -> None:
         """Also lays out the networks for each side of the target, on a blank row."""
         space, edges = self.problem.space, np.zeros((1, self.problem.n_requirements))
-        limits = space.limits(np.zeros((0, len(space.features))), {})
-        limits = Limits._make(np.zeros((1, values.shape[1])) for values in limits)
+        limits = space.limits(np.zeros((1, len(space.features))), defaultdict(lambda: np.zeros(1)))
         excluded, zero = np.zeros((1, 0, len(space.features)), bool), np.zeros(1)
         sides = (edges, edges + np.inf), (edges - np.inf, edges)
         for lower, upper in compress(sides, self.problem.ends):

@@ -9,7 +9,8 @@ from optworkers._jit.simd import aligned_zeros
 from optworkers._util.arrays import Floats, Ints, Records
 from optworkers.counterfactual.models.network import Network
 from optworkers.counterfactual.problem import ActionSpace, Instances, Limits
-from optworkers.counterfactual.problem.action_space import CONSTRAINT_TOLERANCE, ROUNDOFF
+from optworkers.counterfactual.problem.constraints import CONSTRAINT_TOLERANCE
+from optworkers.counterfactual.problem.steps import ROUNDOFF
 from optworkers.counterfactual.solvers.simplicial.layout import lay_out
 from optworkers.counterfactual.solvers.simplicial.moves import REQUIREMENT, Moves
 
@@ -59,7 +60,7 @@ class Catalogue:
     def moves(self, instance: Instances) -> Moves:
         """Of one row. They share arrays with those of the previous one."""
         space, limits, feature = self._space, instance.limits, self._feature
-        own, price = limits.rows[0, feature], limits.prices[0, feature]
+        own, price = limits.rows[0, feature], limits.prices.up[0, feature]
         first, room = self._distances(own, limits.low[0, feature], limits.high[0, feature])
         if len(switches := self._switches):
             own_level, level = np.nan_to_num(own[switches]), self._lowest[switches]
@@ -176,9 +177,6 @@ def _moves_of(space: ActionSpace, at: int) -> Iterator[tuple[float, float, float
     if feature.levels:
         yield from ((SWITCH, level, level) for level in feature.destinations)
     elif not feature.immutable:
-        codes = sorted(feature.missing) if space.steps[at] > 0 else []
-        starts = [-np.inf, *(space.next_value(at, code, 1) for code in codes)]
-        ends = [*(space.next_value(at, code, -1) for code in codes), np.inf]
         senses = {"up": [1], "down": [-1], "any": [1, -1]}[feature.direction]
-        for lowest, highest in zip(starts, ends, strict=True):
+        for lowest, highest in space.runs[at] if space.steps[at] else [(-np.inf, np.inf)]:
             yield from ((sense, lowest, highest) for sense in senses if lowest <= highest)
