@@ -17,17 +17,17 @@ CONSTANTS = (
     (fitting, "TRIMMED_SHARE"),
     (balancing, "_KNEE"),
     (balancing, "_BOOST"),
-    (balancing, "_TAIL_SAY"),
+    (balancing, "_TAIL_INFLUENCE"),
     (balancing, "_SATURATION"),
-    (balancing, "_NEIGHBOUR_SAY"),
-    (balancing, "_ALL_ROWS_SAY"),
+    (balancing, "_NEIGHBOUR_INFLUENCE"),
+    (balancing, "_ALL_ROWS_INFLUENCE"),
     (balancing, "_NEIGHBOUR_SATURATION"),
 )
 
 
 def at_equal_weights(frame, truth):
     cells = {name: frame[name].to_numpy(float) for name in frame if frame[name].nunique() > 1}
-    return ranking(truth, -fitting.fit_network(cells, {}).log_likelihood(cells).sum(axis=1))
+    return ranking(truth, -fitting.fit_table_model(cells, {}).log_likelihood(cells).sum(axis=1))
 
 
 def main():

@@ -7,8 +7,8 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeFloat, ValidationError, model_validator
 
 from optworkers._util.wording import number
-from optworkers.anomaly.likelihood.network import TableModel
-from optworkers.anomaly.settings import Record
+from optworkers.anomaly.likelihood.table_model import TableModel
+from optworkers.anomaly.settings import Record, Values
 from optworkers.errors import InputError
 
 FORMAT_VERSION = 2
@@ -88,7 +88,7 @@ class Detector(Weighting):
         return self
 
     @property
-    def values(self) -> Literal["raw", "log_likelihood"]:
+    def values(self) -> Values:
         """What the input's columns hold, in the words of the job file."""
         return "raw" if self.models else "log_likelihood"
 

@@ -11,7 +11,7 @@ from optworkers._util.wording import listed, number
 from optworkers.anomaly.detector import Detector
 from optworkers.anomaly.inputs.cells import count_levels
 from optworkers.anomaly.likelihood.columns import CategoryModel, NumberModel
-from optworkers.anomaly.likelihood.network import NEIGHBOURS, RISK
+from optworkers.anomaly.likelihood.table_model import NEIGHBOURS, RISK
 from optworkers.anomaly.objectives.tiles import IMPOSSIBLE
 from optworkers.anomaly.scorer import Scored, Scorer
 from optworkers.anomaly.tail_breaks import count_standing_out
@@ -51,7 +51,7 @@ def compare(scorer: Scorer, table: InputTable, unscored: Sequence[str]) -> dict[
         return {}
     scored = scorer.score(sample)
     faults = [
-        f"{reason} in {_percent(rows.mean())} of the rows. That never happened in tuning, so they "
+        f"{reason} in {100 * rows.mean():.3g}% of the rows. That never happened in tuning, so they "
         "score as odd."
         for reason, rows in scored.breaches.items()
     ]
@@ -75,15 +75,10 @@ def compare(scorer: Scorer, table: InputTable, unscored: Sequence[str]) -> dict[
             scored.terms.matrix[usable], scores, flagged, scorer.detector.models
         )
         # Where many rows break an invariant they are no tail, but they are not ordinary either.
-        standing_out = max(
-            standing_out, int(np.count_nonzero(sum(scored.breaches.values()) * usable))
-        )
+        breaking = int(np.count_nonzero(sum(scored.breaches.values()) * usable))
+        standing_out = max(standing_out, breaking)
     drift = _drift(scorer.detector, scored)
     return {"faults": faults, "drift": drift, "standing_out": standing_out}
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
 
 
 def _drift(detector: Detector, scored: Scored) -> list[str]:
@@ -124,7 +119,7 @@ def _how(model: NumberModel | CategoryModel, values: Floats) -> str:
         return ""
     if isinstance(model, CategoryModel):
         new = np.mean(values == len(model.levels))
-        return f" ({_percent(new)} new levels)" if new > 0.01 else " (more rare levels)"
+        return f" ({100 * new:.3g}% new levels)" if new > 0.01 else " (more rare levels)"
     now, then = np.median(values), (model.tails or model.spread).centre
     if model.modes or abs(now - then) < model.spread.scale / 2:
         return " (more unusual values)"

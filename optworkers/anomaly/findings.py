@@ -4,8 +4,8 @@ import numpy as np
 
 from optworkers._util.wording import listed
 from optworkers.anomaly.detector import Detector, HeldOut
-from optworkers.anomaly.likelihood.network import TableModel, Terms
 from optworkers.anomaly.likelihood.risk import RiskCurve
+from optworkers.anomaly.likelihood.table_model import TableModel, Terms
 from optworkers.anomaly.objectives.fitness import TIE
 from optworkers.anomaly.objectives.labels import FEWEST_LABELS, FEWEST_LABELS_FOR_TAU, Labels
 from optworkers.anomaly.scoring import reasons, rises
@@ -82,25 +82,25 @@ def _on_labels(detector: Detector, held_out: HeldOut) -> list[str]:
 
 def _on_risk(detector: Detector) -> list[str]:
     """Which directions and levels the labels taught, if they helped."""
-    network, held_out = detector.models, detector.held_out
-    if not network or not network.risk or not held_out:
+    models, held_out = detector.models, detector.held_out
+    if not models or not models.risk or not held_out:
         return []
     if held_out.average_precision <= held_out.equal_weights_average_precision:
         return []
-    curves = sorted(network.risk, key=lambda curve: -max(curve.risks))[:3]
+    curves = sorted(models.risk, key=lambda curve: -max(curve.risks))[:3]
     signs = [
-        _riskiest(network, each) for each in curves if 3 * max(each.risks) > max(curves[0].risks)
+        _riskiest(models, each) for each in curves if 3 * max(each.risks) > max(curves[0].risks)
     ]
     return [f"Known anomalies tend to have {listed(signs, '; ')}."] if signs else []
 
 
-def _riskiest(network: TableModel, curve: RiskCurve) -> str:
+def _riskiest(models: TableModel, curve: RiskCurve) -> str:
     *risks, empty = curve.risks
     step = int(np.argmax(risks))
     if empty > risks[step]:
         return f"an empty {curve.term}"
     if curve.edges is None:
-        return f"{curve.term} = {[*network.levels()[curve.term], 'a new level'][step]}"
+        return f"{curve.term} = {[*models.levels()[curve.term], 'a new level'][step]}"
     is_low, is_high = (2 * risks[end] > risks[step] for end in (0, -1))
     size = [["a middling", "a high"], ["a low", "an extreme"]][is_low][is_high]
     return f"{size} {curve.term}"

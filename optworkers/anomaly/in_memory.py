@@ -20,13 +20,11 @@ from optworkers.anomaly.objectives.fitness import require_log_likelihoods
 from optworkers.anomaly.optimizers.restart import Runner, run_here
 from optworkers.anomaly.scorer import Scorer
 from optworkers.anomaly.scoring import standard_scores
-from optworkers.anomaly.settings import Settings
+from optworkers.anomaly.settings import Settings, Values
 from optworkers.anomaly.tuning import Tuning, checked_labels, tune_matrix
 from optworkers.errors import InputError
 from optworkers.io.frames import as_batch, as_doubles, column_labels
 from optworkers.jobs.faults import explain_invalid
-
-Values = Literal["log_likelihood", "raw"]
 
 
 def tune(
@@ -48,9 +46,8 @@ def tune(
         raise InputError(f'`values` should be "raw" or "log_likelihood", not {values!r}.')
     if values == "raw":
         keys = {key: getattr(settings, key) for key in Settings.model_fields}
-        return _tune_table(
-            data, "log_likelihood", TuningOptions(**keys, values="raw"), labels, groups, run
-        )
+        options = TuningOptions(**keys, values="raw")
+        return _tune_table(data, "log_likelihood", options, labels, groups, run)
     try:
         matrix = as_doubles(data, "log_likelihood")
     except InputError as error:
@@ -68,9 +65,8 @@ def score(weighting: Weighting, log_likelihood: Any) -> Floats:
     A detector of raw columns takes those, and gives NaN for a row that it cannot read.
     """
     if isinstance(weighting, Detector) and weighting.models:
-        scorer, rows = _scorer_for(
-            weighting, log_likelihood, "log_likelihood", weighting.inputs or weighting.columns
-        )
+        by_position = weighting.inputs or weighting.columns
+        scorer, rows = _scorer_for(weighting, log_likelihood, "log_likelihood", by_position)
         return scorer.score(rows).scores
     matrix = as_doubles(log_likelihood, "log_likelihood", getattr(weighting, "groups", None))
     groups = len(weighting.weights)
@@ -152,10 +148,8 @@ class AnomalyDetector:
         """From a detector.json that `save` or a run wrote."""
         detector = load_detector(fspath(path))
         loaded = cls(alert_rate=detector.alert_rate, values=detector.values)
-        loaded.detector_, loaded.feature_names_in_ = (
-            detector,
-            np.array(detector.inputs or detector.columns, object),
-        )
+        loaded.detector_ = detector
+        loaded.feature_names_in_ = np.array(detector.inputs or detector.columns, object)
         return loaded
 
     @property

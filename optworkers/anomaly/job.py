@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from optworkers.anomaly.settings import Settings
+from optworkers.anomaly.settings import Settings, Values
 from optworkers.io.tables import UnitFreeCsvOptions
 from optworkers.jobs.schema import Job, Location
 
@@ -12,7 +12,7 @@ from optworkers.jobs.schema import Job, Location
 class TuningOptions(Settings):
     """The keys that say what to tune on, which `AnomalyDetector` takes too."""
 
-    values: Literal["log_likelihood", "raw"] | None = None
+    values: Values | None = None
     columns: list[str] | None = Field(default=None, min_length=1)
     ignore: list[str] = Field(default_factory=list)
     categorical: list[str] = Field(default_factory=list)

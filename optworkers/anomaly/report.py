@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from optworkers._util.arrays import Floats
 from optworkers._util.wording import counted
 from optworkers.anomaly.detector import Detector
+from optworkers.anomaly.objectives.metrics import count_reaching
 from optworkers.anomaly.results import KNOWN_LABEL, AnomalyResults
 from optworkers.io.tables import python_rows
 from optworkers.report import charts
@@ -230,7 +230,9 @@ def _precision_card(overview: Overview, quality: Mapping[str, float], is_tuned: 
     anomalies = overview.by_label[1]
     normals = overview.by_label[0] if overview.by_label[0].count else overview.by_label[None]
     thresholds = np.unique(anomalies.values)[::-1]
-    hits, false_alarms = (_count_from(thresholds, sample) for sample in (anomalies, normals))
+    hits, false_alarms = (
+        count_reaching(each.values, thresholds) * each.weight for each in (anomalies, normals)
+    )
     curve = charts.Series(hits / anomalies.count, hits / (hits + false_alarms), Colour.BLUE)
     return Card(
         "Precision and recall",
@@ -239,9 +241,3 @@ def _precision_card(overview: Overview, quality: Mapping[str, float], is_tuned: 
         + (" on these rows, which flatters a search that saw them." if is_tuned else "."),
         charts.share_curve(curve, (quality["recall"], quality["precision"]), "Recall", "Precision"),
     )
-
-
-def _count_from(thresholds: Floats, sample: Sample) -> Floats:
-    """How many values reach each threshold."""
-    values = np.sort(sample.values)
-    return (len(values) - np.searchsorted(values, thresholds)).astype(np.float64) * sample.weight

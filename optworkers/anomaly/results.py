@@ -92,13 +92,9 @@ class AnomalyResults(Results):
         detector = self.detector()
         assert detector is not None  # rows are scored only once it is stored
         score, threshold = record["score"], detector.threshold
-        verdict = (
-            "Flagged: its score of {} is"
-            if record["flagged"]
-            else "Not flagged: its score of {} is not"
-        )
+        verdict, verb = ("Flagged", "is") if record["flagged"] else ("Not flagged", "is not")
         lines = [
-            f"{verdict.format(number(score, threshold))} above the threshold of "
+            f"{verdict}: its score of {number(score, threshold)} {verb} above the threshold of "
             f"{number(threshold, score)}."
         ]
         if (label := record.get(KNOWN_LABEL)) is not None:

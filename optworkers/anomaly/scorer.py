@@ -16,7 +16,7 @@ from optworkers.anomaly.inputs.cells import (
     usable_rows,
 )
 from optworkers.anomaly.likelihood.columns import Cells
-from optworkers.anomaly.likelihood.network import Terms
+from optworkers.anomaly.likelihood.table_model import Terms
 from optworkers.anomaly.results import KNOWN_LABEL, MOST_REASONS, REASON, SCORED
 from optworkers.anomaly.scoring import reasons, rises, standard_scores
 from optworkers.engine.protocol import Answers

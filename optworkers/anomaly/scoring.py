@@ -7,7 +7,7 @@ import numpy as np
 from optworkers._jit.decorators import kernel
 from optworkers._util.arrays import Floats, Ints
 from optworkers.anomaly.detector import Detector, Weighting
-from optworkers.anomaly.likelihood.network import NEIGHBOURS, Terms
+from optworkers.anomaly.likelihood.table_model import NEIGHBOURS, Terms
 from optworkers.anomaly.objectives.tiles import IMPOSSIBLE, scores_of
 
 
@@ -37,19 +37,19 @@ def rises(detector: Detector, terms: Terms) -> Floats:
     weights = np.array(detector.weights) / detector.scale
     found = (np.array(detector.usual) - terms.matrix) * weights
     found[terms.matrix <= IMPOSSIBLE] = -IMPOSSIBLE
-    if (network := detector.models) is None:
+    if (models := detector.models) is None:
         return found
     if terms.risks is not None:
         found[:, -1] = 0
-        for curve, risks in zip(network.risk, terms.risks.T, strict=True):
+        for curve, risks in zip(models.risk, terms.risks.T, strict=True):
             found[:, detector.groups.index(curve.term)] += weights[-1] * risks
-    if network.neighbours and terms.farthest is not None:
+    if models.neighbours and terms.farthest is not None:
         rows, distance = np.arange(len(found)), detector.groups.index(NEIGHBOURS)
-        places = network.places()
-        first, last = np.array([places[axis.name] for axis in network.neighbours.axes]).T
+        places = models.places()
+        first, last = np.array([places[axis.name] for axis in models.neighbours.axes]).T
         first, last = first[terms.farthest], last[terms.farthest]
-        heir = np.where(found[rows, last] > found[rows, first], last, first)
-        found[rows, heir] += np.maximum(found[:, distance], 0)
+        credited = np.where(found[rows, last] > found[rows, first], last, first)
+        found[rows, credited] += np.maximum(found[:, distance], 0)
         found[:, distance] = 0
     return found
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+Values = Literal["log_likelihood", "raw"]  # what the input's columns hold
 Share = Annotated[float, Field(ge=0, le=1)]
 
 

@@ -8,7 +8,7 @@ is far greater than that of the gaps under it, and more so than chance would mak
 import numpy as np
 
 from optworkers._util.arrays import Flags, Floats
-from optworkers.anomaly.likelihood.network import TableModel
+from optworkers.anomaly.likelihood.table_model import TableModel
 from optworkers.anomaly.objectives.tiles import IMPOSSIBLE
 
 # These trade false reports on clean tables against missed groups. Set on generated tables.
@@ -21,15 +21,15 @@ _MOST_RANKS = 20_000  # looked at in each group
 
 
 def count_standing_out(
-    matrix: Floats, scores: Floats, flagged: Flags, network: TableModel | None
+    matrix: Floats, scores: Floats, flagged: Flags, models: TableModel | None
 ) -> int:
     """The flagged rows that lie beyond a break in the scores, or in any one group."""
     groups, least_gap = list(range(matrix.shape[1])), _LEAST_GAP
-    if network:
+    if models:
         # A column's last term is the one given its parents: by itself, a price has gaps between
         # products. Beyond its knee a term is made steeper, and that is no break either.
-        groups = [last for _, last in network.places().values()]
-        least_gap *= 1 + (network.balance.boost if network.balance else 0)
+        groups = [last for _, last in models.places().values()]
+        least_gap *= 1 + (models.balance.boost if models.balance else 0)
     stands_out = scores > _under_break(scores[scores < np.inf], len(scores), 1, _LEAST_GAP)
     ordinary = scores[~flagged]
     if len(ordinary) and np.median(ordinary) == ordinary.max():  # they tie, and so have no tail
@@ -54,10 +54,8 @@ def _under_break(values: Floats, most_ranks: int, tries: int, least_gap: float) 
     sums, under = np.append(0, gaps.cumsum()), 0
     for widths in (1, 1 + starts // 4, 1 + starts):
         ends = np.minimum(starts + widths, len(starts))
-        inside, following = (
-            ends - starts,
-            np.minimum(np.maximum(wanted, 2 * ends), len(gaps) - ends),
-        )
+        inside = ends - starts
+        following = np.minimum(np.maximum(wanted, 2 * ends), len(gaps) - ends)
         within = np.maximum((sums[ends] - sums[starts]) / inside, 1e-100)
         after = np.maximum((sums[ends + following] - sums[ends]) / following, max(least, 1e-100))
         pooled = (inside * within + following * after) / (inside + following)

@@ -1,6 +1,6 @@
 """From a matrix of log-likelihoods to a detector."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,8 @@ from optworkers.anomaly.detector import Detector, HeldOut, Weighting
 from optworkers.anomaly.findings import diagnose
 from optworkers.anomaly.likelihood import boosting
 from optworkers.anomaly.likelihood.columns import Cells
-from optworkers.anomaly.likelihood.fitting import fit_network
-from optworkers.anomaly.likelihood.network import TableModel, Terms
+from optworkers.anomaly.likelihood.fitting import fit_table_model
+from optworkers.anomaly.likelihood.table_model import TableModel, Terms
 from optworkers.anomaly.objectives.fitness import TIE, Fitness
 from optworkers.anomaly.objectives.labels import (
     FEWEST_LABELS,
@@ -32,7 +32,7 @@ from optworkers.errors import InputError
 from optworkers.io.frames import as_doubles
 
 FEWEST_ROWS = 20
-_MOST_LUCK = 0.5  # of F that a few repeated rows bring by landing on a percentile
+_MOST_TIE_BONUS = 0.5  # of F that a few repeated rows bring by landing on a percentile
 _BLENDS = np.linspace(0, 1, 65)[:, None]
 _ROWS_FOR_MEDIANS = 20_000
 
@@ -49,34 +49,34 @@ class _Choice(NamedTuple):
     held_out: HeldOut | None = None
 
 
-class Unseen(NamedTuple):
+class OutOfFold(NamedTuple):
     """The last term of the rows that it was fitted to, as it would be without their labels."""
 
     rows: Ints
     values: Floats
 
 
-class RawTerms(NamedTuple):
-    """What a search needs to know of a matrix that was made from raw columns."""
+class RawColumns(NamedTuple):
+    """What a matrix was made from."""
 
-    network: TableModel
-    unseen: Unseen | None
-    terms_of: Callable[[Ints], Terms]  # of some of its rows
+    cells: Cells
+    models: TableModel
+    out_of_fold: OutOfFold | None
 
 
 def fit_models(
     cells: Cells, levels: Mapping[str, list[str]], labels: Floats | None
-) -> tuple[TableModel, Unseen | None]:
+) -> tuple[TableModel, OutOfFold | None]:
     """The models of raw columns, with risk curves if there are labels enough."""
-    network = fit_network(cells, levels)
+    models = fit_table_model(cells, levels)
     if labels is None or (known := Labels(labels)).scarcer < FEWEST_LABELS:
-        return network, None
+        return models, None
     classes = known.anomalies[: boosting.MOST_ANOMALIES], known.normals[: boosting.MOST_NORMALS]
     rows = np.concatenate(classes)
     folds = np.concatenate([np.arange(len(each)) % known.folds for each in classes])
     sample = {name: values[rows] for name, values in cells.items()}
-    network, risks = boosting.with_risk(network, sample, labels[rows] == 1, folds)
-    return network, Unseen(rows, -risks) if network.risk else None
+    models, risks = boosting.with_risk(models, sample, labels[rows] == 1, folds)
+    return models, OutOfFold(rows, -risks) if models.risk else None
 
 
 def tune_matrix(
@@ -86,22 +86,22 @@ def tune_matrix(
     labels: ArrayLike | None = None,
     groups: Sequence[object] = (),
     run: Runner = run_here,
-    raw: RawTerms | None = None,
+    raw: RawColumns | None = None,
 ) -> Tuning:
     fitness = Fitness(matrix)
     require_rows(fitness.rows)
-    network = raw.network if raw else None
-    names = network.term_names() if network else _group_names(groups, fitness.groups)
+    models = raw.models if raw else None
+    names = models.term_names() if models else _group_names(groups, fitness.groups)
     known = None
     if labels is not None:  # no weights can move an impossible row
         known = Labels(checked_labels(labels, fitness.rows), rankable=~is_impossible(matrix))
     equal = np.full(fitness.groups, 1 / fitness.groups)
     equal_tau = best_tau(fitness, equal)
     if known and known.scarcer >= FEWEST_LABELS:
-        choice = _by_labels(matrix, fitness, known, settings, run, raw.unseen if raw else None)
+        choice = _by_labels(matrix, fitness, known, settings, run, raw.out_of_fold if raw else None)
     else:
         restarts = _search([fitness], settings, run)
-        choice = _Choice(*plainest_winner(fitness, restarts, equal_tau), restarts)
+        choice = _Choice(*nearest_to_equal(fitness, restarts, equal_tau), restarts)
     tuned = _weighting(matrix, fitness, choice.weights, choice.tau, settings)
     baseline = _weighting(matrix, fitness, equal, equal_tau, settings)
     scores = standard_scores(tuned, matrix)
@@ -119,10 +119,12 @@ def tune_matrix(
         equal_weights=baseline,
         shared_alerts=int((standard_scores(baseline, matrix[alerts]) > baseline.threshold).sum()),
         held_out=choice.held_out,
-        models=network,
+        models=models,
     )
     tie_bonus = fitness.tie_bonus(choice.weights, choice.tau)
-    terms = raw.terms_of(alerts) if raw else Terms(matrix[alerts])
+    terms = Terms(matrix[alerts])
+    if raw:
+        terms = raw.models.evaluate({name: values[alerts] for name, values in raw.cells.items()})
     findings = diagnose(detector, terms, tie_bonus, known)
     return Tuning(detector.model_copy(update={"findings": findings}), choice.restarts)
 
@@ -177,16 +179,16 @@ def _by_labels(
     labels: Labels,
     settings: Settings,
     run: Runner,
-    unseen: Unseen | None,
+    out_of_fold: OutOfFold | None,
 ) -> _Choice:
-    unlearned = np.ones(fitness.groups)
-    if unseen:  # on the rows that it has seen, the risk would look better than it is
-        seen, unlearned[-1] = matrix[unseen.rows, -1], 0
-        matrix[unseen.rows, -1] = unseen.values
+    baseline = np.ones(fitness.groups)
+    if out_of_fold:  # on the rows that it has seen, the risk would look better than it is
+        seen, baseline[-1] = matrix[out_of_fold.rows, -1], 0
+        matrix[out_of_fold.rows, -1] = out_of_fold.values
     restarts = _search(labels.objectives(matrix), settings, run)
-    validation = CrossValidation(matrix, labels, restarts, unlearned)
-    if unseen:
-        matrix[unseen.rows, -1] = seen
+    validation = CrossValidation(matrix, labels, restarts, baseline)
+    if out_of_fold:
+        matrix[out_of_fold.rows, -1] = seen
     weights = labels.weights(restarts)
     enough = labels.scarcer >= FEWEST_LABELS_FOR_TAU
     tau = validation.best_tau() if enough else best_tau(fitness, weights)
@@ -224,15 +226,15 @@ def best_tau(fitness: Fitness, weights: Floats) -> float:
     return float(taus[fitness(weights, taus).argmax()])
 
 
-def plainest_winner(
+def nearest_to_equal(
     fitness: Fitness, restarts: list[Restart], equal_tau: float
 ) -> tuple[Floats, float]:
     """Equal weights if they tie with the best candidate; else the nearest blend that does."""
     winner, best = max((restart.best() for restart in restarts), key=lambda found: found[1])
     equal = np.full(fitness.groups, 1 / fitness.groups)
     # Which weights put repeated rows on a percentile is chance, so it must not pick the alerts.
-    luck = np.clip(fitness.tie_bonus(winner[:-1], winner[-1]), 0, _MOST_LUCK)
-    if fitness(equal, equal_tau) >= best - luck - TIE:
+    tie_bonus = np.clip(fitness.tie_bonus(winner[:-1], winner[-1]), 0, _MOST_TIE_BONUS)
+    if fitness(equal, equal_tau) >= best - tie_bonus - TIE:
         return equal, equal_tau
     blends, tau = towards_equal(winner[:-1], _BLENDS), float(winner[-1])
     ties = fitness(blends, tau) >= best - TIE

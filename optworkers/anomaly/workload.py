@@ -35,15 +35,16 @@ class AnomalyWorkload(Workload):
 
     def __init__(self, job: AnomalyJob) -> None:
         self._job = job
-        self._source: Tuner | Reuser = Tuner(job) if job.detector is None else Reuser(job)
+        self._source: NewDetector | StoredDetector = (
+            NewDetector(job) if job.detector is None else StoredDetector(job)
+        )
         names, levels = self._source.names, self._source.levels
         uses = {name: ColumnType.LEVEL if name in levels else ColumnType.NUMBER for name in names}
         self.columns = self._source.watched | uses | label_use(job)
         self._details: dict[str, Any] = {}
         self.schema = result_schema(has_labels=job.label is not None)
-        self.seconds_per_row = 5e-7 + len(names) * (
-            3e-8 if job.values == "log_likelihood" else 1.5e-7
-        )
+        seconds_per_cell = 3e-8 if job.values == "log_likelihood" else 1.5e-7
+        self.seconds_per_row = 5e-7 + len(names) * seconds_per_cell
         self.bytes_per_row = 200 + 64 * len(names)
 
     def describe(self) -> dict[str, str]:
@@ -66,7 +67,7 @@ class AnomalyWorkload(Workload):
         else:
             detector = self._source.detector(table, preparation)
             preparation.write(DETECTOR_FILE, detector.to_json())
-        if isinstance(self._source, Tuner):
+        if isinstance(self._source, NewDetector):
             return Scorer(detector, label=self._job.label)
         scorer = Scorer(detector, self._source.invariants, self._job.label)
         self._details = drift.compare(scorer, table, self._source.unscored)
@@ -76,7 +77,7 @@ class AnomalyWorkload(Workload):
         return self._details
 
 
-class Tuner:
+class NewDetector:
     """Gets a detector by searching."""
 
     def __init__(self, job: AnomalyJob) -> None:
@@ -103,7 +104,7 @@ class Tuner:
         return tuning.detector
 
 
-class Reuser:
+class StoredDetector:
     """Gets a detector from an earlier run."""
 
     def __init__(self, job: AnomalyJob) -> None:
@@ -124,7 +125,9 @@ class Reuser:
             )
         self.invariants = stored.invariants_for(header, job.ignore)
         self.unscored = [
-            name for name in header if name not in job.ignore and _forgot(stored, name)
+            name
+            for name in header
+            if name not in job.ignore and _was_constant_in_format_1(stored, name)
         ]
         self.watched = dict.fromkeys(self.unscored, ColumnType.LEVEL) | {
             each.column: ColumnType.LEVEL if isinstance(each.constant, str) else ColumnType.NUMBER
@@ -153,7 +156,7 @@ class Reuser:
         return self._stored.model_copy(update=changes)
 
 
-def _forgot(detector: Detector, name: str) -> bool:
+def _was_constant_in_format_1(detector: Detector, name: str) -> bool:
     """Whether a detector of format 1 left this column out as constant. Only its findings say."""
     entries = (f"{lead}{name} (constant)" for lead in (LEFT_OUT, ", "))
     return detector.format_version == 1 and any(

@@ -7,15 +7,15 @@ from scipy import stats
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from optworkers.anomaly.likelihood.boosting import fit_curves
-from optworkers.anomaly.likelihood.fitting import fit_network
+from optworkers.anomaly.likelihood.fitting import fit_table_model
 from optworkers.anomaly.likelihood.neighbours import nearest
-from optworkers.anomaly.likelihood.network import TableModel
 from optworkers.anomaly.likelihood.structure import correlations, group_columns
+from optworkers.anomaly.likelihood.table_model import TableModel
 from optworkers.anomaly.tuning import fit_models
 
 
 def scores(cells, levels=None):
-    return -fit_network(cells, levels or {}).log_likelihood(cells).sum(axis=1)
+    return -fit_table_model(cells, levels or {}).log_likelihood(cells).sum(axis=1)
 
 
 def linked(seed, rows=4000):
@@ -26,10 +26,10 @@ def linked(seed, rows=4000):
 
 def test_a_lone_column_follows_students_t():
     values = np.random.default_rng(0).normal(50, 4, 3000)
-    network = fit_network({"x": values}, {})
-    spread = network.columns[0].spread
+    models = fit_table_model({"x": values}, {})
+    spread = models.columns[0].spread
     expected = stats.t(30, spread.centre, spread.scale)
-    [found] = network.plain_terms({"x": values})
+    [found] = models.plain_terms({"x": values})
     np.testing.assert_allclose(
         found, expected.logpdf(values) - expected.logpdf(spread.centre), atol=1e-9
     )
@@ -40,7 +40,7 @@ def test_a_broken_relation_stands_out_although_each_value_is_ordinary():
     cells = linked(1)
     cells["a"][0], cells["b"][0] = 1, -3
     assert scores(cells).argmax() == 0
-    assert fit_network(cells, {}).term_names()[:-1] in (
+    assert fit_table_model(cells, {}).term_names()[:-1] in (
         ["a", "b", "b given a", "c"],
         ["a", "a given b", "b", "c"],
     )
@@ -90,8 +90,8 @@ def test_a_rare_pair_of_common_levels_stands_out():
 
 
 def test_a_new_level_is_rarer_than_any_known_one_and_an_empty_cell_is_ordinary():
-    network = fit_network({"c": np.array([0.0] * 90 + [1.0] * 9 + [2.0])}, {"c": list("abc")})
-    common, uncommon, once, new, empty = network.log_likelihood(
+    models = fit_table_model({"c": np.array([0.0] * 90 + [1.0] * 9 + [2.0])}, {"c": list("abc")})
+    common, uncommon, once, new, empty = models.log_likelihood(
         {"c": np.array([0, 1, 2, 3, np.nan])}
     )
     assert common > empty > uncommon > once > new
@@ -160,10 +160,10 @@ def test_neighbour_distances_equal_those_of_a_plain_search(axes, rows, size, ext
 def test_a_row_gets_the_same_terms_alone_as_in_a_table():
     cells = linked(12) | {"amount": np.random.default_rng(12).lognormal(size=4000)}
     cells["a"][::7] = np.nan
-    network, _ = fit_models(cells, {}, labels=(cells["c"] > 1.5) * 1.0)
-    whole = network.log_likelihood(cells)
+    models, _ = fit_models(cells, {}, labels=(cells["c"] > 1.5) * 1.0)
+    whole = models.log_likelihood(cells)
     for row in range(15):
-        alone = network.log_likelihood({name: its[row : row + 1] for name, its in cells.items()})
+        alone = models.log_likelihood({name: its[row : row + 1] for name, its in cells.items()})
         assert (alone == whole[row]).all()
 
 
@@ -185,11 +185,13 @@ def test_an_empty_cell_is_odd_only_where_its_category_fills_it():
 
 def test_risk_curves_recover_the_log_odds_of_a_logistic_model():
     random = np.random.default_rng(15)
-    signed = {"x": random.uniform(-2, 2, 12_000), "kind": random.integers(3, size=12_000) * 1.0}
-    log_odds = 1.5 * signed["x"] + np.array([0, 0, 2])[signed["kind"].astype(int)] - 2
+    features = {"x": random.uniform(-2, 2, 12_000), "kind": random.integers(3, size=12_000) * 1.0}
+    log_odds = 1.5 * features["x"] + np.array([0, 0, 2])[features["kind"].astype(int)] - 2
     truth = random.random(12_000) < 1 / (1 + np.exp(-log_odds))
-    curves, unseen = fit_curves(signed, {"kind": list("abc")}, truth, np.arange(12_000) % 2, say=1)
-    assert np.std(sum(curve.at(signed) for curve in curves) - log_odds) < 0.25
+    curves, unseen = fit_curves(
+        features, {"kind": list("abc")}, truth, np.arange(12_000) % 2, influence=1
+    )
+    assert np.std(sum(curve.at(features) for curve in curves) - log_odds) < 0.25
     assert np.std(unseen - log_odds) < 0.3
 
 
@@ -213,8 +215,8 @@ def test_any_table_gets_finite_terms_and_a_model_that_can_be_stored(rows, scale,
         values[random.random(rows) < gaps] = np.nan
         values[:2] = 0, 1
     labels = (np.arange(rows) % 5 == 0) * 1.0
-    network, _ = fit_models(cells, {"kind": list("abc"), "twin": list("ab")}, labels)
-    stored = TableModel.model_validate_json(network.model_dump_json())
+    models, _ = fit_models(cells, {"kind": list("abc"), "twin": list("ab")}, labels)
+    stored = TableModel.model_validate_json(models.model_dump_json())
     extreme = {name: np.array([9e99, 0, np.nan]) for name in cells}
     assert np.isfinite(stored.log_likelihood(extreme)).all()
-    assert (stored.log_likelihood(cells) == network.log_likelihood(cells)).all()
+    assert (stored.log_likelihood(cells) == models.log_likelihood(cells)).all()

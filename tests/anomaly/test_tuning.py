@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score
 
 from optworkers.anomaly import Settings, score, tune
-from optworkers.anomaly.likelihood.network import Terms
+from optworkers.anomaly.likelihood.table_model import Terms
 from optworkers.anomaly.objectives import precision
 from optworkers.anomaly.objectives.metrics import average_precision
 from optworkers.anomaly.scoring import reasons, rises
@@ -192,7 +192,7 @@ def test_a_data_frame_is_scored_by_name():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_the_least_float_stands_for_minus_infinity(dtype):
+def test_the_least_float_sample_weights_minus_infinity(dtype):
     matrix = planted(0, rows=300)[0].astype(dtype)
     matrix[:2, 3] = -np.inf
     assert tune(np.nan_to_num(matrix), QUICK).detector == tune(matrix, QUICK).detector

@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from optworkers._util.arrays import Flags, Floats, Ints
+from optworkers._util.arrays import Flags, Floats
 from optworkers._util.machine import node_memory
 from optworkers._util.wording import listed
 from optworkers.anomaly.detector import Detector, Invariant
@@ -21,14 +20,12 @@ from optworkers.anomaly.inputs.cells import (
 )
 from optworkers.anomaly.inputs.roles import Role, role_of
 from optworkers.anomaly.job import AnomalyJob, TuningOptions
-from optworkers.anomaly.likelihood.columns import Cells
-from optworkers.anomaly.likelihood.network import TableModel, Terms
 from optworkers.anomaly.objectives.tiles import is_impossible
 from optworkers.anomaly.optimizers.restart import Runner
 from optworkers.anomaly.scoring import standard_scores
 from optworkers.anomaly.settings import Settings
 from optworkers.anomaly.tail_breaks import count_standing_out
-from optworkers.anomaly.tuning import RawTerms, Tuning, fit_models, require_rows, tune_matrix
+from optworkers.anomaly.tuning import RawColumns, Tuning, fit_models, require_rows, tune_matrix
 from optworkers.errors import InputError, did_you_mean
 from optworkers.io.storage import read_bytes
 from optworkers.io.tables import ColumnType, column_names, open_table
@@ -62,9 +59,9 @@ class TrainingSet:
     def tune(self, settings: Settings, run: Runner) -> Tuning:
         """Fit the models if the columns are raw, search, and add what the summary reports."""
         if isinstance(self.data, dict):
-            network, unseen = fit_models(self.data, self.levels, self.labels)
-            matrix = network.log_likelihood(self.data)
-            raw = RawTerms(network, unseen, partial(_terms_of, network, self.data))
+            models, out_of_fold = fit_models(self.data, self.levels, self.labels)
+            matrix = models.log_likelihood(self.data)
+            raw = RawColumns(self.data, models, out_of_fold)
         else:
             matrix, raw = self.data, None
         detector, restarts = tune_matrix(
@@ -82,10 +79,6 @@ class TrainingSet:
             "breach_penalty": float(detector.threshold - scores.min() + 1) if raw else 0.0,
         }
         return Tuning(detector.model_copy(update=changes), restarts)
-
-
-def _terms_of(network: TableModel, cells: Cells, rows: Ints) -> Terms:
-    return network.evaluate({name: values[rows] for name, values in cells.items()})
 
 
 def read_training_set(job: AnomalyJob) -> TrainingSet:

@@ -1,1 +1,1 @@
-"""Turns raw columns into log-likelihoods, with a small Bayesian network for each group."""
+"""Turns raw columns into log-likelihoods, with a small probability model for each column."""

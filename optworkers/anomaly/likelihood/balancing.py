@@ -1,8 +1,8 @@
 """Adds the distance to similar rows, and sets how much each kind of evidence counts.
 
-A "say" is the weight of some evidence before any search. Most are in units of the spread of all
-terms together. The constants trade one kind of anomaly against another. They were set on the
-ADBench sets and other tables, and `benchmarks anomaly_constants` measures what they owe to those.
+A term's influence is what it counts before any search, mostly in units of the spread of all terms
+together. The constants trade one kind of anomaly against another. They were set on the ADBench
+sets and other tables, and `benchmarks anomaly_constants` measures what they owe to those.
 """
 
 from base64 import b64encode
@@ -10,19 +10,25 @@ from base64 import b64encode
 import numpy as np
 
 from optworkers._util.arrays import Floats, Ints
-from optworkers.anomaly.likelihood.columns import CONDITIONAL_SAY, Cells
-from optworkers.anomaly.likelihood.network import Axis, Balance, Neighbours, References, TableModel
+from optworkers.anomaly.likelihood.columns import CONDITIONAL_INFLUENCE, Cells
+from optworkers.anomaly.likelihood.table_model import (
+    Axis,
+    Balance,
+    Neighbours,
+    References,
+    TableModel,
+)
 
 _KNEE = 4.0  # about three standard deviations
 _KNEE_PER_TOP_SURPRISE = 1.5  # a term that is often high must be this much higher to be boosted
 _BOOST, _BOOSTED_SPAN = 3.0, 12.0  # more favours one odd cell over many slightly odd ones
-_TAIL_SAY = 2.0  # more keeps more of a long tail flagged
-_MOST_TAIL_SAY = 3.0  # times what the tail would count in a plain model
+_TAIL_INFLUENCE = 2.0  # more keeps more of a long tail flagged
+_MOST_TAIL_INFLUENCE = 3.0  # times what the tail would count in a plain model
 _SATURATION = 16.0  # more lets wild cells move the search
 _LEAST_SPREAD = 1.0  # of the terms' sum, which is 0 where most rows are alike
 
-_NEIGHBOUR_SAY = 3.0  # of the distance from ordinary rows; more favours local anomalies
-_ALL_ROWS_SAY = 0.6  # of that, for the distance from all rows; more hides groups of anomalies
+_NEIGHBOUR_INFLUENCE = 3.0  # of the distance from ordinary rows; more favours local anomalies
+_ALL_ROWS_INFLUENCE = 0.6  # of that, for the distance from all rows; more hides groups of anomalies
 _REPEATING = (0.9, 0.95)  # between these rank correlations with the columns, both fall to a third
 _NEIGHBOUR_SATURATION = 1.5  # times the distances' spread; more lets them outrank a clear outlier
 _BODY = 0.9  # the quantile up to which spreads are compared; a higher one may reach the anomalies
@@ -33,26 +39,26 @@ _REACH = 6.0  # in scales
 _STEPS_IN_RANGE = 120  # so that a coordinate fits a byte
 
 
-def balance(network: TableModel, sample: Cells, trimmed_share: float) -> TableModel:
-    signed = network.signed(sample)
-    terms = network.plain_terms(signed)
+def balance(models: TableModel, sample: Cells, trimmed_share: float) -> TableModel:
+    features = models.features(sample)
+    terms = models.plain_terms(features)
     usual = np.median(terms, axis=1)
     surprises = usual[:, None] - terms
     spread = max(spread_of(surprises.sum(axis=0)), _LEAST_SPREAD)
-    excesses = np.array([np.zeros(terms.shape[1]), *network.excesses(sample, signed).values()])
+    excesses = np.array([np.zeros(terms.shape[1]), *models.excesses(sample, features).values()])
     tail_scale = max(spread_of(excesses.sum(axis=0)), _LEAST_SPREAD)
     tail_spread = max(spread_of(np.log1p(excesses / tail_scale).sum(axis=0)), 1e-9)
     found = Balance(
         usual=usual.tolist(),
-        knees=_knees(network, surprises).tolist(),
+        knees=_knees(models, surprises).tolist(),
         boost=_BOOST,
         boosted_span=_BOOSTED_SPAN,
-        tail_say=min(_MOST_TAIL_SAY * tail_scale, _TAIL_SAY * spread / tail_spread),
+        tail_say=min(_MOST_TAIL_INFLUENCE * tail_scale, _TAIL_INFLUENCE * spread / tail_spread),
         tail_scale=tail_scale,
         saturation=_SATURATION * spread,
     )
-    neighbours = _neighbours(network, signed, surprises, trimmed_share)
-    return network.model_copy(update={"balance": found, "neighbours": neighbours})
+    neighbours = _neighbours(models, features, surprises, trimmed_share)
+    return models.model_copy(update={"balance": found, "neighbours": neighbours})
 
 
 def spread_of(values: Floats, quantile: float = 0.96) -> float:
@@ -60,44 +66,49 @@ def spread_of(values: Floats, quantile: float = 0.96) -> float:
     return float(np.ptp(np.quantile(values, [0.5, quantile])))
 
 
-def _knees(network: TableModel, surprises: Floats) -> Floats:
+def _knees(models: TableModel, surprises: Floats) -> Floats:
     knees = np.full(len(surprises), _KNEE)
-    knees[[last for first, last in network.places().values() if last > first]] *= CONDITIONAL_SAY
+    knees[[last for first, last in models.places().values() if last > first]] *= (
+        CONDITIONAL_INFLUENCE
+    )
     return np.maximum(knees, _KNEE_PER_TOP_SURPRISE * np.quantile(surprises, 0.98, axis=1))
 
 
 def _neighbours(
-    network: TableModel, signed: Cells, surprises: Floats, trimmed_share: float
+    models: TableModel, features: Cells, surprises: Floats, trimmed_share: float
 ) -> Neighbours | None:
-    axes, ordinary = _axes(network, signed), _ordinary_rows(network, surprises, trimmed_share)
+    axes, ordinary = _axes(models, features), _ordinary_rows(models, surprises, trimmed_share)
     if len(axes) < 2 or len(ordinary) < _FEWEST_ROWS:
         return None
-    points = np.array([axis.coordinates(signed[axis.name]) for axis in axes])
-    say = _NEIGHBOUR_SAY * max(spread_of(surprises.sum(axis=0), _BODY), _LEAST_SPREAD)
-    marginals = surprises[[first for first, _ in network.places().values()]].sum(axis=0)
+    points = np.array([axis.coordinates(features[axis.name]) for axis in axes])
+    influence = _NEIGHBOUR_INFLUENCE * max(spread_of(surprises.sum(axis=0), _BODY), _LEAST_SPREAD)
+    marginals = surprises[[first for first, _ in models.places().values()]].sum(axis=0)
     # A group of like anomalies is far only from the ordinary rows. A row between two harmless
     # groups is best seen against all rows, since either group may have been trimmed away.
     random = np.random.default_rng(0)
     pools = [
-        _references(_samples(pool, random), points, marginals, its_say)
-        for pool, its_say in ((points[:, ordinary], say), (points, _ALL_ROWS_SAY * say))
+        _references(_samples(pool, random), points, marginals, its_influence)
+        for pool, its_influence in (
+            (points[:, ordinary], influence),
+            (points, _ALL_ROWS_INFLUENCE * influence),
+        )
     ]
     return Neighbours(axes=axes, pools=pools)
 
 
-def _axes(network: TableModel, signed: Cells) -> list[Axis]:
+def _axes(models: TableModel, features: Cells) -> list[Axis]:
     axes = []
-    for number in network.numbers():
+    for number in models.numbers():
         centre, reach = number.spread.centre, _REACH * number.spread.scale
-        departures = np.append(np.nan_to_num(signed[number.name] - centre), 0).clip(-reach, reach)
+        departures = np.append(np.nan_to_num(features[number.name] - centre), 0).clip(-reach, reach)
         if step := np.ptp(departures) / _STEPS_IN_RANGE:
             axes.append(Axis(name=number.name, centre=centre, step=step, reach=reach))
     return axes
 
 
-def _ordinary_rows(network: TableModel, surprises: Floats, trimmed_share: float) -> Ints:
+def _ordinary_rows(models: TableModel, surprises: Floats, trimmed_share: float) -> Ints:
     """A row that is a little odd in one column stays, so harmless minorities have neighbours."""
-    columns = [surprises[first : last + 1].sum(axis=0) for first, last in network.places().values()]
+    columns = [surprises[first : last + 1].sum(axis=0) for first, last in models.places().values()]
     oddness = surprises.sum(axis=0) - np.minimum(np.max(columns, axis=0), _HARMLESS)
     return np.flatnonzero(oddness <= np.quantile(oddness, 1 - trimmed_share))
 
@@ -109,17 +120,19 @@ def _samples(pool: Floats, random: np.random.Generator) -> list[str]:
     return [b64encode(each.astype(np.int8).tobytes()).decode() for each in chosen]
 
 
-def _references(samples: list[str], points: Floats, marginals: Floats, say: float) -> References:
-    """Scaled so that the points' distances from the samples have this say."""
+def _references(
+    samples: list[str], points: Floats, marginals: Floats, influence: float
+) -> References:
+    """Scaled so that the points' distances from the samples have this influence."""
     distances, _ = References(samples=samples).distances(points)
     # In one round cloud, distance only repeats the columns' own terms, and would drown the rest.
-    say *= np.interp(_rank_correlation(distances, marginals), _REPEATING, (1, 1 / 3))
+    influence *= np.interp(_rank_correlation(distances, marginals), _REPEATING, (1, 1 / 3))
     # Where most rows repeat each other the distances hardly spread, and must not be magnified.
     usual_range = max(spread_of(distances, _BODY), _STEPS_IN_RANGE / 40)
     return References(
         samples=samples,
         usual=float(np.median(distances)),
-        slope=say / usual_range,
+        slope=influence / usual_range,
         saturation=_NEIGHBOUR_SATURATION * usual_range,
     )
 

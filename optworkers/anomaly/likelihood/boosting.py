@@ -9,8 +9,8 @@ from optworkers._jit.decorators import kernel, subroutine
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.anomaly.likelihood.balancing import spread_of
 from optworkers.anomaly.likelihood.columns import Cells
-from optworkers.anomaly.likelihood.network import NEIGHBOURS, TableModel
 from optworkers.anomaly.likelihood.risk import RiskCurve, steps_of
+from optworkers.anomaly.likelihood.table_model import NEIGHBOURS, TableModel
 
 # More rows, steps or rounds fit finer curves in more time. Set with `benchmarks anomaly_quality`.
 MOST_ANOMALIES = 4096
@@ -18,63 +18,64 @@ MOST_NORMALS = 12288
 _STEPS = 24  # at quantiles of the anomalies, and as many at those of the normal rows
 _ROUNDS = 200
 _LEARNING_RATE = 0.2
-_RIDGE = 2.0  # imaginary curvature in each step, which keeps a few rows from making a cliff
-_SAY = 2.0  # at equal weights, of a unit of log odds, times the spread of all other terms
-_HALF_TRUST_LABELS = 30  # with this many, the say is halved
+_RIDGE = 2.0  # curvature added in each step, which keeps a few rows from making a cliff
+_INFLUENCE = 2.0  # at equal weights, of a unit of log odds, times the spread of all other terms
+_HALF_TRUST_LABELS = 30  # with this many, the influence is halved
 _MOST_TERMS = 64  # those with the greatest gain in the first round take part in the others
+
+Steps = NDArray[np.int32]  # on which step of a term's curve each row lies
 
 
 def with_risk(
-    network: TableModel, cells: Cells, is_anomaly: Flags, folds: Ints
+    models: TableModel, cells: Cells, is_anomaly: Flags, folds: Ints
 ) -> tuple[TableModel, Floats]:
-    """The network with risk curves, and each row's risk by curves fitted without its fold."""
-    signed = network.signed(cells)
-    if network.neighbours:
-        signed[NEIGHBOURS], _ = network.neighbours.surprises(signed)
+    """The models with risk curves, and each row's risk by curves fitted without its fold."""
+    features = models.features(cells)
+    if models.neighbours:
+        features[NEIGHBOURS], _ = models.neighbours.surprises(features)
     scarcer = min(is_anomaly.sum(), (~is_anomaly).sum())
-    spread = max(spread_of(-network.log_likelihood(cells)[~is_anomaly].sum(axis=1)), 1.0)
-    say = _SAY * spread * scarcer / (scarcer + _HALF_TRUST_LABELS)
-    curves, unseen = fit_curves(signed, network.levels(), is_anomaly, folds, say)
-    return network.model_copy(update={"risk": curves}), unseen
+    spread = max(spread_of(-models.log_likelihood(cells)[~is_anomaly].sum(axis=1)), 1.0)
+    influence = _INFLUENCE * spread * scarcer / (scarcer + _HALF_TRUST_LABELS)
+    curves, out_of_fold = fit_curves(features, models.levels(), is_anomaly, folds, influence)
+    return models.model_copy(update={"risk": curves}), out_of_fold
 
 
 def fit_curves(
-    signed: Cells, levels: Mapping[str, list[str]], is_anomaly: Flags, folds: Ints, say: float
+    features: Cells,
+    levels: Mapping[str, list[str]],
+    is_anomaly: Flags,
+    folds: Ints,
+    influence: float,
 ) -> tuple[list[RiskCurve], Floats]:
-    """The curves are `say` times the log odds."""
-    edges = {name: None if name in levels else _edges(signed[name], is_anomaly) for name in signed}
+    """The curves are `influence` times the log odds."""
+    edges = {
+        name: None if name in levels else _edges(features[name], is_anomaly) for name in features
+    }
     sizes = np.array([len(levels[name] if its is None else its) + 2 for name, its in edges.items()])
+    by_term = zip(features, sizes - 1, strict=True)
     steps = np.array(
-        [
-            steps_of(signed[name], edges[name], size - 1)
-            for name, size in zip(signed, sizes, strict=True)
-        ],
-        np.int32,
+        [steps_of(features[name], edges[name], empty) for name, empty in by_term], np.int32
     )
     starts = np.append(0, sizes.cumsum())
-    is_category = np.array([name in levels for name in signed])
+    is_category = np.array([name in levels for name in features])
 
     def fitted(rows: Flags) -> list[Floats]:
-        flat = _boost(
-            np.ascontiguousarray(steps[:, rows]),
-            starts,
-            is_category,
-            is_anomaly[rows].astype(float),
-        )
+        its_steps = np.ascontiguousarray(steps[:, rows])
+        flat = _boost(its_steps, starts, is_category, is_anomaly[rows].astype(float))
         normal_steps = steps[:, rows & ~is_anomaly]
         return [
-            say * (risks - risks[usual].mean())
+            influence * (risks - risks[usual].mean())
             for risks, usual in zip(np.split(flat, starts[1:-1]), normal_steps, strict=True)
         ]
 
-    unseen = np.empty(len(folds))
+    out_of_fold = np.empty(len(folds))
     for fold in np.unique(folds):
         held = folds == fold
-        unseen[held] = sum(
+        out_of_fold[held] = sum(
             risks[its[held]] for risks, its in zip(fitted(~held), steps, strict=True)
         )
-    whole = zip(signed, fitted(np.ones(len(folds), bool)), strict=True)
-    return [_curve(name, edges[name], risks) for name, risks in whole if risks.any()], unseen
+    whole = zip(features, fitted(np.ones(len(folds), bool)), strict=True)
+    return [_curve(name, edges[name], risks) for name, risks in whole if risks.any()], out_of_fold
 
 
 def _edges(values: Floats, is_anomaly: Flags) -> list[float]:
@@ -98,7 +99,7 @@ def _curve(term: str, edges: list[float] | None, risks: Floats) -> RiskCurve:
 
 
 @kernel
-def _boost(steps: NDArray[np.int32], starts: Ints, is_category: Flags, labels: Floats) -> Floats:
+def _boost(steps: Steps, starts: Ints, is_category: Flags, labels: Floats) -> Floats:
     """The log odds of every step of every term. A term's begin at its place in `starts`."""
     terms, rows = steps.shape
     risks, updates = np.zeros(starts[-1]), np.zeros(starts[-1])
@@ -118,7 +119,7 @@ def _boost(steps: NDArray[np.int32], starts: Ints, is_category: Flags, labels: F
                 gains[term] = _step_by_level(gradients[its], curvatures[its], updates[its])
             else:
                 gains[term] = _best_stump(gradients[its], curvatures[its], updates[its])
-        _drop_the_weakest(gains)
+        gains[np.argsort(-gains, kind="mergesort")[_MOST_TERMS:]] = -1.0  # out for good
         best = gains.argmax()
         if gains[best] <= 0:
             break
@@ -132,31 +133,13 @@ def _boost(steps: NDArray[np.int32], starts: Ints, is_category: Flags, labels: F
 
 @subroutine
 def _histogram(
-    steps: NDArray[np.int32],
-    errors: Floats,
-    variances: Floats,
-    gradients: Floats,
-    curvatures: Floats,
+    steps: Steps, errors: Floats, variances: Floats, gradients: Floats, curvatures: Floats
 ) -> None:
     gradients[:], curvatures[:] = 0.0, 0.0
     for row in range(len(steps)):
         step = np.uint32(steps[row])
         gradients[step] += errors[row]
         curvatures[step] += variances[row]
-
-
-@subroutine
-def _drop_the_weakest(gains: Floats) -> None:
-    """Mark all but the best `_MOST_TERMS` with -1."""
-    for term in range(len(gains)):
-        better = 0
-        if gains[term] >= 0:
-            for other in range(len(gains)):
-                better += gains[other] > gains[term] or (
-                    gains[other] == gains[term] and other < term
-                )
-        if better >= _MOST_TERMS:
-            gains[term] = -1.0
 
 
 @subroutine

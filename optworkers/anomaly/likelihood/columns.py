@@ -1,8 +1,8 @@
 """The fitted model of one column, and the log-likelihoods that it gives.
 
-Every column has the same say. One with no parents has a single term. One with parents has two,
-which share it: how usual its value is, and how usual it is given theirs. The first alone would
-miss a broken relation, and the second a row that is extreme in all related columns at once.
+All columns count alike. One with no parents has a single term. One with parents has two,
+which share its influence: how usual its value is, and how usual it is given theirs. The first
+alone would miss a broken relation, and the second a row that is extreme in all related columns.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from optworkers.anomaly.settings import Record
 # Stored detectors depend on these: a change needs a new format.
 DEGREES_OF_FREEDOM = 30  # normal in the middle, yet no one wild cell outweighs all else
 MISSING_DISTANCE = 0.8  # an empty cell counts as an ordinary value, neither central nor odd
-CONDITIONAL_SAY = 0.6
+CONDITIONAL_INFLUENCE = 0.6
 _DISCOUNT = 0.95  # a pair that was seen once may be the anomaly, so it hardly counts
 _FARTHEST = 1e100
 
@@ -119,7 +119,7 @@ class NumberModel(_ColumnModel):
         return np.clip((cells[self.name] - centres[levels]) / scales[levels], -_FARTHEST, _FARTHEST)
 
     def residuals(self, distances: Cells) -> Floats:
-        """What is left of the distance in context once the parents have had their say."""
+        """The part of the distance in context that the parents do not explain."""
         explained = sum(slope * distances[parent] for parent, slope in self.slopes.items())
         residuals = self.residual.distances(distances[self.name] - explained)
         return np.where(np.isnan(residuals), distances[self.name], residuals)
@@ -178,10 +178,10 @@ class CategoryModel(_ColumnModel):
             return [alone]
         context = cells[self.context]
         if self.pairs is None:
-            return share_say(alone, table[positions(context, len(table) - 1), levels])
+            return share_influence(alone, table[positions(context, len(table) - 1), levels])
         given = self.pairs.log_shares(context, levels, table[-1])
         is_incomplete = np.isnan(cells[self.name] + context)
-        return share_say(alone, np.where(is_incomplete, self.expected_in_context, given))
+        return share_influence(alone, np.where(is_incomplete, self.expected_in_context, given))
 
 
 class GapModel(Record):
@@ -201,8 +201,8 @@ class GapModel(Record):
         return np.isnan(cells[self.name]) * table[level]
 
 
-def share_say(alone: Floats, given: Floats) -> list[Floats]:
-    return [(1 - CONDITIONAL_SAY) * alone, CONDITIONAL_SAY * given]
+def share_influence(alone: Floats, given: Floats) -> list[Floats]:
+    return [(1 - CONDITIONAL_INFLUENCE) * alone, CONDITIONAL_INFLUENCE * given]
 
 
 def student(distances: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""Fits the network again and again without its worst rows, so that anomalies cannot hide in it."""
+"""Fits the models again and again without the least likely rows, which may be anomalies."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,6 @@ from optworkers.anomaly.likelihood.categories import (
     spreads_by_level,
 )
 from optworkers.anomaly.likelihood.columns import Cells, NumberModel, Spread
-from optworkers.anomaly.likelihood.network import TableModel
 from optworkers.anomaly.likelihood.shapes import (
     SD_PER_MEAN_DEVIATION,
     clusters,
@@ -21,6 +20,7 @@ from optworkers.anomaly.likelihood.shapes import (
     modes_of,
 )
 from optworkers.anomaly.likelihood.structure import choose_parents, correlations
+from optworkers.anomaly.likelihood.table_model import TableModel
 
 TRIMMED_SHARE = 0.125
 REFITS = 4
@@ -34,10 +34,10 @@ _COMMON_SHARE = 0.1
 _SCALES_TO_COMMON = 4  # how far out a typical departure lies, if this share of rows has one
 _ORDINARY_SHARES = (0.02, 0.05)  # between these, departures turn from anomalies to ordinary
 _FLAG_SCALE = 0.45  # puts a flag that one row in ten has about as far out as its share says
-_WILD = 10  # distances are cut off here while relations are sought
+_WINSOR_LIMIT = 10  # distances are cut off here while relations are sought
 
 
-def fit_network(cells: Cells, levels: Mapping[str, list[str]]) -> TableModel:
+def fit_table_model(cells: Cells, levels: Mapping[str, list[str]]) -> TableModel:
     """Model columns that all vary. Those in `levels` are categorical."""
     rows = _sample_rows(cells, max(map(len, levels.values()), default=0))
     categories = {model.name: model for model in fit_categories(cells, levels, rows)}
@@ -46,16 +46,16 @@ def fit_network(cells: Cells, levels: Mapping[str, list[str]]) -> TableModel:
     sample = {name: values[rows] for name, values in cells.items()}
     kept = np.ones(len(rows), bool)
     for _ in range(REFITS + 1):
-        models = categories | {each.name: each for each in _fit_numbers(numbers, contexts, kept)}
-        network = TableModel(columns=[models[name] for name in cells])
-        terms, places = network.plain_terms(network.signed(sample)), network.places()
+        by_name = categories | {each.name: each for each in _fit_numbers(numbers, contexts, kept)}
+        models = TableModel(columns=[by_name[name] for name in cells])
+        terms, places = models.plain_terms(models.features(sample)), models.places()
         totals = terms.sum(axis=0)
         kept = _likeliest(totals)
         for number in numbers:
             first, last = places[number.name]
             number.weigh_departures(totals - terms[first : last + 1].sum(axis=0))
     gaps = fit_gaps(cells, {name: cells[name] for name in levels})
-    return balance(TableModel(columns=network.columns, gaps=gaps), sample, TRIMMED_SHARE)
+    return balance(TableModel(columns=models.columns, gaps=gaps), sample, TRIMMED_SHARE)
 
 
 def _likeliest(log_likelihood: Floats) -> Flags:
@@ -92,8 +92,10 @@ class _Number:
         usable = kept & self._present
         enough = usable.sum() >= _FEWEST_ROWS
         spread = _spread(self.values[usable], self._least_scale) if enough else self._untrimmed
-        tame = np.where(kept, spread.distances(self.values).clip(-_WILD, _WILD), np.nan)
-        context, by_level = best_context(tame, contexts), []
+        winsorized = np.where(
+            kept, spread.distances(self.values).clip(-_WINSOR_LIMIT, _WINSOR_LIMIT), np.nan
+        )
+        context, by_level = best_context(winsorized, contexts), []
         if context is not None:
             least = _LEAST_LEVEL_SCALE * spread.scale
             by_level = spreads_by_level(self.values, contexts[context], spread, least)
@@ -124,8 +126,8 @@ def _fit_numbers(numbers: list[_Number], contexts: Cells, kept: Flags) -> list[N
     models = [number.fit(contexts, kept) for number in numbers]
     cells = {**contexts, **{number.name: number.values for number in numbers}}
     distances = np.array([model.distances_in_context(cells)[kept] for model in models])
-    tame = distances.clip(-_WILD, _WILD)
-    for column, parents in choose_parents(correlations(tame), int(kept.sum())).items():
+    winsorized = distances.clip(-_WINSOR_LIMIT, _WINSOR_LIMIT)
+    for column, parents in choose_parents(correlations(winsorized), int(kept.sum())).items():
         if parents:
             names = [models[parent].name for parent in parents]
             models[column] = _regress(models[column], names, distances[[*parents, column]])
@@ -134,7 +136,7 @@ def _fit_numbers(numbers: list[_Number], contexts: Cells, kept: Flags) -> list[N
 
 def _regress(model: NumberModel, parents: list[str], distances: Floats) -> NumberModel:
     """Add the parents, whose distances are the leading rows; the model's own are the last."""
-    complete = distances[:, (np.abs(distances) < _WILD).all(axis=0)]
+    complete = distances[:, (np.abs(distances) < _WINSOR_LIMIT).all(axis=0)]
     if complete.shape[1] < _FEWEST_ROWS:
         return model
     centred = complete - complete.mean(axis=1, keepdims=True)

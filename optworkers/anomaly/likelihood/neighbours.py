@@ -65,12 +65,7 @@ def _farthest_axes(points: Floats, references: Floats, winners: Ints) -> Ints:
 
 @noalloc_kernel
 def _least_products(
-    features: Floats,
-    factors: Floats,
-    offsets: Floats,
-    size: int,
-    tile: Floats,
-    fifth: Floats,
+    features: Floats, factors: Floats, offsets: Floats, size: int, tile: Floats, fifth: Floats
 ) -> None:
     """For each row and sample, the fifth least of `offsets + factors @ features`."""
     count, rows = features.shape

@@ -24,8 +24,8 @@ class RiskCurve(Record):
             raise ValueError(f"the risk curve of {self.term!r} is incomplete")
         return self
 
-    def at(self, signed: Cells) -> Floats:
-        return np.array(self.risks)[steps_of(signed[self.term], self.edges, len(self.risks) - 1)]
+    def at(self, features: Cells) -> Floats:
+        return np.array(self.risks)[steps_of(features[self.term], self.edges, len(self.risks) - 1)]
 
 
 def steps_of(values: Floats, edges: list[float] | None, empty: int) -> Ints:

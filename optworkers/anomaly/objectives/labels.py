@@ -4,7 +4,7 @@ import numpy as np
 
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.anomaly.detector import HeldOut
-from optworkers.anomaly.objectives.metrics import average_precision
+from optworkers.anomaly.objectives.metrics import average_precision, count_reaching
 from optworkers.anomaly.objectives.precision import AveragePrecision, suspicion_of
 from optworkers.anomaly.objectives.tiles import scores_of, shuffled
 from optworkers.anomaly.optimizers.restart import Restart
@@ -53,26 +53,25 @@ class Labels:
 
 
 class CrossValidation:
-    """Each labelled row's standing under weights that were tuned without it.
+    """Each labelled row's percentile rank under weights that were tuned without it.
 
-    A standing is the percentage of all rows that score as high, which folds can be compared by.
-    `unlearned` are the weights to compare with, which owe nothing to labels.
+    That is the percentage of all rows that score as high, which folds can be compared by.
+    `baseline` are the weights to compare with, which owe nothing to labels.
     """
 
     def __init__(
-        self, log_likelihood: Floats, labels: Labels, restarts: list[Restart], unlearned: Floats
+        self, log_likelihood: Floats, labels: Labels, restarts: list[Restart], baseline: Floats
     ) -> None:
         self._labels = labels
         classes = (labels.anomalies, labels.normals)
-        standings: tuple[list[Floats], ...] = ([], [])
+        ranks: tuple[list[Floats], ...] = ([], [])
         for fold in range(labels.folds):
             scores = scores_of(log_likelihood, labels.weights(restarts, fold + 1))
-            ranked = np.sort(scores)
-            for rows, found in zip(classes, standings, strict=True):
-                below = np.searchsorted(ranked, np.sort(scores[rows[fold :: labels.folds]]))
-                found.append(100 * (1 - below / len(scores)))
-        self._anomalies, self._normals = (np.sort(np.concatenate(each)) for each in standings)
-        equal = scores_of(log_likelihood, unlearned)
+            for rows, found in zip(classes, ranks, strict=True):
+                its_scores = np.sort(scores[rows[fold :: labels.folds]])
+                found.append(100 * count_reaching(scores, its_scores) / len(scores))
+        self._anomalies, self._normals = (np.sort(np.concatenate(each)) for each in ranks)
+        equal = scores_of(log_likelihood, baseline)
         self._equal_weights_precision = average_precision(*(equal[rows] for rows in classes))
 
     def best_tau(self) -> float:

@@ -30,14 +30,14 @@ _BLOCK_CELLS = 100_000
 class _Rows(NamedTuple):
     anomalies: RowTiles
     normals: RowTiles
-    stands_for: Floats  # how many false alerts each normal row counts as
-    imaginary: float
+    sample_weights: Floats  # how many false alerts each normal row counts as
+    pseudo_count: float  # of false alerts above every row
 
 
 class AveragePrecision:
     """The objective for these anomalous and normal rows of a matrix, all of them finite.
 
-    It is damped by imaginary false alerts above every row, the more the fewer the anomalies.
+    It is damped by a pseudo-count of false alerts, which is greater if the anomalies are few.
     Otherwise a search gains most by lifting two or three of them to the very top, which is luck.
     """
 
@@ -48,13 +48,13 @@ class AveragePrecision:
     ) -> None:
         self.space = Space(log_likelihood.shape[1], has_tau=False, power=_POWER)
         sampled_anomalies = shuffled(anomalies)[:MOST_ANOMALIES]
-        sampled_normals, stands_for = _sample_normals(normals, suspicion)
+        sampled_normals, sample_weights = _sample_normals(normals, suspicion)
         sampled_share = len(sampled_anomalies) / len(anomalies)
         self._rows = _Rows(
             anomalies=tile(log_likelihood, sampled_anomalies),
             normals=tile(log_likelihood, sampled_normals),
-            stands_for=read_only(stands_for * sampled_share),
-            imaginary=_DAMPING * len(normals) / len(anomalies) * sampled_share,
+            sample_weights=read_only(sample_weights * sampled_share),
+            pseudo_count=_DAMPING * len(normals) / len(anomalies) * sampled_share,
         )
         self.seconds_per_candidate = precision_seconds(len(normals), self.space.groups)
 
@@ -108,11 +108,11 @@ def _average_precisions(rows: _Rows, weights: Floats, values: Floats) -> None:
 def _mean_precision(ranked: Floats, normal_scores: Floats, rows: _Rows) -> float:
     """Average precision, given the anomalies' scores in rising order."""
     reaching = np.zeros(len(ranked))  # normal rows that reach this anomaly, and no higher one
-    stands_for = rows.stands_for
-    for row in range(len(stands_for)):
+    sample_weights = rows.sample_weights
+    for row in range(len(sample_weights)):
         if normal_scores[row] >= ranked[0]:
-            reaching[_last_reached(ranked, normal_scores[row])] += stands_for[row]
-    total, false_alerts, tied = 0.0, rows.imaginary, 0
+            reaching[_last_reached(ranked, normal_scores[row])] += sample_weights[row]
+    total, false_alerts, tied = 0.0, rows.pseudo_count, 0
     for position in range(len(ranked) - 1, -1, -1):
         false_alerts += reaching[position]
         tied += 1

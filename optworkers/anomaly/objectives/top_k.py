@@ -22,15 +22,11 @@ from optworkers._jit.simd import (
 )
 from optworkers._util.arrays import Floats, Ints
 from optworkers.anomaly.objectives.pruning_index import PruningIndex, squared_deviations
-from optworkers.anomaly.objectives.tiles import (
-    LANES,
-    score_tile,
-    score_tiles,
-)
+from optworkers.anomaly.objectives.tiles import LANES, score_tile, score_tiles
 
 SPARE_CAPACITY = 2 * LANES  # that a tail's array needs beyond its `capacity`
 _CACHE_BYTES = (22_000, 220_000)
-_SURE_COPIES = 8
+_UNROLLED_COPIES = 8
 _PIVOT_CHOICES = 15
 
 # What is known of one candidate's scores.
@@ -39,7 +35,7 @@ SCAN = np.dtype(
         ("centre", "f8"),  # the mean
         ("cutoff", "f8"),
         ("least_bound", "f8"),  # a tile with less cannot reach the cutoff
-        ("distance_from_equal", "f8"),  # the distance of the weights from equal ones
+        ("distance_from_equal", "f8"),  # of the weights, Euclidean
         ("squares", "f8"),  # of all deviations from the mean
         ("sums_squares", "i8"),  # whether the pass must find them, and so can skip no tile
         ("kept", "i8"),  # the length of the tail
@@ -87,7 +83,7 @@ def _describe(matrix: PruningIndex, weights: Floats, scan: np.record) -> None:
 
 def scan_top_k(matrix: PruningIndex, weights: Floats, scans: np.ndarray, tails: Floats) -> None:
     """Fill a row of `tails` for each candidate, in no particular order."""
-    # A block stays in the first-threshold cache or, for a wide matrix, well inside the second.
+    # A block stays in the first-level cache or, for a wide matrix, well inside the second.
     first, second = (size // matrix.values[0].nbytes for size in _CACHE_BYTES)
     block = max(1, min(16, first), min(2, second))
     scratch = aligned_empty(LANES + 1)  # `lowest_bit` of an empty mask points one past the lanes
@@ -136,7 +132,7 @@ def _append(tail: Floats, length: int, scores: Floats, mask: int) -> int:
     """Copy the scores that a mask picks. Copying a few too many beats a mispredicted branch."""
     end = length + count_bits(mask)
     while True:
-        for _ in range(_SURE_COPIES):
+        for _ in range(_UNROLLED_COPIES):
             tail[np.uint64(length)] = scores[np.uint64(lowest_bit(mask))]
             length += 1
             mask &= mask - 1

@@ -12,7 +12,7 @@ from optworkers.anomaly.likelihood.columns import (
     Cells,
     GapModel,
     NumberModel,
-    share_say,
+    share_influence,
     student,
 )
 from optworkers.anomaly.likelihood.risk import RiskCurve
@@ -94,8 +94,8 @@ class Balance(Record):
     knees: list[float]
     boost: NonNegativeFloat
     boosted_span: NonNegativeFloat
-    tail_say: NonNegativeFloat  # a long tail adds `tail_say * log(1 + excess / tail_scale)`
-    tail_scale: PositiveFloat
+    tail_say: NonNegativeFloat  # the influence of a long tail, for each unit of `log(1 + excess)`
+    tail_scale: PositiveFloat  # the unit of that excess
     saturation: PositiveFloat
 
     def log_likelihood(self, terms: Floats, excesses: dict[int, Floats]) -> Floats:
@@ -137,12 +137,14 @@ class TableModel(Record):
             )
             if not is_whole or column.context not in contexts:
                 raise ValueError(f"the model of {column.name!r} is incomplete")
-        signed = {*self.levels(), *(name for each in self.numbers() for name in each.term_names)}
+        features = {*self.levels(), *(name for each in self.numbers() for name in each.term_names)}
         terms = sum(len(each.term_names) for each in self.columns) + len(self.gaps)
         if not (
-            all(gap.name in signed and gap.context in contexts for gap in self.gaps)
+            all(gap.name in features and gap.context in contexts for gap in self.gaps)
             and (not self.neighbours or all(axis.name in numbers for axis in self.neighbours.axes))
-            and all(curve.term in signed | {self.neighbours and NEIGHBOURS} for curve in self.risk)
+            and all(
+                curve.term in features | {self.neighbours and NEIGHBOURS} for curve in self.risk
+            )
             and (not self.balance or len(self.balance.usual) == len(self.balance.knees) == terms)
         ):
             raise ValueError("its models do not match its columns")
@@ -186,49 +188,47 @@ class TableModel(Record):
                     whole[start : start + size] = piece
         return found
 
-    def signed(self, cells: Cells) -> dict[str, Floats]:
-        """What the terms judge, by their names: codes, transformed numbers and their residuals."""
-        found = {
-            **cells,
-            **{each.name: each.transform(cells[each.name]) for each in self.numbers()},
-        }
+    def features(self, cells: Cells) -> dict[str, Floats]:
+        """The input of each term, by its name: level codes, transformed numbers and residuals."""
+        numbers = {each.name: each.transform(cells[each.name]) for each in self.numbers()}
+        found = {**cells, **numbers}
         distances = {each.name: each.distances_in_context(found) for each in self.numbers()}
         related = (each for each in self.numbers() if each.parents)
         return found | {each.term_names[1]: each.residuals(distances) for each in related}
 
-    def plain_terms(self, signed: Cells) -> Floats:
+    def plain_terms(self, features: Cells) -> Floats:
         """The (terms, rows) of the columns and their gaps, before the balance."""
         terms = []
         for column in self.columns:
             if isinstance(column, CategoryModel):
-                terms += column.terms(signed)
+                terms += column.terms(features)
             elif column.parents:
-                given = student(signed[column.term_names[1]])
-                terms += share_say(column.alone(signed[column.name]), given)
+                given = student(features[column.term_names[1]])
+                terms += share_influence(column.alone(features[column.name]), given)
             else:
-                terms.append(column.alone(signed[column.name]))
-        return np.array(terms + [gap.term(signed) for gap in self.gaps])
+                terms.append(column.alone(features[column.name]))
+        return np.array(terms + [gap.term(features) for gap in self.gaps])
 
-    def excesses(self, cells: Cells, signed: Cells) -> dict[int, Floats]:
+    def excesses(self, cells: Cells, features: Cells) -> dict[int, Floats]:
         """Of the numbers with a long tail, by the position of their first term."""
         places = self.places()
         return {
-            places[each.name][0]: each.excess(cells[each.name], signed[each.name])
+            places[each.name][0]: each.excess(cells[each.name], features[each.name])
             for each in self.numbers()
             if each.plain
         }
 
     def _evaluate(self, cells: Cells) -> Terms:
-        signed = self.signed(cells)
-        terms, farthest, risks = self.plain_terms(signed), None, None
+        features = self.features(cells)
+        terms, farthest, risks = self.plain_terms(features), None, None
         if self.balance:
-            terms = self.balance.log_likelihood(terms, self.excesses(cells, signed))
+            terms = self.balance.log_likelihood(terms, self.excesses(cells, features))
         spanning = []
         if self.neighbours:
-            signed[NEIGHBOURS], farthest = self.neighbours.surprises(signed)
-            spanning.append(-signed[NEIGHBOURS])
+            features[NEIGHBOURS], farthest = self.neighbours.surprises(features)
+            spanning.append(-features[NEIGHBOURS])
         if self.risk:
-            by_curve = [curve.at(signed) for curve in self.risk]
+            by_curve = [curve.at(features) for curve in self.risk]
             spanning.append(-np.add.accumulate(by_curve)[-1])  # `sum` may reorder for a lone row
             risks = np.transpose(by_curve)
         return Terms(np.vstack([terms, *spanning]).T, farthest, risks)
