@@ -10,6 +10,7 @@ import pyarrow as pa
 from optworkers._util.arrays import Floats
 from optworkers.anomaly.inputs.cells import count_levels, numbers_in
 from optworkers.errors import InputError
+from optworkers.io.tables.columns import MOST_NUMERIC_LEVELS, is_numeric
 
 _ROWS_LOOKED_AT = 20_000
 _ROWS_FOR_QUANTILES = 2_000
@@ -18,7 +19,6 @@ _FEWEST_TELLING_ROWS = 20
 _MOSTLY = 0.9
 _GREATEST_LOG_DENSITY = 30
 _GREATEST_LOG_DENSITY_WITHOUT_TAIL = 3
-_MOST_NUMBERS_THAT_ARE_LEVELS = 50
 _FEWEST_REPEATED_IN_CATALOGUE = 50
 
 _DATE_OR_TIME = re.compile(r"\d{4}-\d\d|\d{1,4}([-/.])(\d\d?|[a-z]{3})\1\d{1,4}\b|\d\d?:\d\d")
@@ -63,11 +63,12 @@ def _role_of_text(head: pa.Table, name: str) -> Role | None:
     filled = counts.total()
     numbers = numbers_in(head, name)
     numbers = numbers[~np.isnan(numbers)]
-    is_varied = len(np.unique(numbers)) > _MOST_NUMBERS_THAT_ARE_LEVELS
-    # Varied numbers beside a few words, such as "unknown", are a numeric column gone wrong.
-    has_few_words = len(counts) - len(np.unique(numbers)) <= _MOST_NUMBERS_THAT_ARE_LEVELS
-    least_share = 0.99 if not is_varied else 0.1 if has_few_words else 0.5
-    if len(numbers) >= least_share * filled:
+    distinct = len(np.unique(numbers))
+    # Even a tenth of varied numbers, beside a few words such as "unknown", is a damaged amount.
+    is_damaged = (
+        len(counts) - distinct <= MOST_NUMERIC_LEVELS < distinct and 10 * len(numbers) >= filled
+    )
+    if is_damaged or is_numeric(len(numbers), filled - len(numbers), distinct):
         return None
     if sum(count for cell, count in counts.items() if _DATE_OR_TIME.match(cell)) > _MOSTLY * filled:
         return Role.TIME

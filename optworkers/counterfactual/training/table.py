@@ -24,10 +24,10 @@ from optworkers.io.tables import (
     read_numbers,
     require_columns,
 )
-from optworkers.io.tables.columns import fold
+from optworkers.io.tables.columns import fold, is_numeric
 
 MOST_LEVELS = 200  # text with more is an identifier or prose, which a network would learn by heart
-MOST_NUMERALS = 10  # "0", "1", "2+" is a category; text with more numbers is a damaged amount
+MOST_NUMERIC_LEVELS = 10  # few, since a doubtful column is refused here, and not guessed at
 LARGEST_NUMBER = 1e30  # leaves room for sums in single precision
 FEWEST_ROWS = 20
 FEWEST_OF_A_CLASS = 5  # one for each fold
@@ -121,7 +121,7 @@ def _is_category(rows: pa.RecordBatch, name: str) -> bool:
         return True
     values, faults = read_numbers(rows, [name], [name])
     numerals = values[np.isfinite(values)]
-    if len(numerals) > len(faults) and len(np.unique(numerals)) > MOST_NUMERALS:
+    if is_numeric(len(numerals), len(faults), len(np.unique(numerals)), MOST_NUMERIC_LEVELS):
         _refuse(faults, " Correct or empty that cell, or add the column to `categories`.")
     return bool(faults) and not pa.types.is_floating(kind)
 

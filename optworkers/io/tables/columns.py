@@ -13,6 +13,7 @@ from optworkers.errors import InputError, did_you_mean
 UNREADABLE = "optworkers:unreadable"
 # The usual spellings of an empty cell, in lower case.
 MISSING = r"|na|n/a|n.a.|#n/a|<na>|nan|null|none|\n|-|--|?|.".split("|")  # noqa: SIM905
+MOST_NUMERIC_LEVELS = 50  # a column with more different numbers holds measurements
 
 
 class ColumnType(StrEnum):
@@ -35,6 +36,17 @@ class MissingColumnError(InputError):
 def fold(name: str) -> str:
     """A name without what people do not mean: letter case, stray spaces, Unicode forms."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def is_numeric(
+    numbers: int, words: int, distinct_numbers: int, most_levels: int = MOST_NUMERIC_LEVELS
+) -> bool:
+    """Whether a column with this many cells of numbers and of words is no category.
+
+    A word among measurements is a fault of its row; `0`, `1`, `2`, `3+` are levels.
+    """
+    words_are_strays = words <= max(1, numbers // 100) or distinct_numbers > most_levels
+    return not words or (numbers > words and words_are_strays)
 
 
 def find_columns(location: str, header: Sequence[str], wanted: Collection[str]) -> dict[str, int]:

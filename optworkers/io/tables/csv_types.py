@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from optworkers._util.arrays import Ints
 from optworkers.errors import InputError
+from optworkers.io.tables.columns import MOST_NUMERIC_LEVELS, is_numeric
 from optworkers.io.tables.numerals import (
     matches,
     parse_numbers,
@@ -18,7 +19,6 @@ from optworkers.io.tables.numerals import (
     without_signs,
 )
 
-MOST_LEVELS_THAT_ARE_NUMBERS = 50
 CELLS_THAT_SETTLE_A_TYPE = 1000
 CELLS_TO_SAMPLE = 1000  # of a block, for the decimal mark
 
@@ -50,18 +50,15 @@ class ColumnTally:
             if still_unreadable is not None:
                 self.others += pc.and_(unreadable, still_unreadable).true_count
         self.numbers += len(values) - values.null_count
-        if len(self.distinct) <= MOST_LEVELS_THAT_ARE_NUMBERS:
+        if len(self.distinct) <= MOST_NUMERIC_LEVELS:
             self.distinct.update(values.unique()[:1000].to_pylist())
 
     def is_settled(self) -> bool:
-        varied = len(self.distinct) > MOST_LEVELS_THAT_ARE_NUMBERS
+        varied = len(self.distinct) > MOST_NUMERIC_LEVELS
         return (varied and not self.others) or self.others >= CELLS_THAT_SETTLE_A_TYPE
 
     def is_numeric(self) -> bool:
-        """Text among measurements is a fault of its row; `0`, `1`, `2`, `3+` are levels."""
-        strays_are_rare = self.others <= max(1, self.numbers // 100)
-        varied = len(self.distinct) > MOST_LEVELS_THAT_ARE_NUMBERS
-        return not self.others or (self.numbers > self.others and (strays_are_rare or varied))
+        return is_numeric(self.numbers, self.others, len(self.distinct))
 
 
 class CopyTally:
