@@ -233,17 +233,26 @@ def prefetch(context: Any, array: Any, position: Any) -> Any:
     return types.void(array, types.intp), emit
 
 
-@intrinsic
-def total(context: Any, vector: Vector) -> Any:
-    """The sum over the lanes."""
-
+def _reduction(vector: Any, combine: Emit) -> Any:
     def emit(builder: Any, vector: Any) -> Any:
         while half := vector.type.count // 2:
             halves = (shuffle(builder, vector, range(at, at + half)) for at in (0, half))
-            vector = builder.fadd(*halves)
+            vector = combine(builder, *halves)
         return builder.extract_element(vector, cgutils.int32_t(0))
 
     return instruction(types.float64(vector), emit)
+
+
+@intrinsic
+def total(context: Any, vector: Vector) -> Any:
+    """The sum over the lanes."""
+    return _reduction(vector, ir.IRBuilder.fadd)
+
+
+@intrinsic
+def lowest(context: Any, vector: Vector) -> Any:
+    """The least of the lanes, none of which is NaN."""
+    return _reduction(vector, _minimum)
 
 
 @intrinsic

@@ -1,10 +1,7 @@
 """The simplicial search alone, against enumeration, sampling and the MILP."""
 
-import itertools
 import signal
-import time
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -143,26 +140,14 @@ def test_the_bound_is_true_whenever_the_search_stops(monkeypatch):
     assert n_open > 5
 
 
-def test_searches_under_lower_budgets_give_true_bounds(monkeypatch):
-    """On a clock where time runs out after a hundred looks at it."""
-    ticks, bounds = itertools.count(), []
-    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 1e4 * next(ticks))
-    lower_budgets = turns.Turns._search_under_lower_budgets
-
-    def noted(*arguments):
-        bounds.append(lower_budgets(*arguments))
-        return bounds[-1]
-
-    monkeypatch.setattr(turns.Turns, "_search_under_lower_budgets", noted)
-    monkeypatch.setattr(turns, "FIRST_TURN", 1)
-    monkeypatch.setattr(turns, "time", clock)
+def test_searches_under_ceilings_give_true_bounds(monkeypatch):
+    """They begin after the first node."""
+    monkeypatch.setattr(turns, "FIRST_SHARE", 0)
     for seed in range(12):
         problem, *case = layered_case(seed, (30, 20))
         least = cases.cost(problem, case[0], cases.candidates(problem, *case)).min()
-        ticks = itertools.count()
-        found, _ = attempt(problem, *case, ceiling=1.3 * least, seconds=1e6)
-        assert found.lower_bound[0] <= least, seed
-    assert np.count_nonzero(bounds) > 3
+        found, cost = attempt(problem, *case, ceiling=1.3 * least, seconds=1e3)
+        assert found.lower_bound[0] <= least == pytest.approx(cost, rel=1e-4), seed
 
 
 def test_bounds_up_to_1e12_never_give_a_false_proof():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optworkers._jit.arrays import clear, copy_into, dot
 from optworkers._jit.decorators import (
     inline,
     inline_fastmath,
@@ -105,32 +106,6 @@ def new_workspace(network: PackedNetwork) -> Workspace:
 
 def _round_up(count: int, multiple: int) -> int:
     return int(-(-count // multiple) * multiple)
-
-
-@inline_fastmath
-def dot(left: Floats, right: Floats) -> float:
-    total = 0.0
-    for i in range(min(len(left), len(right))):
-        total += left[i] * right[i]
-    return total
-
-
-@inline
-def copy_into(target: np.ndarray, source: np.ndarray) -> None:
-    for i in range(len(target)):
-        target[i] = source[i]
-
-
-@inline
-def clear(values: Floats) -> None:
-    for i in range(len(values)):
-        values[i] = 0.0
-
-
-@inline_fastmath
-def add_scaled(target: Floats, source: Floats, factor: float) -> None:
-    for i in range(min(len(target), len(source))):
-        target[i] += factor * source[i]
 
 
 @inline

@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from optworkers.counterfactual.problem import Instances, Problem
 from optworkers.counterfactual.problem.solution import Stop
 
 SLOW_ROW_SECONDS = 0.5
+PAUSE_SECONDS = 0.05
 
 
 class Attempts(NamedTuple):
@@ -51,6 +53,17 @@ def no_instances(problem: Problem) -> Instances:
     return Instances(limits, scores, scores, scores, scores, excluded, nothing, nothing, nothing)
 
 
+def pauses(stop: float = np.inf) -> Iterator[float]:
+    """The times at which a kernel is to return and be called again, up to `stop`; at least one.
+
+    Python hears Ctrl-C only between those calls.
+    """
+    while True:
+        yield min(time.monotonic() + PAUSE_SECONDS, stop)
+        if time.monotonic() >= stop:
+            return
+
+
 class Backend(ABC):
     """Solves the instances of one problem. Not for two threads at once.
 
@@ -84,7 +97,7 @@ class Backend(ABC):
         """Attempts for the first instances: at least one, and none begun after `deadline`.
 
         The deadline is on the clock of `time.monotonic`. A row stops within milliseconds of its
-        own `seconds`, and control returns to Python every 50 ms or so, for Ctrl-C.
+        own `seconds`, and kernels return to Python at each of the `pauses`.
         """
 
     def reach(self, instances: Instances) -> Reach | None:

@@ -1,8 +1,8 @@
 """Splits a node in two: one half is searched next, and the other waits on the stack."""
 
+from optworkers._jit.arrays import copy_into
 from optworkers._jit.decorators import inline, inline_ir
 from optworkers._util.arrays import Floats, Records
-from optworkers.counterfactual.models.packed_network import copy_into
 from optworkers.counterfactual.solvers.branch_cut.cuts import may_be_partial
 from optworkers.counterfactual.solvers.branch_cut.points import is_barred
 from optworkers.counterfactual.solvers.branch_cut.state import (

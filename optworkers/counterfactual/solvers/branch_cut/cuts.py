@@ -5,9 +5,9 @@ binary that says whether it is used: 1 once it is on, and its value over its upp
 Branching only makes these cuts stronger, so the tableau stays valid all the way down the tree.
 """
 
+from optworkers._jit.arrays import clear, copy_into
 from optworkers._jit.decorators import inline, inline_ir, subroutine
 from optworkers._util.arrays import Floats, Record, Records
-from optworkers.counterfactual.models.packed_network import clear, copy_into
 from optworkers.counterfactual.solvers.branch_cut.points import (
     SLACK,
     add_gains,

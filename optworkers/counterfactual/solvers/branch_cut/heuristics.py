@@ -1,8 +1,8 @@
 """Finds incumbents: completes a point greedily, and improves an answer by local search."""
 
+from optworkers._jit.arrays import copy_into
 from optworkers._jit.decorators import inline, inline_ir, subroutine
 from optworkers._util.arrays import Floats, Records
-from optworkers.counterfactual.models.packed_network import copy_into
 from optworkers.counterfactual.solvers.branch_cut.points import (
     cost_of,
     evaluate,

@@ -8,9 +8,9 @@ low end of its interval to the high end; a negative charge is for leaving the hi
 
 import numpy as np
 
+from optworkers._jit.arrays import copy_into
 from optworkers._jit.decorators import inline, inline_ir, subroutine
 from optworkers._util.arrays import Record, Records
-from optworkers.counterfactual.models.packed_network import copy_into
 from optworkers.counterfactual.solvers.branch_cut.cuts import may_be_partial
 from optworkers.counterfactual.solvers.branch_cut.state import (
     COUNT,

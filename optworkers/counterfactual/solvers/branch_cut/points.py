@@ -6,17 +6,10 @@ distances by which its scores miss their edges; where none does, it is minus the
 
 import numpy as np
 
+from optworkers._jit.arrays import add_scaled, clear, copy_into, dot
 from optworkers._jit.decorators import inline, inline_ir, subroutine
 from optworkers._util.arrays import Floats, Record, Records
-from optworkers.counterfactual.models.packed_network import (
-    add_scaled,
-    add_sources,
-    backward,
-    clear,
-    copy_into,
-    dot,
-    forward,
-)
+from optworkers.counterfactual.models.packed_network import add_sources, backward, forward
 from optworkers.counterfactual.solvers.branch_cut.state import (
     ROUNDING,
     LpNode,

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from optworkers._jit.arrays import copy_into
 from optworkers._jit.decorators import inline, inline_ir, subroutine
 from optworkers._util.arrays import Floats, Record, Records
-from optworkers.counterfactual.models.packed_network import copy_into, feed_inputs, forward
+from optworkers.counterfactual.models.packed_network import feed_inputs, forward
 from optworkers.counterfactual.solvers.branch_cut.state import (
     COUNT,
     FIRST_MOVE,

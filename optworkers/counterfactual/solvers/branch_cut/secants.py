@@ -9,11 +9,11 @@ too weak to matter, and for their corners the plane of an earlier cut gives such
 
 import numpy as np
 
+from optworkers._jit.arrays import copy_into
 from optworkers._jit.decorators import inline, inline_ir, subroutine
 from optworkers._util.arrays import Floats, Ints, Records
 from optworkers.counterfactual.models.packed_network import (
     POINTS_AT_ONCE,
-    copy_into,
     forward,
     forward_together,
 )

@@ -5,9 +5,9 @@ Nothing is pruned on the tableau's word: `relaxation` proves each bound from the
 
 import numpy as np
 
+from optworkers._jit.arrays import add_scaled, copy_into
 from optworkers._jit.decorators import inline, inline_ir
 from optworkers._util.arrays import Floats, Records
-from optworkers.counterfactual.models.packed_network import add_scaled, copy_into
 from optworkers.counterfactual.solvers.branch_cut.state import (
     GONE,
     Cuts,

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from optworkers._jit.arrays import clear
 from optworkers._jit.clock import now
 from optworkers._jit.decorators import inline, inline_ir, noalloc_kernel
 from optworkers._util.arrays import Floats, Record, Records
-from optworkers.counterfactual.models.packed_network import clear
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.branch_cut.branching import (
     barred_move,

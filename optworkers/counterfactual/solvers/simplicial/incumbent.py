@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optworkers._jit.arrays import clear, copy_into
 from optworkers._jit.decorators import inline, inline_ir
 from optworkers._util.arrays import Floats, Ints, Record, new_record
-from optworkers.counterfactual.models.packed_network import clear, copy_into
-from optworkers.counterfactual.solvers.simplicial.dictionary import (
+from optworkers.counterfactual.solvers.primal_simplex import (
     NO_ROW,
     Dictionary,
     add_column,

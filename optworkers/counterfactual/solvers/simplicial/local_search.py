@@ -1,6 +1,6 @@
 """Good answers without proofs: hill climbing from many starts.
 
-At the cost of the best answer so far, a point climbs by moving money from one move to another. It
+At the cost of the best answer so far, a point climbs by shifting cost from one move to another. It
 is offered as an answer when it meets the requirements, and when it can climb no further.
 """
 
@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optworkers._jit.arrays import clear, copy_into
 from optworkers._jit.clock import now
 from optworkers._jit.decorators import inline, inline_ir, noalloc_kernel
 from optworkers._util.arrays import Floats, Ints, Record, new_record
-from optworkers.counterfactual.models.packed_network import clear, copy_into
 from optworkers.counterfactual.solvers.simplicial.incumbent import Incumbent, offer, rank_donors
 from optworkers.counterfactual.solvers.simplicial.layout import BoundLayout
 from optworkers.counterfactual.solvers.simplicial.moves import (
@@ -23,7 +23,7 @@ from optworkers.counterfactual.solvers.simplicial.moves import (
     round_down,
     tally,
 )
-from optworkers.counterfactual.solvers.simplicial.points import NOBODY, score_after, settle
+from optworkers.counterfactual.solvers.simplicial.points import NO_MOVE, score_after, settle
 
 # A transfer is a share of the point's spending, which halves when none helps, down to this. Finer
 # shares find a few more answers for each start, and leave time for fewer starts.
@@ -64,7 +64,7 @@ def search_locally(
             was_climbing = state.share > 0
             if not was_climbing:
                 _restart(layout, moves, climber, incumbent)
-            elif not _transfer_money(layout, moves, climber, incumbent):
+            elif not _best_transfer(layout, moves, climber, incumbent):
                 state.share = state.share / 2 if state.share > LAST_SHARE else 0.0
             copy_into(climber.amounts, point.amounts)
             mends = was_climbing and state.share == 0
@@ -84,20 +84,22 @@ def _transfer(
 ) -> tuple[float, float]:
     """The changes of both when the donor offers all but `kept`, and takes back what is left."""
     own = amounts[recipient]
-    money = spare - (0.0 if own > 0 else moves.fee)
-    if donor != NOBODY:
-        money += (amounts[donor] - kept) * moves.price[donor] + (0.0 if kept > 0 else moves.fee)
-    received = max(round_down(moves, recipient, own + affordable(moves, recipient, money)) - own, 0)
-    if donor == NOBODY:
+    residual = spare - (0.0 if own > 0 else moves.fee)
+    if donor != NO_MOVE:
+        residual += (amounts[donor] - kept) * moves.price[donor] + (0.0 if kept > 0 else moves.fee)
+    received = max(
+        round_down(moves, recipient, own + affordable(moves, recipient, residual)) - own, 0
+    )
+    if donor == NO_MOVE:
         return 0.0, received
     if kept > 0:
-        left = affordable(moves, donor, money - received * moves.price[recipient])
+        left = affordable(moves, donor, residual - received * moves.price[recipient])
         kept = round_down(moves, donor, min(kept + left, amounts[donor]))
     return kept - amounts[donor], received
 
 
 @inline_ir
-def _transfer_money(
+def _best_transfer(
     layout: BoundLayout, moves: Moves, climber: Climber, incumbent: Incumbent
 ) -> bool:
     """Make the best of the transfers that the slopes suggest. Returns whether one helped."""
@@ -105,30 +107,30 @@ def _transfer_money(
     amounts, slopes = point.amounts, point.slopes
     settle(layout, moves, point)
     best_score = point.state.score + 1e-6 * abs(point.state.score)
-    best = (NOBODY, 0.0), (NOBODY, 0.0)
+    best = (NO_MOVE, 0.0), (NO_MOVE, 0.0)
     cost, slots = tally(moves, amounts)
     spare, spending = incumbent.state.cost - cost, cost - moves.fee * (moves.max_changes - slots)
     for rank in range(
-        NOBODY, rank_donors(moves, point, merit, min(MOST_DONORS, len(merit)), climber.donors)
+        NO_MOVE, rank_donors(moves, point, merit, min(MOST_DONORS, len(merit)), climber.donors)
     ):
-        donor, kept = NOBODY, 0.0
-        if rank != NOBODY:
+        donor, kept = NO_MOVE, 0.0
+        if rank != NO_MOVE:
             donor = climber.donors[rank]
             offered = (
                 min(affordable(moves, donor, spending), moves.room[donor]) * climber.state.share
             )
             kept = round_down(moves, donor, amounts[donor] - max(offered, moves.step[donor]))
-        has_slot = slots > 0 or (donor != NOBODY and kept == 0)
+        has_slot = slots > 0 or (donor != NO_MOVE and kept == 0)
         for move in range(len(amounts)):
             merit[move] = -np.inf
             if move != donor and (amounts[move] > 0 or (has_slot and may_begin(moves, move))):
                 given, received = _transfer(moves, amounts, spare, donor, kept, move)
                 if received > 0:
                     merit[move] = slopes[donor] * given + slopes[move] * received
-        useful = 0.0 if donor == NOBODY else -np.inf
+        useful = 0.0 if donor == NO_MOVE else -np.inf
         count = rank_largest(merit, useful, min(RECIPIENTS, len(merit)), climber.recipients)
-        for choice in range(count + (donor != NOBODY)):
-            recipient, given, received = NOBODY, kept - amounts[donor], 0.0
+        for choice in range(count + (donor != NO_MOVE)):
+            recipient, given, received = NO_MOVE, kept - amounts[donor], 0.0
             if choice < count:
                 recipient = climber.recipients[choice]
                 given, received = _transfer(moves, amounts, spare, donor, kept, recipient)

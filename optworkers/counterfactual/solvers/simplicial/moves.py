@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optworkers._jit.arrays import add_scaled, copy_into
 from optworkers._jit.decorators import inline, subroutine
 from optworkers._util.arrays import Flags, Floats, Ints, Records, record_type
-from optworkers.counterfactual.models.packed_network import add_scaled, copy_into
 
 # An amount this near a multiple of its step, in steps, is that multiple. So is one within this
 # share of it, for a count of steps so large that doubles cannot be that exact.
@@ -68,11 +68,11 @@ def is_between_steps(moves: Moves, move: int, amount: float) -> bool:
 
 
 @inline
-def affordable(moves: Moves, move: int, money: float) -> float:
-    """How much of a move this buys, fee aside."""
-    if money < 0:
+def affordable(moves: Moves, move: int, residual: float) -> float:
+    """How much of a move this residual budget pays for, fee aside."""
+    if residual < 0:
         return 0.0
-    return money / moves.price[move] if moves.price[move] > 0 else moves.room[move]
+    return residual / moves.price[move] if moves.price[move] > 0 else moves.room[move]
 
 
 @subroutine
@@ -106,8 +106,8 @@ def add_move(moves: Moves, amounts: Floats, move: int, wanted: float, budget: fl
     """Raise a move towards an amount, as far as the rules and the budget allow."""
     cost, slots = tally(moves, amounts)
     if amounts[move] > 0 or (slots > 0 and may_begin(moves, move)):
-        money = budget - cost - (0.0 if amounts[move] > 0 else moves.fee)
-        most = amounts[move] + affordable(moves, move, money)
+        residual = budget - cost - (0.0 if amounts[move] > 0 else moves.fee)
+        most = amounts[move] + affordable(moves, move, residual)
         amounts[move] = max(round_down(moves, move, min(wanted, most)), amounts[move])
 
 

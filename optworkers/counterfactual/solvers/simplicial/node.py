@@ -4,20 +4,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optworkers._jit.arrays import copy_into, dot
 from optworkers._jit.clock import now
 from optworkers._jit.decorators import inline, inline_ir, subroutine
 from optworkers._util.arrays import Floats, Ints, Record, new_record
-from optworkers.counterfactual.models.packed_network import copy_into, dot
 from optworkers.counterfactual.solvers.simplicial.layout import (
     BoundLayout,
     by_place,
     count_networks,
 )
-from optworkers.counterfactual.solvers.simplicial.mixture import (
-    Mixture,
+from optworkers.counterfactual.solvers.simplicial.master import (
+    Master,
     net_gain,
-    new_mixture,
-    solve_mixture,
+    new_master,
+    solve_master,
 )
 from optworkers.counterfactual.solvers.simplicial.moves import (
     Moves,
@@ -39,7 +39,7 @@ from optworkers.counterfactual.solvers.simplicial.relaxed_network import (
 LARGEST_WORKING_SET = 64
 APEX = -1  # stands for a vertex, and indexes the last trace
 FEWEST_NEW, MOST_NEW, LEAST_COST = range(3)
-VERTICES_PER_GLANCE = 32  # at the clock
+VERTICES_PER_LOOK = 32  # at the clock
 
 
 class Region(NamedTuple):
@@ -71,7 +71,7 @@ class Simplex(NamedTuple):
 
     apex: Floats  # direct pre-activations
     length: Floats  # by move: the amount from the apex to the vertex
-    mixture: Mixture  # its gains are the slopes of the relaxed scores along the edges
+    master: Master  # its gains are the slopes of the relaxed scores along the edges
     sweeps: Sweeps
     working_set: Ints  # the moves whose vertices steer the slopes and the branching
     weights: Floats  # of those vertices
@@ -84,7 +84,7 @@ def new_simplex(layout: BoundLayout, n_moves: int, n_requirements: int) -> Simpl
     return Simplex(
         apex=by_place(layout)[: len(layout.to_output)],
         length=np.zeros(n_moves),
-        mixture=new_mixture(n_moves, n_requirements, len(layout.first_layers) - 1),
+        master=new_master(n_moves, n_requirements, len(layout.first_layers) - 1),
         sweeps=new_sweeps(layout),
         working_set=np.zeros(LARGEST_WORKING_SET, np.int64),
         weights=np.zeros(LARGEST_WORKING_SET),
@@ -97,7 +97,7 @@ def new_simplex(layout: BoundLayout, n_moves: int, n_requirements: int) -> Simpl
 @inline_ir
 def enclose(moves: Moves, node: Region, budget: float, simplex: Simplex) -> bool:
     """Fit the simplex around the node's points that cost no more. Returns whether there are any."""
-    mixture, terms = simplex.mixture, simplex.mixture.terms
+    master, terms = simplex.master, simplex.master.terms
     cost, slots = tally(moves, node.low)
     terms.budget, terms.fewest = budget - cost, int(node.known[FEWEST_NEW])
     node.known[LEAST_COST] = max(node.known[LEAST_COST], cost + moves.fee * terms.fewest)
@@ -106,21 +106,23 @@ def enclose(moves: Moves, node: Region, budget: float, simplex: Simplex) -> bool
         return False
     terms.most = int(min(most, terms.fewest + spare / moves.fee + 1e-9) if moves.fee > 0 else most)
 
-    weights, spread, terms.n_open = mixture.gains[0], 0.0, 0
+    weights, spread, terms.n_open = master.gains[0], 0.0, 0
     for move in range(len(node.low)):
         low, is_new = node.low[move], node.low[move] == 0
-        mixture.room[move], mixture.is_new[move], weights[move] = 0.0, is_new, 0.0
+        master.room[move], master.is_new[move], weights[move] = 0.0, is_new, 0.0
         if node.high[move] <= low or (is_new and not (terms.most > 0 and may_begin(moves, move))):
             continue
-        money = spare - moves.fee if is_new and terms.fewest == 0 else spare
-        high = round_down(moves, move, min(node.high[move], low + affordable(moves, move, money)))
+        residual = spare - moves.fee if is_new and terms.fewest == 0 else spare
+        high = round_down(
+            moves, move, min(node.high[move], low + affordable(moves, move, residual))
+        )
         if high - low > (0.0 if is_new else 0.5 * moves.step[move]):
-            mixture.room[move] = high - low
-            weights[move] = moves.price[move] / money if money > 0 else 0.0
-            mixture.open_moves[terms.n_open], terms.n_open = move, terms.n_open + 1
+            master.room[move] = high - low
+            weights[move] = moves.price[move] / residual if residual > 0 else 0.0
+            master.open_moves[terms.n_open], terms.n_open = move, terms.n_open + 1
             spread += np.sqrt(moves.norm[move] * (high - low))
     _place_vertices(moves, simplex, spread)
-    feed(moves, node.low, simplex.apex, mixture.slacks)
+    feed(moves, node.low, simplex.apex, master.slacks)
     return True
 
 
@@ -130,41 +132,41 @@ def _place_vertices(moves: Moves, simplex: Simplex, spread: float) -> None:
 
     Prices are best where the budget binds. In a box, square roots make the least total slack.
     """
-    mixture, weights = simplex.mixture, simplex.mixture.gains[0]
-    for position in range(mixture.terms.n_open):
-        move = mixture.open_moves[position]
+    master, weights = simplex.master, simplex.master.gains[0]
+    for position in range(master.terms.n_open):
+        move = master.open_moves[position]
         if moves.norm[move] > 0:
-            in_a_box = np.sqrt(moves.norm[move] / mixture.room[move]) / spread
+            in_a_box = np.sqrt(moves.norm[move] / master.room[move]) / spread
             weights[move] = max(weights[move], in_a_box)
-    mixture.slacks[0] = 0.0
-    one = min(len(mixture.slacks), 1)  # a literal would compile the function a second time
-    heaviest = solve_mixture(moves, mixture, one, one) / mixture.multipliers[0]
-    for position in range(mixture.terms.n_open):
-        move = mixture.open_moves[position]
+    master.slacks[0] = 0.0
+    one = min(len(master.slacks), 1)  # a literal would compile the function a second time
+    heaviest = solve_master(moves, master, one, one) / master.multipliers[0]
+    for position in range(master.terms.n_open):
+        move = master.open_moves[position]
         length = heaviest / weights[move] if weights[move] > 0 else 0.0
-        simplex.length[move] = mixture.room[move] if length < mixture.room[move] else length
+        simplex.length[move] = master.room[move] if length < master.room[move] else length
 
 
 @subroutine
 def score_vertices(
     layout: BoundLayout, moves: Moves, node: Region, simplex: Simplex, with_traces: np.bool_
 ) -> bool:
-    """Set the mixture's slacks and gains; or else the traces of the working set.
+    """Set the master problem's slacks and gains; or else the traces of the working set.
 
     Returns False if the deadline cut that short.
     """
-    state, mixture, relaxation = simplex.state, simplex.mixture, node.relaxation
-    listed = simplex.working_set[: state.size] if with_traces else mixture.open_moves
-    count = state.size if with_traces else mixture.terms.n_open
-    for at in range(0 if with_traces else len(mixture.slacks)):
-        mixture.slacks[at] += moves.requirements[at].error + dot(moves.errors[at], node.low)
-        copy_into(mixture.gains[at], moves.terms[at])
+    state, master, relaxation = simplex.state, simplex.master, node.relaxation
+    listed = simplex.working_set[: state.size] if with_traces else master.open_moves
+    count = state.size if with_traces else master.terms.n_open
+    for at in range(0 if with_traces else len(master.slacks)):
+        master.slacks[at] += moves.requirements[at].error + dot(moves.errors[at], node.low)
+        copy_into(master.gains[at], moves.terms[at])
         for move in range(len(node.low)):
-            mixture.gains[at, move] += moves.errors[at, move]
+            master.gains[at, move] += moves.errors[at, move]
     for network in range(count_networks(layout)):
         at_apex, state.evaluations = 0.0, state.evaluations + (count + 1) * (1 + with_traces)
         for turn in range(APEX, count):
-            if (turn + 2) % VERTICES_PER_GLANCE == 0 and now(simplex.clock) > state.deadline:
+            if (turn + 2) % VERTICES_PER_LOOK == 0 and now(simplex.clock) > state.deadline:
                 return False
             move = 0 if turn == APEX else listed[turn]
             edge = simplex.apex if turn == APEX else moves.edges[move]
@@ -177,24 +179,24 @@ def score_vertices(
                 )
             elif turn == APEX:
                 at_apex = score
-                mixture.slacks[network] += score
+                master.slacks[network] += score
             else:
-                mixture.gains[network, move] += (score - at_apex) / length
+                master.gains[network, move] += (score - at_apex) / length
     return True
 
 
 @inline
-def fix_by_reduced_cost(moves: Moves, node: Region, mixture: Mixture, bound: float) -> None:
+def fix_by_reduced_cost(moves: Moves, node: Region, master: Master, bound: float) -> None:
     """Cut off the amounts with which the bound would be negative."""
-    for position in range(mixture.terms.n_open):
-        move = mixture.open_moves[position]
-        surplus, net = mixture.surplus[move], net_gain(moves, mixture, move)
-        without = bound - max(surplus, mixture.rival[move])
-        if without + surplus < 0:
-            left = without - (mixture.terms.slot_price if mixture.is_new[move] else 0.0)
-            kept = min(left / -net, mixture.room[move]) if left > 0 and net < 0 else 0.0
+    for position in range(master.terms.n_open):
+        move = master.open_moves[position]
+        reduced_gain, net = master.reduced_gain[move], net_gain(moves, master, move)
+        without = bound - max(reduced_gain, master.rival[move])
+        if without + reduced_gain < 0:
+            left = without - (master.terms.slot_price if master.is_new[move] else 0.0)
+            kept = min(left / -net, master.room[move]) if left > 0 and net < 0 else 0.0
             node.high[move] = max(round_down(moves, move, node.low[move] + kept), node.low[move])
             room = node.high[move] - node.low[move]
-            room = room if mixture.is_new[move] or room > 0.5 * moves.step[move] else 0.0
-            mixture.surplus[move] = surplus * room / mixture.room[move]
-            mixture.room[move] = room
+            room = room if master.is_new[move] or room > 0.5 * moves.step[move] else 0.0
+            master.reduced_gain[move] = reduced_gain * room / master.room[move]
+            master.room[move] = room

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optworkers._jit.arrays import add_scaled, clear, copy_into, dot
 from optworkers._jit.decorators import inline, subroutine
 from optworkers._jit.simd import load_vector, maximum, store, where
 from optworkers._util.arrays import Floats, Record, new_record
-from optworkers.counterfactual.models.packed_network import add_scaled, clear, copy_into, dot
 from optworkers.counterfactual.solvers.simplicial.layout import (
     LINE,
     BoundLayout,
@@ -18,9 +18,9 @@ from optworkers.counterfactual.solvers.simplicial.layout import (
 )
 from optworkers.counterfactual.solvers.simplicial.moves import Moves, feed
 
-NOBODY = -1  # stands for a move
+NO_MOVE = -1  # stands for a move
 Change = tuple[int, float]  # a move, and what is added to its amount
-NO_CHANGE = (NOBODY, 0.0)
+NO_CHANGE = (NO_MOVE, 0.0)
 
 
 class Point(NamedTuple):

@@ -1,9 +1,9 @@
 """The most that the relaxed network can score at a point, and its gradient by the parameters.
 
 In the relaxed network, a neuron with pre-activation y may output anything from `slope * y` up to
-`relu(y)`. The first is linear and the second convex, so the true output at a mixture of vertices is
-the same mixture of outputs that are allowed at each vertex. Hence the true score is at most that
-mixture of the relaxed network's best scores, for any slopes in [0, 1].
+`relu(y)`. The first is linear and the second convex, so the true output at a convex combination of
+vertices is the same combination of outputs that are allowed there. Hence the true score is at most
+that combination of the relaxed network's best scores, for any slopes in [0, 1].
 
 That best score is bounded in two sweeps. Forwards, each layer's outputs are put in a box, held as
 the corner likely to score best and the widths from there. Backwards, each ReLU is replaced by a
@@ -29,7 +29,8 @@ from optworkers.counterfactual.solvers.simplicial.layout import (
 )
 
 # The lines of a vertex's trace, which tell how each neuron behaves at the relaxed optimum.
-GRADIENT, PREACTIVATION, OUTPUT_VALUE, BLAME, EFFECT = range(5)
+# `SENSITIVITY` is the derivative of the bound by the neuron's upper limit.
+GRADIENT, PREACTIVATION, OUTPUT_VALUE, SENSITIVITY, EFFECT = range(5)
 TRACE_LINES = 5
 
 
@@ -257,7 +258,7 @@ def _differentiate(
         trace[GRADIENT], at, where(is_split, split * _at(layout.influence, at) * optimum, by_slope)
     )
     store(trace[PREACTIVATION], at, optimum)
-    store(trace[BLAME], at, where(is_split, 0.0, by_top + maximum(effect, 0.0)))
+    store(trace[SENSITIVITY], at, where(is_split, 0.0, by_top + maximum(effect, 0.0)))
     store(trace[EFFECT], at, effect)
 
     top_slope = where(is_split, slope, where(preactivation + rise > 0.0, 1.0, 0.0))

@@ -1,17 +1,17 @@
 """Tunes a node's slopes and multipliers, by a prox-linear step on its working set.
 
 Each vertex's score is taken as linear in the parameters. The step then minimizes the score of the
-best mixture plus a quadratic penalty. That is a small quadratic program, and coordinate ascent on
-its dual finds the mixture and the step together.
+best convex combination plus a quadratic penalty. That is a small quadratic program, and coordinate
+ascent on its dual finds the combination and the step together.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from optworkers._jit.arrays import add_scaled, clear, copy_into, dot
 from optworkers._jit.decorators import inline, inline_fastmath
 from optworkers._util.arrays import Floats
-from optworkers.counterfactual.models.packed_network import add_scaled, clear, copy_into, dot
 from optworkers.counterfactual.solvers.simplicial.layout import (
     SPARE_PLACES,
     BoundLayout,
@@ -19,13 +19,13 @@ from optworkers.counterfactual.solvers.simplicial.layout import (
     count_networks,
     places_of,
 )
-from optworkers.counterfactual.solvers.simplicial.mixture import worth_of_limits
+from optworkers.counterfactual.solvers.simplicial.master import value_of_limits
 from optworkers.counterfactual.solvers.simplicial.moves import Moves, rank_largest
 from optworkers.counterfactual.solvers.simplicial.node import APEX, LARGEST_WORKING_SET, Simplex
 from optworkers.counterfactual.solvers.simplicial.relaxed_network import (
-    BLAME,
     GRADIENT,
     PREACTIVATION,
+    SENSITIVITY,
     TRACE_LINES,
     ReluRelaxation,
 )
@@ -47,10 +47,10 @@ class Step(NamedTuple):
     unclipped: Floats
     change: Floats
     curvature: Floats  # by vertex of the working set
-    usage: Floats  # by vertex: what share of the limits' worth it takes
+    usage: Floats  # by vertex: what share of the limits' value it takes
     gain: Floats  # by vertex: how far it scores above the apex
-    amounts: Floats  # by move: the mixture that the step expects ...
-    trace: Floats  # ... and the mixture of its traces
+    amounts: Floats  # by move: the combination that the step expects ...
+    trace: Floats  # ... and that of its traces
 
 
 def new_step(layout: BoundLayout, n_moves: int) -> Step:
@@ -62,20 +62,20 @@ def new_step(layout: BoundLayout, n_moves: int) -> Step:
 
 @inline
 def choose_working_set(simplex: Simplex, step: Step) -> None:
-    """The vertices with the highest reduced gains, which start at their weights in the mixture."""
-    mixture, merit, n_used = simplex.mixture, step.amounts, 0
+    """The vertices with the highest reduced gains, which start at their weights in the master."""
+    master, merit, n_used = simplex.master, step.amounts, 0
     for move in range(len(merit)):
-        room, merit[move] = mixture.room[move], -np.inf
+        room, merit[move] = master.room[move], -np.inf
         if room > 0:
             merit[move] = (
-                (mixture.surplus[move] - mixture.rival[move]) / room * simplex.length[move]
+                (master.reduced_gain[move] - master.rival[move]) / room * simplex.length[move]
             )
-            n_used += mixture.amounts[move] > 0
+            n_used += master.amounts[move] > 0
     size = min(max(WORKING_SET, n_used + 2), LARGEST_WORKING_SET)
     simplex.state.size = rank_largest(merit, -np.inf, size, simplex.working_set)
     for vertex in range(simplex.state.size):
         move = simplex.working_set[vertex]
-        simplex.weights[vertex] = mixture.amounts[move] / simplex.length[move]
+        simplex.weights[vertex] = master.amounts[move] / simplex.length[move]
 
 
 @inline
@@ -84,11 +84,11 @@ def weigh_requirements(
 ) -> None:
     """Scale each network's traces by its multiplier, and let the step move the multipliers too.
 
-    Otherwise its mixture could trade one requirement for another at no charge. They take the spare
-    places, as halves of themselves. Only the slopes are kept: the next mixture sets these anew.
+    Otherwise its combination could trade one requirement for another for free. They take the spare
+    places, as halves of themselves. Only the slopes are kept: the next master sets these anew.
     """
-    mixture, n_networks = simplex.mixture, count_networks(layout)
-    multipliers, first_spare = mixture.multipliers, len(parameters) - SPARE_PLACES
+    master, n_networks = simplex.master, count_networks(layout)
+    multipliers, first_spare = master.multipliers, len(parameters) - SPARE_PLACES
     parameters[first_spare:] = 0.5
     for vertex in range(APEX, simplex.state.size):
         trace, weighted_slack, weight = simplex.traces[vertex], 0.0, 1e-300
@@ -99,7 +99,7 @@ def weigh_requirements(
             scale = max(multipliers[network], LEAST_MULTIPLIER)
             for at in range(start, end):
                 trace[GRADIENT, at] *= scale
-                trace[BLAME, at] *= scale
+                trace[SENSITIVITY, at] *= scale
         clear(trace[GRADIENT, first_spare:])
         spare = first_spare
         for at in range(len(multipliers)):
@@ -114,9 +114,9 @@ def weigh_requirements(
 @inline
 def _slack_at(simplex: Simplex, vertex: int, at: int) -> float:
     if vertex == APEX:
-        return simplex.mixture.slacks[at]
+        return simplex.master.slacks[at]
     move = simplex.working_set[vertex]
-    return simplex.mixture.slacks[at] + simplex.mixture.gains[at, move] * simplex.length[move]
+    return simplex.master.slacks[at] + simplex.master.gains[at, move] * simplex.length[move]
 
 
 @inline_fastmath
@@ -153,18 +153,18 @@ def _scale_rates(simplex: Simplex, step: Step, stride: float) -> None:
 def improve_parameters(
     moves: Moves, simplex: Simplex, step: Step, parameters: Floats, stride: float
 ) -> float:
-    """Take a step, leave its mixture in the simplex, and guess how far the bound falls."""
-    mixture, weights, size = simplex.mixture, simplex.weights, simplex.state.size
+    """Take a step, leave its weights in the simplex, and guess how far the bound falls."""
+    master, weights, size = simplex.master, simplex.weights, simplex.state.size
     _scale_rates(simplex, step, stride)
     _move_against(step, parameters, simplex.traces[APEX, GRADIENT], 1.0)
     # The budget and the slots are merged into one limit, which gets an augmented Lagrangian.
-    price, overuse, stiffness, fall = worth_of_limits(moves, mixture), 0.0, 0.0, 0.0
+    price, overuse, stiffness, fall = value_of_limits(moves, master), 0.0, 0.0, 0.0
     for vertex in range(size):
         move = simplex.working_set[vertex]
-        surplus, rooms = mixture.surplus[move], simplex.length[move] / mixture.room[move]
-        gain = mixture.gain[move] * simplex.length[move]
-        step.usage[vertex] = (gain - surplus * rooms) / price if price > 0 else 0.0
-        step.gain[vertex] = gain - min(mixture.rival[move], max(surplus, 0.0)) * rooms
+        reduced_gain, rooms = master.reduced_gain[move], simplex.length[move] / master.room[move]
+        gain = master.gain[move] * simplex.length[move]
+        step.usage[vertex] = (gain - reduced_gain * rooms) / price if price > 0 else 0.0
+        step.gain[vertex] = gain - min(master.rival[move], max(reduced_gain, 0.0)) * rooms
         fall += weights[vertex] * step.gain[vertex]
         stiffness += 0.5 * step.curvature[vertex] / size
         _move_against(step, parameters, simplex.traces[vertex, GRADIENT], weights[vertex])
@@ -174,7 +174,7 @@ def improve_parameters(
             move, usage = simplex.working_set[vertex], step.usage[vertex]
             gradient, most = (
                 simplex.traces[vertex, GRADIENT],
-                mixture.room[move] / simplex.length[move],
+                master.room[move] / simplex.length[move],
             )
             slope = step.gain[vertex] + dot(gradient, step.change)
             slope -= usage * max(price + stiffness * overuse, 0.0)
@@ -216,7 +216,7 @@ def settle_stable_neurons(simplex: Simplex, step: Step, relaxation: ReluRelaxati
 
 
 @inline
-def mix_vertices(simplex: Simplex, step: Step) -> None:
+def combine_vertices(simplex: Simplex, step: Step) -> None:
     """Set the step's amounts and trace from the weights of the working set."""
     clear(step.amounts)
     for line in range(PREACTIVATION, TRACE_LINES):

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optworkers._jit.arrays import copy_into
 from optworkers._jit.clock import now
 from optworkers._jit.decorators import inline_ir, noalloc_kernel
 from optworkers._util.arrays import Record, new_record
-from optworkers.counterfactual.models.packed_network import copy_into
-from optworkers.counterfactual.solvers.simplicial.branching import BARELY, split
+from optworkers.counterfactual.solvers.simplicial.branching import LEAST_AMOUNT, split
 from optworkers.counterfactual.solvers.simplicial.frontier import (
     RESERVE,
     Frontier,
@@ -18,7 +18,7 @@ from optworkers.counterfactual.solvers.simplicial.frontier import (
     push,
 )
 from optworkers.counterfactual.solvers.simplicial.layout import BoundLayout, count_networks
-from optworkers.counterfactual.solvers.simplicial.mixture import solve_mixture
+from optworkers.counterfactual.solvers.simplicial.master import solve_master
 from optworkers.counterfactual.solvers.simplicial.moves import Moves, add_move, rank_largest
 from optworkers.counterfactual.solvers.simplicial.node import (
     LEAST_COST,
@@ -36,8 +36,8 @@ from optworkers.counterfactual.solvers.simplicial.relaxed_network import EFFECT,
 from optworkers.counterfactual.solvers.simplicial.slopes import (
     Step,
     choose_working_set,
+    combine_vertices,
     improve_parameters,
-    mix_vertices,
     new_step,
     settle_stable_neurons,
     weigh_requirements,
@@ -71,7 +71,7 @@ def new_tree(layout: BoundLayout, n_moves: int, n_requirements: int) -> SearchTr
     )
 
 
-def plant(tree: SearchTree, moves: Moves, known_bound: float, deadline: float) -> None:
+def start_tree(tree: SearchTree, moves: Moves, known_bound: float, deadline: float) -> None:
     """Begin a row. A pass that is under way at the deadline is abandoned."""
     frontier, state = tree.frontier, tree.state
     line = frontier.heap[0]
@@ -115,7 +115,7 @@ def search_tree(
             pop(frontier)
             state.passes, state.nodes = 0, state.nodes + 1
         elif not (state.passes < ROOT_PASSES if state.nodes == 0 else is_promising):
-            is_exact = excess < np.inf and _try_mixture(layout, moves, tree, node, point, budget)
+            is_exact = excess < np.inf and _round_solution(layout, moves, tree, node, point, budget)
             is_candidate = is_exact or (excess < np.inf and evaluate(layout, moves, point))
             _branch(moves, tree, node, excess, is_exact)
             state.passes, state.nodes = 0, state.nodes + 1
@@ -137,7 +137,7 @@ def _branch(moves: Moves, tree: SearchTree, node: Region, excess: float, is_exac
         twin_line = frontier.lines[frontier.heap[frontier.state.size + 1]]
         copy_into(twin_line, own_line)
         twin = node_in(twin_line, moves)
-        if split(moves, tree.simplex.mixture, tree.step, excess, is_exact, node, twin):
+        if split(moves, tree.simplex.master, tree.step, excess, is_exact, node, twin):
             dives = priority < 0 or count_free(frontier) < RESERVE
             for _ in range(2):
                 push(frontier, min(priority, 0.0) - 1 if dives else least_cost)
@@ -153,22 +153,22 @@ def _bound(
 
     It is inf if the numbers overflow, or time runs out.
     """
-    simplex, mixture, relaxation = tree.simplex, tree.simplex.mixture, node.relaxation
+    simplex, master, relaxation = tree.simplex, tree.simplex.master, node.relaxation
     simplex.state.evaluations += 1
     if not enclose(moves, node, budget, simplex):
         return -np.inf
     fix_relaxation(layout, relaxation, simplex.sweeps)
     if not score_vertices(layout, moves, node, simplex, np.bool_(False)):
         return np.inf
-    bound = solve_mixture(moves, mixture, count_networks(layout), len(mixture.slacks))
+    bound = solve_master(moves, master, count_networks(layout), len(master.slacks))
     if not np.isfinite(bound):
         return np.inf
     if bound < 0:
         return -np.inf
-    if mixture.terms.money_price > 0:  # with this much less money, the bound would be 0
-        least_cost = (1 - CANCELLATION) * budget - bound / mixture.terms.money_price
+    if master.terms.budget_price > 0:  # with a budget this much lower, the bound would be 0
+        least_cost = (1 - CANCELLATION) * budget - bound / master.terms.budget_price
         node.known[LEAST_COST] = max(node.known[LEAST_COST], least_cost)
-    fix_by_reduced_cost(moves, node, mixture, bound)
+    fix_by_reduced_cost(moves, node, master, bound)
 
     choose_working_set(simplex, tree.step)
     if not score_vertices(layout, moves, node, simplex, np.bool_(True)):
@@ -177,30 +177,30 @@ def _bound(
     stride = STRIDE * DECAY**tree.state.passes
     fall = improve_parameters(moves, simplex, tree.step, relaxation.parameters, stride)
     settle_stable_neurons(simplex, tree.step, relaxation)
-    mix_vertices(simplex, tree.step)
+    combine_vertices(simplex, tree.step)
     for at in range(len(relaxation.inwards)):
         relaxation.inwards[at] = -1.0 if tree.step.trace[EFFECT, at] > 0 else 1.0
     return bound - fall if np.isfinite(fall) else bound
 
 
 @inline_ir
-def _try_mixture(
+def _round_solution(
     layout: BoundLayout, moves: Moves, tree: SearchTree, node: Region, point: Point, budget: float
 ) -> bool:
-    """Whether the networks meet their goals at the best mixture. Rounds it to an allowed point."""
-    mixture, is_exact = tree.simplex.mixture, True
+    """Whether the networks meet their goals at the master's solution. Rounds it to a point."""
+    master, is_exact = tree.simplex.master, True
     for move in range(len(node.low)):
-        point.amounts[move] = node.low[move] + mixture.amounts[move]
+        point.amounts[move] = node.low[move] + master.amounts[move]
     evaluate(layout, moves, point)
     for network in range(count_networks(layout)):
         is_exact &= not is_missed(point, network)
 
-    # Where the relaxation is loose, the step's mixture is the better guess. The heaviest vertices
-    # come first, since there may be no slot or money for all.
-    amounts = mixture.amounts if is_exact else tree.step.amounts
-    weights, ranked = point.slopes, mixture.open_moves
+    # Where the relaxation is loose, the step's combination is the better guess. The heaviest
+    # vertices come first, since there may be no slot or budget for all.
+    amounts = master.amounts if is_exact else tree.step.amounts
+    weights, ranked = point.slopes, master.open_moves
     for move in range(len(node.low)):
-        point.amounts[move] = node.low[move] if node.low[move] > BARELY else 0.0
+        point.amounts[move] = node.low[move] if node.low[move] > LEAST_AMOUNT else 0.0
         weights[move] = amounts[move] / tree.simplex.length[move] if amounts[move] > 0 else 0.0
     for rank in range(rank_largest(weights, 0.0, len(weights), ranked)):
         move = ranked[rank]

@@ -4,20 +4,20 @@ import time
 
 import numpy as np
 
+from optworkers.counterfactual.solvers.backend import pauses
+from optworkers.counterfactual.solvers.ceilings import RisingCeilings
 from optworkers.counterfactual.solvers.simplicial.catalogue import Catalogue
 from optworkers.counterfactual.solvers.simplicial.incumbent import new_incumbent
-from optworkers.counterfactual.solvers.simplicial.ladder import Ladder
 from optworkers.counterfactual.solvers.simplicial.local_search import new_climber, search_locally
 from optworkers.counterfactual.solvers.simplicial.moves import Moves
 from optworkers.counterfactual.solvers.simplicial.tree import (
     SearchTree,
     lower_bound,
     new_tree,
-    plant,
     search_tree,
+    start_tree,
 )
 
-SECONDS_AT_ONCE = 0.05  # Python hears Ctrl-C only between calls to a kernel
 # Work is counted in evaluations of a network, and the figures below in those times the number of
 # moves. A good answer makes the tree smaller, and is all that a row has if time runs out, but an
 # easy row should not wait for one. So the local search has a head start, then matches the tree for
@@ -61,29 +61,29 @@ class Turns:
         climbed["share"] = climbed["n_starts"] = climbed["random"] = climbed["work"] = 0
         self._work, self._to_climb = 0, HEAD_START * self._unit
         self._to_bound = FIRST_TURN * self._unit
-        plant(self.tree, moves, known_bound, deadline)
+        start_tree(self.tree, moves, known_bound, deadline)
         first_stop = started + FIRST_SHARE * (deadline - started)
         bound = self._search(moves, self.tree, np.inf, first_stop, most_work)
         if self.has_open_nodes and self._work < most_work:
             if bound < self.budget < np.inf and self._work:
-                bound = self._search_under_lower_budgets(moves, bound, started, deadline)
+                bound = self._search_under_ceilings(moves, bound, started, deadline)
             bound = max(bound, self._search(moves, self.tree, np.inf, deadline, most_work))
         return min(bound, self.budget)
 
-    def _search_under_lower_budgets(
+    def _search_under_ceilings(
         self, moves: Moves, bound: float, started: float, deadline: float
     ) -> float:
         """Raise the bound for as long as a whole proof looks out of reach in the time left."""
-        tree, ladder = self._lower_tree, Ladder(self.budget)
+        tree, ceilings = self._lower_tree, RisingCeilings(self.budget)
         while (now := time.monotonic()) < deadline and bound < self.budget:
             work_left = self._work * (deadline - now) / (now - started)
-            budget, most_work = ladder.next_rung(self.budget, work_left)
+            budget, most_work = ceilings.next(self.budget, work_left)
             if budget >= self.budget:
                 break
             before = self._work
-            plant(tree, moves, 0.0, deadline)
+            start_tree(tree, moves, 0.0, deadline)
             bound = max(bound, self._search(moves, tree, budget, deadline, before + most_work))
-            ladder.note(budget, self._work - before, tree.frontier.state["size"] == 0)
+            ceilings.note(budget, self._work - before, tree.frontier.state["size"] == 0)
         return bound
 
     def _search(
@@ -91,8 +91,9 @@ class Turns:
     ) -> float:
         layout, incumbent = self.catalogue.layout, self.incumbent
         best, climbed, bounded = incumbent.state, self._climber.state, tree.simplex.state
-        while tree.frontier.state["size"] > 0 and self._work < most_work:
-            pause = min(time.monotonic() + SECONDS_AT_ONCE, stop)
+        for pause in pauses(stop):
+            if tree.frontier.state["size"] == 0 or self._work >= most_work:
+                break
             budget, to_climb = min(self.budget, most_cost), float(self._to_climb)
             if climbed["work"] >= to_climb:
                 bounded["evaluations"], until = self._work, float(min(self._to_bound, most_work))
@@ -105,6 +106,4 @@ class Turns:
             if self._work >= self._to_bound:
                 self._to_climb = min(self._work, EVEN_UNTIL * self._unit) + LATE_SHARE * self._work
                 self._to_bound = GROWTH * self._work
-            if time.monotonic() >= stop:
-                break
         return lower_bound(tree, min(self.budget, most_cost))

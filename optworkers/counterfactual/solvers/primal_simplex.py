@@ -1,4 +1,4 @@
-"""A small linear program with bounded variables, as a dictionary for the primal simplex method.
+"""The primal simplex method, on the dictionary of a small linear program with bounded variables.
 
 Rows can be added after a solve. While any row is broken, the objective is to mend them. Nothing is
 proved on this solver's word: callers recompute bounds from its duals, and rescore its points.
@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optworkers._jit.arrays import add_scaled
 from optworkers._jit.decorators import inline, inline_ir, subroutine
 from optworkers._util.arrays import Floats, Ints, Record, new_record
-from optworkers.counterfactual.models.packed_network import add_scaled
 
 TOLERANCE, SMALLEST_PIVOT = 1e-12, 1e-11  # on rows whose largest coefficient is 1
 NO_ROW = -1
