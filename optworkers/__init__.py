@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # here so that it precedes that import in every process, Ray's workers included.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["InputError", "RunStoppedError", "load_job", "open_results", "run"]
 
 __getattr__ = on_first_use(

@@ -16,4 +16,4 @@ configurations:
 images:
   - name: optworkers
     newName: registry.example.com/optworkers # where you pushed the image of cluster/Dockerfile
-    newTag: 0.2.0
+    newTag: 0.3.0
