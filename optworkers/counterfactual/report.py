@@ -1,6 +1,6 @@
 """The report of a counterfactual run."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -38,12 +38,14 @@ from optworkers.report.page import (
     exact,
     isolated,
     percent,
+    share_bar,
 )
-from optworkers.report.statuses import key_column, key_of
-from optworkers.report.tallies import Sample, flags, floats
+from optworkers.report.statuses import key_column, key_of, show_command
+from optworkers.report.tallies import SAMPLE_SIZE, Sample, flags, floats
 from optworkers.runs.results import Results
 
 ANSWERS_SAMPLED = 5000
+FEWEST_STEPS_SAMPLED = 10_000
 ANSWERS_SHOWN = 6
 COMBINATIONS_SHOWN = 7
 CHANGES_SHOWN = 8
@@ -60,7 +62,10 @@ class MoveTally:
         self.names = names
         self._known = pa.array(names, pa.string())
         self.counts = np.zeros((len(names), len(MOVES)), dtype=np.int64)
-        self._distances = np.zeros(self.counts.shape)
+        # By place in `counts`. Together they hold about as much as a few whole samples.
+        self._steps: defaultdict[int, Sample] = defaultdict(
+            partial(Sample, max(SAMPLE_SIZE // len(names), FEWEST_STEPS_SAMPLED))
+        )
         self._levels: list[Counter[str]] = [Counter() for _ in names]
 
     def add(self, changes: pa.StructArray) -> None:
@@ -68,8 +73,11 @@ class MoveTally:
         steps = floats(changes.field("after")) - floats(changes.field("before"))
         switched = np.isnan(steps)
         cells = features * len(MOVES) + np.where(switched, SWITCHED, steps < 0)
-        for totals, weights in ((self.counts, None), (self._distances, np.nan_to_num(steps))):
-            totals += np.bincount(cells, weights, totals.size).reshape(totals.shape)
+        counts = np.bincount(cells, minlength=self.counts.size)
+        self.counts += counts.reshape(self.counts.shape)
+        by_cell, ends = steps[np.argsort(cells)], np.cumsum(counts)
+        for cell in np.flatnonzero(counts).tolist():
+            self._steps[cell].add(by_cell[ends[cell] - counts[cell] : ends[cell]])
         for feature in np.flatnonzero(np.bincount(features[switched])):
             levels = changes.field("after_level").filter(features == feature)
             self._levels[feature].update(value_counts(levels))
@@ -83,7 +91,7 @@ class MoveTally:
         move = self.counts[feature].argmax()
         if move == SWITCHED:
             return Number(f"to {isolated(self._levels[feature].most_common(1)[0][0])}")
-        step = self._distances[feature, move] / self.counts[feature, move]
+        step = self._steps[feature * len(MOVES) + int(move)].quantile(0.5)
         return Number(("+" if move == RAISED else "\u2212") + amount(abs(step)))
 
     def usual_action(self, feature: int) -> str:
@@ -159,9 +167,9 @@ MEASURES = [
 def build_page(results: Results, statuses: Mapping[str, int]) -> Page:
     survey, counts = Survey(results), Counter(statuses)
     answered = survey.costs.count
-    page = Page(_headline(survey, counts), [_target_in_words(results)], measures=MEASURES)
+    page = Page(_headline(survey, counts), premise=_premise(results), measures=MEASURES)
     if answered:
-        page.findings.append(_cost_in_words(results.job["cost"]))
+        mean_size = amount(survey.moves.counts.sum() / answered)
         if survey.relations:
             broken = dict(survey.relations.most_common())
             found = {"relations_broken": broken, "rows_changed": answered}
@@ -170,7 +178,7 @@ def build_page(results: Results, statuses: Mapping[str, int]) -> Page:
             Figure(f"{answered:,}", f"{'row' if answered == 1 else 'rows'} with an answer"),
             Figure(percent(counts["optimal"] / answered), "of answers proved cheapest"),
             Figure(amount(survey.costs.quantile(0.5)), "median cost"),
-            Figure(amount(survey.moves.counts.sum() / answered), "changes per answer"),
+            Figure(mean_size, f"change{'s' * (mean_size != '1')} per answer"),
         ]
         answers = _first_answers(results)
         page.cards = [
@@ -185,6 +193,15 @@ def build_page(results: Results, statuses: Mapping[str, int]) -> Page:
             "Where time ran out, raise `time_limit` and run with `--retry feasible,unknown`."
         )
     return page
+
+
+def _premise(results: Results) -> str:
+    sentences = [_target_in_words(results)]
+    if rules := results.details.get("rules"):
+        sentences.append(f"The rules: {'; '.join(rules)}.")
+    if command := show_command(results):
+        sentences.append(f"To see one row's advice, run `{command}`.")
+    return " ".join(sentences)
 
 
 def _target_in_words(results: Results) -> str:
@@ -238,14 +255,15 @@ def _features_card(survey: Survey) -> Card:
     moves, ranked = survey.moves, survey.moves.ranked()
     rows: list[list[Cell]] = []
     for feature in ranked[:MOST_TABLE_ROWS]:
-        lengths = moves.counts[feature] / moves.counts[ranked[0]].sum()
+        lengths = moves.counts[feature] / survey.costs.count
         share = percent(moves.counts[feature].sum() / survey.costs.count)
         bar = Bar(list(zip(lengths, MOVES.values(), strict=True)), share)
         rows.append([moves.names[feature], moves.usual_step(feature), bar])
     used = moves.counts[ranked[:MOST_TABLE_ROWS]].sum(axis=0)
     return Card(
         "What the answers change",
-        f"Changed in some answer: {len(ranked):,} of {counted(len(moves.names), 'feature')}.",
+        f"Changed in some answer: {len(ranked):,} of {counted(len(moves.names), 'feature')}. "
+        "The usual change is the median, in the usual direction.",
         header=["Feature", "Usual change", "Share of answers"],
         rows=rows,
         total_rows=len(ranked),
@@ -291,7 +309,7 @@ def _combinations_card(answers: pa.Table, answered: int) -> Card:
     rows: list[list[Cell]] = [
         [
             _tags([(name, "") for name in names]),
-            Bar([(count / combinations[0][1], Colour.BLUE)], percent(count / len(answers))),
+            share_bar(count / len(answers)),
         ]
         for names, count in combinations
     ]
@@ -315,6 +333,7 @@ def _answers_card(results: Results, answers: pa.Table, answered: int) -> Card:
     header = [isolated(key_column(results)), "Changes", "Prediction", "Cost"]
     return Card(
         "Sample answers",
+        _cost_in_words(results.job["cost"]),
         header=header,
         rows=rows,
         total_rows=answered,

@@ -48,8 +48,10 @@ class Series(NamedTuple):
     colour: Colour
 
 
-def histogram(sample: Sample, label: str) -> Axes:
-    """A sample's distribution with its median. A far tail is gathered in the last bar."""
+def histogram(sample: Sample, label: str) -> Axes | None:
+    """A sample's distribution, if it has one. A far tail is gathered in the last bar."""
+    if sample.count < 2:
+        return None
     values, median = sample.values, sample.quantile(0.5)
     top = sample.quantile(0.995)
     has_tail = values.max() > 2 * top > 2 * values.min()
@@ -81,8 +83,10 @@ def split_histogram(sample: Sample, threshold: float, label: str) -> Axes:
         return axes
 
 
-def columns(counts: Mapping[int, int], label: str) -> Axes:
-    """How many rows have each whole number."""
+def columns(counts: Mapping[int, int], label: str) -> Axes | None:
+    """How many rows have each whole number, if there are several rows."""
+    if sum(counts.values()) < 2:
+        return None
     with _chart(label, "Rows") as axes:
         least, most = min(counts), max(counts)
         step = (most - least) // MOST_BINS + 1

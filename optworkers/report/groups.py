@@ -1,6 +1,8 @@
 """Compares the groups that `--by` makes of a run's rows."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import date
 from itertools import pairwise
 
 import numpy as np
@@ -31,16 +33,25 @@ GROUPS_SHOWN = 24  # the largest, beside all that differ
 MOST_NUMBERS_AS_GROUPS = 12  # a numeric column with more values is cut into ranges
 MOST_CODES = 1000  # whole numbers with more values than this are taken for amounts
 RANGES = 5
+PERIODS = {  # each with its length in days, and its name
+    "hour": (1 / 24, "%Y-%m-%d %H:00"),
+    "day": (1, "%Y-%m-%d"),
+    "week": (7, "from %Y-%m-%d"),
+    "month": (31, "%Y-%m"),
+    "quarter": (92, "%Y Q{quarter}"),
+    "year": (366, "%Y"),
+}
+MICROSECONDS_A_DAY = 86_400e6
 NO_VALUE = "(empty)"
 
 
 class Groups:
-    """The mean of each measure in each group of one column: its values, or the ranges at `cuts`."""
+    """The mean of each measure in each group: a column's values, ranges at `cuts`, or periods."""
 
     def __init__(
-        self, column: str, measures: Sequence[Measure], cuts: Floats | None = None
+        self, column: str, measures: Sequence[Measure], cuts: Floats | None = None, period: str = ""
     ) -> None:
-        self.column, self.measures, self.cuts = column, measures, cuts
+        self.column, self.measures, self.cuts, self.period = column, measures, cuts, period
         self._numbers: dict[object, int] = {}
         self._rows = np.zeros(MOST_GROUPS, dtype=np.int64)
         self._moments = np.zeros((len(measures), 3, MOST_GROUPS))
@@ -61,13 +72,13 @@ class Groups:
             for measure, moments in zip(self.measures, self._moments, strict=True)
         ]
 
-    def findings(self, comparisons: Sequence[GroupComparison]) -> list[str]:
-        """A sentence on each measure, except a share that is all or nothing everywhere."""
-        return [
-            self._finding(measure, found)
+    def findings(self, comparisons: Sequence[GroupComparison]) -> dict[str, bool]:
+        """A sentence on each measure that can vary, and whether it tells of a difference."""
+        return {
+            self._finding(measure, found): bool(found.sign.any())
             for measure, found in zip(self.measures, comparisons, strict=True)
             if not (measure.is_share and set(found.mean[found.size > 0]) in ({0}, {1}))
-        ]
+        }
 
     def card(self, comparisons: Sequence[GroupComparison]) -> Card:
         """Every group that differs and the largest of the others, in the order of their values."""
@@ -91,11 +102,13 @@ class Groups:
             total_rows=len(keys),
             selection="those that differ, and the largest",
             wide=True,
+            findings=list(self.findings(comparisons)),
         )
 
     @property
     def _title(self) -> str:
-        return ("" if self.cuts is None else "ranges of ") + isolated(self.column)
+        unit = "ranges" if self.cuts is not None else self.period
+        return f"{unit} of " * bool(unit) + isolated(self.column)
 
     def _finding(self, measure: Measure, found: GroupComparison) -> str:
         present, tested = np.count_nonzero(found.size), np.count_nonzero(found.is_tested)
@@ -126,6 +139,8 @@ class Groups:
         if self.cuts is not None:
             values = floats(keys)
             keys = pa.array(np.searchsorted(self.cuts, values, "right"), mask=np.isnan(values))
+        elif self.period:
+            keys = pc.floor_temporal(_as_times(keys), unit=self.period)
         elif pa.types.is_floating(keys.type) or pa.types.is_null(keys.type):
             keys = pa.array(floats(keys), from_pandas=True)  # NaN is no key: it equals nothing
         elif pa.types.is_dictionary(keys.type):
@@ -141,6 +156,8 @@ class Groups:
         return np.array(numbers, dtype=np.int64)[encoded.indices.to_numpy()]
 
     def _name(self, key: object) -> str:
+        if self.period and isinstance(key, date):
+            return key.strftime(PERIODS[self.period][1]).format(quarter=(key.month + 2) // 3)
         if self.cuts is None or not isinstance(key, int):
             return NO_VALUE if key is None else number(key) if isinstance(key, float) else str(key)
         cuts = list(map(number, self.cuts, np.roll(self.cuts, 1)))
@@ -149,7 +166,7 @@ class Groups:
 
 
 def add_comparisons(page: Page, results: Results, by: Sequence[str]) -> None:
-    """Put the findings and a table for each column at the top of the page."""
+    """Put a table for each column at the top of the page, and lead with each one's difference."""
     groupings = [each for name in by for each in _groupings(results, name, page.measures)]
     needed = [column for measure in page.measures for column in measure.columns]
     for records, keys in _one_record_a_row(results, by, needed):
@@ -157,36 +174,54 @@ def add_comparisons(page: Page, results: Results, by: Sequence[str]) -> None:
         for groups in groupings:
             groups.add(keys[groups.column], measured)
     in_ranges = {groups.column for groups in groupings if groups.cuts is not None}
-    cards = []
+    cards, leading = [], []
     for groups in groupings:
         comparisons = groups.comparisons()
         is_second_look = groups.cuts is None and groups.column in in_ranges
         if not is_second_look or any(each.sign.any() for each in comparisons):
-            page.findings += groups.findings(comparisons)
+            found = [text for text, differs in groups.findings(comparisons).items() if differs]
+            leading += found[:1]
             cards.append(groups.card(comparisons))
+    page.findings += leading
     page.cards[:0] = cards
 
 
 def _groupings(results: Results, column: str, measures: Sequence[Measure]) -> Iterator[Groups]:
-    """A numeric column with many values is cut into ranges of about equal size."""
-    sample = Sample()
+    """Many numbers are cut into ranges of about equal size, and many times into periods."""
+    sample, is_time = Sample(), False
     for _, keys in _one_record_a_row(results, [column], []):
         if pa.types.is_nested(kind := keys[column].type):
             raise InputError(f"`--by {column}` holds {kind}. Choose a column of plain values.")
-        if not (
-            pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-        ):
-            break
-        sample.add(floats(keys[column]))
+        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+            sample.add(floats(keys[column]))
+        elif is_time := (times := _as_times(keys[column])) is not None:
+            sample.add(floats(times.cast(pa.int64())) / MICROSECONDS_A_DAY)
+        else:
+            yield Groups(column, measures)
+            return
     values = np.unique(sample.values)
     if len(values) <= MOST_NUMBERS_AS_GROUPS:
         yield Groups(column, measures)
+        return
+    if is_time:
+        fits = (name for name, (days, _) in PERIODS.items() if np.ptp(values) < GROUPS_SHOWN * days)
+        yield Groups(column, measures, period=next(fits, "year"))
         return
     cuts = np.quantile(sample.values, np.arange(1, RANGES) / RANGES, method="higher")
     yield Groups(column, measures, np.unique(np.maximum(cuts, values[1])))
     # Whole numbers may be codes, as of branches, and a range would hide one that differs.
     if len(values) <= MOST_CODES and not (values % 1).any() and not _is_amount(results, column):
         yield Groups(column, measures)
+
+
+def _as_times(cells: pa.Array) -> pa.Array | None:
+    """None unless they are dates or times, or text that spells them."""
+    if pa.types.is_timestamp(cells.type):
+        return cells.cast(pa.timestamp("us", cells.type.tz), safe=False)
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            return cells.cast(pa.timestamp("us", zone))
+    return None
 
 
 def _is_amount(results: Results, column: str) -> bool:
@@ -215,6 +250,7 @@ def _one_record_a_row(
 
 def _bars(measure: Measure, found: GroupComparison, shown: Sequence[int]) -> list[Cell]:
     longest = max((found.mean[group] for group in shown if found.size[group]), default=0) or 1
+    longest = 1 if measure.is_share else longest
     bars: list[Cell] = []
     for group in shown:
         mean, size = found.mean[group], found.size[group]

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from optworkers._util.arrays import Floats
 from optworkers._util.wording import counted
 
+MOST_LEADING_FINDINGS = 4  # the others close the page
 MOST_TABLE_ROWS = 500  # a long table scrolls within its card
 
 _DIRECTION_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")
@@ -83,6 +84,7 @@ class Card:
     selection: str = ""  # which of them it holds
     legend: dict[str, Colour] = field(default_factory=dict)
     wide: bool = False
+    findings: Sequence[str] = ()
 
 
 class Measure(NamedTuple):
@@ -100,11 +102,12 @@ class Measure(NamedTuple):
 @dataclass
 class Page:
     headline: str
-    findings: list[str] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)  # those that matter most come first
     figures: list[Figure] = field(default_factory=list)
     cards: list[Card] = field(default_factory=list)
     measures: Sequence[Measure] = ()
     left_out: Sequence[str] = ()  # statuses that the page ignores, beside those of all kinds
+    premise: str = ""  # what was asked, which the headline answers
 
 
 def isolated(name: str) -> str:

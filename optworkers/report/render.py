@@ -16,7 +16,7 @@ from optworkers.report import page as parts
 from optworkers.report.charts import to_svgs
 from optworkers.report.groups import add_comparisons
 from optworkers.report.page import Card, Page, isolated, to_html
-from optworkers.report.statuses import left_out, outcomes, unanswered_card
+from optworkers.report.statuses import left_out, outcomes, show_command, unanswered_card
 from optworkers.runs.publishing import publishing
 from optworkers.runs.results import Results
 
@@ -67,7 +67,8 @@ def _render(results: Results, by: Sequence[str]) -> str:
         to_svgs=to_svgs,
         left_out=left_out(progress["statuses"], page.left_out),
         source=file_name(results.job["input"]),
-        has_id=results.job["id"] is not None,
+        show_command=show_command(results),
+        n_leading=parts.MOST_LEADING_FINDINGS,
         size=counted(record["rows"], "row"),
         duration=duration_in_words(record["seconds"]),
         day=record["created"][:10],

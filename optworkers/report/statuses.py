@@ -84,3 +84,9 @@ def key_column(results: Results) -> str:
 def key_of(results: Results, record: Mapping[str, Any]) -> str:
     key = record[key_column(results)]
     return "" if key is None else str(key)
+
+
+def show_command(results: Results) -> str:
+    """The command that describes one row; none where the results are in no folder."""
+    which = "--row N" if results.job["id"] is None else "ID"
+    return f"optworkers show RUN_FOLDER {which}" if results.location else ""

@@ -16,8 +16,8 @@ SIGNIFICANCE = 0.05
 class Sample:
     """The finite values of a stream: all of them, or a random share once they are too many."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, most: int = SAMPLE_SIZE) -> None:
+        self.count, self._most = 0, most
         self._share = 1.0
         self._held: list[Floats] = [np.empty(0)]
         self._size = 0
@@ -28,7 +28,7 @@ class Sample:
         self.count += len(values)
         self._held.append(self._thinned(values, self._share))
         self._size += len(self._held[-1])
-        while self._size > SAMPLE_SIZE:
+        while self._size > self._most:
             self._share /= 2
             self._held = [self._thinned(self.values, 0.5)]
             self._size = len(self._held[0])

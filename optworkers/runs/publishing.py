@@ -38,11 +38,10 @@ def publishing(results: Results, destination: str) -> Iterator[Path]:
 
 
 def _refuse_overwriting(results: Results, destination: str) -> None:
-    target, run = _canonical(destination), _canonical(results.location)
-    protected = [
-        results.input,
-        *(f"{run}/{name}" for name in (MANIFEST, RESULTS, *results.own_files)),
-    ]
+    target, protected = _canonical(destination), [results.input]
+    if results.location:  # not the results of a call in memory
+        run = _canonical(results.location)
+        protected += [f"{run}/{name}" for name in (MANIFEST, RESULTS, *results.own_files)]
     for key in results.record["fingerprints"]:
         protected += _locations(results.job, key)
     for location in filter(None, protected):

@@ -72,7 +72,14 @@ def test_counterfactual(view, tmp_path):
     assert "show RUN_FOLDER ID" in page.inner_text("footer")
     assert table(page, "Rows without an answer")[0][:2] == [f"{IMAGE}41", "invalid_input"]
     assert "This leaves out 1 of 42 rows: 1 invalid_input." in page.inner_text("header")
-    assert "adds 0.1, plus the size of the change as a share" in page.inner_text("header")
+    assert "adds 0.1, plus the size of the change as a share" in page.inner_text("main")
+    assert page.inner_text(".premise").endswith(
+        "The rules: no change to second; numbers at least 0 and at most 1. "
+        "To see one row's advice, run optworkers show RUN_FOLDER ID."
+    )
+    assert page.locator("header li").count() == 1
+    track = page.locator("section", has_text="By team").locator(".track").first
+    assert track.locator("i").bounding_box()["width"] < 0.06 * track.bounding_box()["width"]
     assert "This shows 6 of 40" in page.inner_text("main")
     assert "1 satisfied" in page.inner_text(".outcomes")
 
@@ -93,9 +100,9 @@ def test_several_models_and_a_broken_relation(view, tmp_path):
     results = jobs.run(tmp_path, settings, {"used": limit - 5, "limit": limit})
     page = view(results, charts=2)
     findings = page.locator("header li").all_inner_texts()
-    assert "each of 2 models (a.npz, b.npz) is at least 1234.49." in findings[0]
-    assert findings[2].startswith("100 of 100 answers (100%) break a relation")
-    assert "used <= limit. To keep them, set keep_relations = true" in findings[2]
+    assert "each of 2 models (a.npz, b.npz) is at least 1234.49." in page.inner_text(".premise")
+    assert findings[0].startswith("100 of 100 answers (100%) break a relation")
+    assert "used <= limit. To keep them, set keep_relations = true" in findings[0]
     assert table(page, "Sample answers")[0][1].endswith("→ 1234.5")
     assert "It breaks used <= limit" in results.show(row=0)
 
@@ -122,6 +129,35 @@ def test_unproved_answers_show_their_gaps(view, tmp_path):
     page = view(results, charts=3)
     assert "3 rows ended without a proof" in page.inner_text("header")
     assert "median 25" in page.locator("figure").last.text_content()
+
+
+def test_the_usual_change_is_the_median(view, tmp_path):
+    page = view(jobs.counterfactual(tmp_path, [0.3, 0.35, 1]), charts=2)
+    assert table(page, "What the answers change")[0][1] == "\u22120.1"
+
+
+def test_one_row_gets_no_histogram(view, tmp_path):
+    page = view(jobs.counterfactual(tmp_path, [0.75]), charts=0)
+    assert "1\nchange per answer" in page.inner_text(".figures")
+    page.set_viewport_size({"width": 390, "height": 800})
+    label = "cell => getComputedStyle(cell, '::before').content"
+    assert page.locator("main td").first.evaluate(label) == '"Feature"'
+
+
+@pytest.mark.parametrize(
+    ("step", "kind", "title", "first"),
+    [
+        ("D", pa.date32(), "month", ["2025-01", "31"]),
+        ("D", pa.string(), "month", ["2025-01", "31"]),
+        ("h", pa.timestamp("ns", "UTC"), "day", ["2025-01-01", "24"]),
+        ("W", pa.date64(), "quarter", ["2025 Q1", "13"]),
+    ],
+)
+def test_many_dates_are_compared_by_period(view, tmp_path, step, kind, title, first):
+    times = pa.array(pd.date_range("2025-01-01", periods=200, freq=step))
+    dates = times.cast(kind) if step == "h" else times.cast(pa.date32()).cast(kind)
+    page = view(jobs.projection(tmp_path, [9] * 200, day=dates), charts=2, by="day")
+    assert table(page, f"By {title} of day")[0][:2] == first
 
 
 def test_all_infeasible(view, tmp_path):
@@ -172,7 +208,7 @@ def test_anomaly(view, tmp_path, settings, charts):
     assert {name for name, _ in table(page, "Weights")[:3]} == {SCRIPT, "second", "third"}
     assert ("recall on unseen rows" in page.inner_text("header")) == ("label" in settings)
     objective = "average precision" if "label" in settings else "fitness"
-    assert objective in page.locator("header li", has_text="maximized").inner_text()
+    assert objective in page.locator("li", has_text="maximized").inner_text()
 
 
 def test_anomaly_with_an_earlier_detector(view, tmp_path):

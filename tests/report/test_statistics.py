@@ -21,9 +21,8 @@ def grouped(keys, values, is_share=False):
     return re.sub("[\u2068\u2069]", "", finding), groups.card(comparisons).rows
 
 
-def test_a_long_stream_is_sampled_evenly(monkeypatch):
-    monkeypatch.setattr(tallies, "SAMPLE_SIZE", 5000)
-    sample = tallies.Sample()
+def test_a_long_stream_is_sampled_evenly():
+    sample = tallies.Sample(5000)
     for values in np.arange(200_000.0).reshape(100, -1):
         sample.add(np.append(values, np.nan))
     assert sample.count == 200_000

@@ -78,9 +78,9 @@ def value_counts(values: pa.Array) -> dict[Any, int]:
     return dict(zip(counts.field(0).to_pylist(), counts.field(1).to_pylist(), strict=True))
 
 
-def record_in_words(record: Mapping[str, Any], id_column: str | None) -> str:
+def record_in_words(record: Mapping[str, Any], key: str, label: object) -> str:
     """As in `person 7: age 31 -> 34 (prediction 0.4 -> 0.5, cost 0.2, optimal)`."""
-    who = f"{id_column} {record[id_column]}" if id_column else f"row {record['row']}"
+    who = f"{key} {label}"
     if record["rank"]:
         who += f", alternative {record['rank']}"
     return f"{who}: {answer_in_words(record)}"
@@ -92,7 +92,7 @@ def answer_in_words(record: Mapping[str, Any], whole: bool = False) -> str:
         return f"already on target, at {number(record['prediction'])}"
     if record["changes"] is None:
         return f"{record['status']}. {record['message']}"
-    changes = [_change_in_words(change) for change in record["changes"]]
+    changes = [change_in_words(change) for change in record["changes"]]
     if not whole and len(changes) > MOST_CHANGES_SHOWN:
         shown = MOST_CHANGES_SHOWN - 1
         changes[shown:] = [f"and {len(changes) - shown} more"]
@@ -103,12 +103,12 @@ def answer_in_words(record: Mapping[str, Any], whole: bool = False) -> str:
     )
 
 
-def _change_in_words(change: Mapping[str, Any]) -> str:
+def change_in_words(change: Mapping[str, Any], arrow: str = "->") -> str:
     """One item of `changes`, as in `age 31 -> 34`."""
     if change["after_level"] is not None:
-        return f"{change['feature']} {change['before_level']} -> {change['after_level']}"
+        return f"{change['feature']} {change['before_level']} {arrow} {change['after_level']}"
     before, after = change["before"], change["after"]
-    return f"{change['feature']} {number(before, after)} -> {in_full(after)}"
+    return f"{change['feature']} {number(before, after)} {arrow} {in_full(after)}"
 
 
 def in_full(value: float) -> str:
@@ -136,9 +136,8 @@ def highlights(first_records: pa.Table, id_column: str | None, rows: int) -> lis
     examples = [best_answers(best).slice(0, ANSWERS_SHOWN)]
     for status in ("infeasible", "unknown", INVALID_INPUT):
         examples.append(best.filter(pc.equal(best["status"], status)).slice(0, 1))
-    lines = [
-        record_in_words(record, id_column) for record in python_rows(pa.concat_tables(examples))
-    ]
+    key, shown = id_column or "row", python_rows(pa.concat_tables(examples))
+    lines = [record_in_words(record, key, record[key]) for record in shown]
     found = figures(best.to_batches())
     if found["rows_changed"]:
         scope = f" in the first {best.num_rows:,} rows" if best.num_rows < rows else ""

@@ -29,7 +29,7 @@ def describe(explainer: Explainer, sample: Targets, faults: dict[int, str]) -> d
             f"each change {SCALE_NAMES[settings.cost.scale]}, plus "
             f"{number(problem.space.sparsity)} for each changed feature"
         ),
-        "Rules": _rules_in_words(problem.space),
+        "Rules": "; ".join(_rules_in_words(problem.space)),
         "Relations": _relations_in_words(definition),
         "Method": _method(explainer),
         "Effort": (
@@ -47,6 +47,7 @@ def details(explainer: Explainer, sample: Targets) -> dict[str, Any]:
     return {
         "target": _target_in_words(definition.settings.target),
         "output": definition.models[0].output_name,
+        "rules": [*_rules_in_words(space), *_limits_in_words(definition)],
         "method": _method(explainer),
         "gap": definition.problem.gap,
         "margin": float(np.median(margins)) if len(margins) else None,
@@ -133,7 +134,7 @@ def _group(feature: Feature) -> str:
     return "stepped" if feature.step else "integer" if feature.integer else "continuous"
 
 
-def _rules_in_words(space: ActionSpace) -> str:
+def _rules_in_words(space: ActionSpace) -> list[str]:
     features = space.features
     rules = [
         [f"at most {counted(space.max_changes, 'change')}"] if space.max_changes else [],
@@ -145,9 +146,32 @@ def _rules_in_words(space: ActionSpace) -> str:
             for way, limit in (("up", f.max_up), ("down", f.max_down))
             if limit != np.inf
         ],
+        [f"{f.name} only to {' or '.join(f.allowed)}" for f in features if f.allowed],
         [constraint.label for constraint in space.constraints if constraint.on != "kept"],
     ]
-    return "; ".join(listed(group) for group in rules if group)
+    return [listed(group) for group in rules if group]
+
+
+def _limits_in_words(definition: Definition) -> Iterator[str]:
+    """Beside the rules: what is fixed, and the bounds."""
+    settings, features = definition.settings, definition.problem.space.features
+    if fixed := [feature.name for feature in features if feature.immutable]:
+        yield f"no change to {listed(fixed)}"
+    bounds = []
+    for name, keys in (*settings.feature.items(), ("numbers", settings.features)):
+        ends = [("at least", keys.min), ("at most", keys.max)]
+        if said := [f"{side} {_term_in_words(end)}" for side, end in ends if end is not None]:
+            bounds.append(f"{name} {' and '.join(said)}")
+    yield from filter(None, [listed(bounds)])
+    numbers = (settings.of_feature(f.name) for f in features if not (f.levels or f.immutable))
+    if any(
+        getattr(own, end) is getattr(settings.features, end) is None
+        for own in numbers
+        for end in ("min", "max")
+    ):
+        yield "other bounds as seen in `ranges_from`"
+    if settings.features.keep_relations and len(definition.relations):
+        yield f"{counted(len(definition.relations), 'relation')} between columns kept"
 
 
 def _relations_in_words(definition: Definition) -> str:

@@ -1,13 +1,15 @@
 """`explain`: the counterfactual job on rows in memory, with no files and no Ray."""
 
 from collections.abc import Mapping, Sequence
-from os import PathLike
+from copy import copy
+from datetime import UTC, datetime
+from os import PathLike, fspath
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from optworkers.counterfactual.batch.description import described_features
+from optworkers.counterfactual.batch.description import details
 from optworkers.counterfactual.batch.explainer import SAMPLE_ROWS, Explainer
 from optworkers.counterfactual.batch.reading import input_columns
 from optworkers.counterfactual.batch.records import BROKEN_RELATION, RECORD
@@ -20,6 +22,7 @@ from optworkers.counterfactual.models import load_models
 from optworkers.counterfactual.models.load import is_fitted_object
 from optworkers.errors import InputError
 from optworkers.io.frames import as_batch, column_labels
+from optworkers.io.storage import without_credentials
 from optworkers.io.tables import column_names, read_matrix
 from optworkers.io.tables.columns import fold
 from optworkers.jobs.schema import CsvOptions
@@ -54,6 +57,7 @@ def explain(
 
     Raises `InputError` for bad settings. A bad row gets the status `invalid_input`.
     """
+    started = datetime.now(UTC)
     features, tables = _split_off_tables(features)
     settings = validated_settings(
         target=target,
@@ -81,11 +85,33 @@ def explain(
     reference = _reference(settings, tables.get("ranges_from"), names)
     explainer = Explainer(define(settings, models, declared, reference))
 
-    batch = as_batch(rows, "rows", [*input_columns(declared, settings.columns), *copied], names)
-    explainer.check_target(batch.slice(0, SAMPLE_ROWS))
-    described = described_features(explainer.definition.problem.space)
+    columns = input_columns(declared, settings.columns)
+    batch = as_batch(rows, "rows", [*columns, *copied], names)
+    sample, _ = explainer.check_target(batch.slice(0, SAMPLE_ROWS))
+    records = _answer(explainer, batch, copied)
+    job = settings.model_dump(mode="json") | {"id": id, "keep": copied, "input": "rows in memory"}
+    job["model"] = list(map(_model_name, model if isinstance(model, list | tuple) else [model]))
+    manifest = {
+        "kind": "counterfactual",
+        "state": "finished",
+        "created": started.isoformat(),
+        "seconds": (datetime.now(UTC) - started).total_seconds(),
+        "rows": batch.num_rows,
+        "columns": columns,
+        "job": job,
+        "settings": settings.model_dump(mode="json", exclude_defaults=True),
+        "fingerprints": dict.fromkeys(["model", "features.ranges_from"]),
+        "details": details(explainer, sample),
+    }
     keeps_float32 = any(each.minds_column_types for each in models)
-    return Explanations(_answer(explainer, batch, copied), batch, described, id, keeps_float32)
+    return Explanations(records, batch, copy(rows), manifest, keeps_float32)
+
+
+def _model_name(model: Any) -> str:
+    if isinstance(model, str | PathLike):
+        return without_credentials(fspath(model))
+    is_own = is_fitted_object(model)
+    return getattr(model, "__name__", f"the {type(model).__name__}") if is_own else "the model"
 
 
 def _split_off_tables(features: Keys | None) -> tuple[Keys | None, dict[str, Any]]:

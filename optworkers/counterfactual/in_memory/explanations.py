@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
+from os import PathLike
 from typing import Any
 
 import pyarrow as pa
@@ -16,14 +18,15 @@ from optworkers.counterfactual.analysis.findings import (
     value_counts,
 )
 from optworkers.counterfactual.analysis.views import (
-    Described,
     counterfactual_rows,
     key_columns,
     long_changes,
 )
+from optworkers.counterfactual.in_memory.notebook import html_table
 from optworkers.io.tables import python_rows
+from optworkers.runs.manifest import Manifest
 
-MOST_RECORDS_SHOWN = 10
+MOST_RECORDS_PRINTED, MOST_RECORDS_IN_A_TABLE = 10, 30
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -32,8 +35,8 @@ class Explanations:
 
     _records: pa.RecordBatch
     _inputs: pa.RecordBatch
-    _features: Sequence[Described]
-    _id: str | None
+    _rows: Any  # the caller's whole table, as it was
+    _manifest: Manifest  # what run.json would say
     _keeps_float32: bool = False
 
     def table(self) -> pa.Table:
@@ -47,7 +50,8 @@ class Explanations:
     def counterfactuals(self) -> pa.Table:
         """Each answer as a whole row of features."""
         inputs = self._inputs.take(self._records["row"])
-        rows = counterfactual_rows(self._records, inputs, key_columns(self._id), self._features)
+        features = self._manifest["details"]["resolved_features"]
+        rows = counterfactual_rows(self._records, inputs, key_columns(self._id), features)
         kept = {f.with_type(pa.float64()): f for f in inputs.schema if f.type == pa.float32()}
         fields = (kept.get(field, field) if self._keeps_float32 else field for field in rows.schema)
         return pa.table(rows).cast(pa.schema(fields))
@@ -58,12 +62,26 @@ class Explanations:
         return counts | figures([self._records])
 
     def to_pandas(self) -> Any:
-        return self.table().to_pandas()
+        """Every record, under its row's label if the rows were a pandas frame."""
+        frame = self.table().to_pandas()
+        if (index := self._index) is not None:
+            # pandas cannot group by a name that both a column and the index have.
+            names = [None if name in frame else name for name in index.names]
+            frame.index = index.take(self._records["row"].to_numpy()).set_names(names)
+        return frame
 
     def to_polars(self) -> Any:
         import polars
 
         return polars.from_arrow(self.table())
+
+    def report(self, path: str | PathLike[str], by: str | Sequence[str] | None = None) -> str:
+        """Write the page that a run gets. `by` names columns of the rows, to compare groups."""
+        from optworkers.counterfactual.in_memory.results import ResultsInMemory
+        from optworkers.report import write_report
+
+        manifest = self._manifest | {"counts": self._statuses()}
+        return write_report(ResultsInMemory(manifest, self._records, self._rows), path, by)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.table().__arrow_c_stream__(requested_schema)
@@ -78,16 +96,38 @@ class Explanations:
         return self._records.slice(range(len(self))[position], 1).to_pylist()[0]
 
     def __repr__(self) -> str:
+        key, labels, records, notes = self._first(MOST_RECORDS_PRINTED)
+        lines = map(record_in_words, records, repeat(key), labels)
+        return "\n  ".join(map(printable, [self._title, *lines, *notes]))
+
+    def _repr_html_(self) -> str:
+        return html_table(self._title, *self._first(MOST_RECORDS_IN_A_TABLE))
+
+    @property
+    def _title(self) -> str:
         statuses = counts_in_words(self._statuses())
-        shown = python_rows(self._records.slice(0, MOST_RECORDS_SHOWN))
-        lines = [
-            f"Counterfactuals for {counted(self._inputs.num_rows, 'row')}: {statuses or 'none'}"
-        ]
-        lines += [record_in_words(record, self._id) for record in shown]
-        if len(self) > len(shown):
-            lines.append(f"... and {counted(len(self) - len(shown), 'more record')}")
-        lines += filter(None, [relations_in_words(figures([self._records]))])
-        return "\n  ".join(map(printable, lines))
+        return f"Counterfactuals for {counted(self._inputs.num_rows, 'row')}: {statuses or 'none'}"
+
+    @property
+    def _id(self) -> str | None:
+        return self._manifest["job"]["id"]
+
+    @property
+    def _index(self) -> Any:
+        """That of a pandas frame. One of its rows knows its own label."""
+        if not hasattr(self._rows, "iloc"):
+            return None
+        return self._rows.index if self._rows.ndim == 2 else self._rows.to_frame().columns
+
+    def _first(self, count: int) -> tuple[str, list[Any], list[dict[str, Any]], list[str]]:
+        """What a row is known by; the first records' labels; those records; and notes on all."""
+        records, key = python_rows(self._records.slice(0, count)), self._id or "row"
+        labels = [record[key] for record in records]
+        if self._id is None and (index := self._index) is not None:
+            key, labels = str(index.name or key), index.take(labels).tolist()
+        notes = [f"... and {counted(len(self) - count, 'more record')}"] * (len(self) > count)
+        notes += filter(None, [relations_in_words(figures([self._records]))])
+        return key, labels, records, notes
 
     def _statuses(self) -> dict[str, int]:
         counts = value_counts(self._records["status"].filter(pc.equal(self._records["rank"], 0)))
