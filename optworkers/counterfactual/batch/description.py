@@ -158,8 +158,9 @@ def _limits_in_words(definition: Definition) -> Iterator[str]:
     if fixed := [feature.name for feature in features if feature.immutable]:
         yield f"no change to {listed(fixed)}"
     bounds = []
-    for name, keys in (*settings.feature.items(), ("numbers", settings.features)):
-        ends = [("at least", keys.min), ("at most", keys.max)]
+    written = [(name, keys.min, keys.max) for name, keys in settings.feature.items()]
+    for name, low, high in (*written, ("numbers", settings.features.min, settings.features.max)):
+        ends = [("at least", low), ("at most", high)]
         if said := [f"{side} {_term_in_words(end)}" for side, end in ends if end is not None]:
             bounds.append(f"{name} {' and '.join(said)}")
     yield from filter(None, [listed(bounds)])

@@ -128,7 +128,7 @@ def _only_chooses(program: Program) -> Flags:
     has_side = np.zeros((2, len(program.upper)), bool)
     has_side[program.switch_is_on.astype(np.int64), program.switches] = True
     has_side[:, program.entries[1]] = False
-    return has_side.all(axis=0)
+    return has_side[0] & has_side[1]
 
 
 def _violated(
