@@ -7,6 +7,7 @@ import numpy as np
 from pytest import approx
 from scipy.optimize import linprog
 
+from optworkers.counterfactual.models.black_box import BlackBox
 from optworkers.counterfactual.models.network import Layer, Network
 from optworkers.counterfactual.models.network_model import NetworkPredictor
 from optworkers.counterfactual.models.rounding import Sums
@@ -42,6 +43,13 @@ def predictor_of(network, space):
     """A float64 network over the encoded rows."""
     zeros = np.zeros(network.n_neurons + len(network.output.bias))
     return NetworkPredictor(space, network, Sums(np.zeros(network.n_inputs), zeros, zeros), 2**-53)
+
+
+def hidden(predictor, space):
+    """The same scores, with no structure to see."""
+    return BlackBox(
+        lambda rows: predictor.measure(rows)[0], len(space.features), predictor.n_scores
+    )
 
 
 def network_problem(network, features, constraints=(), sparsity=0.1, max_changes=None, **options):

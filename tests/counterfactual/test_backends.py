@@ -25,6 +25,7 @@ FAMILIES = [
     lambda rng, space: [network(rng, space)],
     lambda rng, space: [random_ensemble(rng, space)[0]],
     lambda rng, space: [random_ensemble(rng, space)[0], network(rng, space)],
+    lambda rng, space: [cases.hidden(network(rng, space), space)],
 ]
 
 

@@ -27,6 +27,7 @@ class Stop(IntEnum):
     NUMERICAL = 3
     RUNTIME_DISAGREES = 4  # the model's own runtime rejected answer after answer
     CRASHED = 5  # the process of HiGHS died, twice
+    NO_PROOFS = 6  # the search through `predict` came to its end, which proves nothing
 
 
 class Solutions(NamedTuple):

@@ -73,6 +73,8 @@ class Backend(ABC):
 
     # The share of a row's remaining time that it gets when another backend follows.
     time_share = 1.0
+    # How long a chunk of rows should take. A longer one spreads a high cost for each call.
+    chunk_seconds = 0.1
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem

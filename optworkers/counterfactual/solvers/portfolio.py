@@ -17,6 +17,7 @@ from optworkers.counterfactual.solvers.shortfall import explain_shortfall
 
 # Every backend, as `module:class`. Those that support a problem take each row in this order.
 BACKENDS = (
+    "black_box.backend:PredictSearch",
     "simplicial.backend:SimplicialSearch",
     "branch_cut.backend:BranchAndCut",
     "ensembles.backend:EveryStepSearch",
@@ -28,7 +29,6 @@ BACKENDS = (
 # Rows are taken in chunks that grow while they are quick. A large chunk spreads Python's overhead,
 # which matters on the headline benchmark; a quick one keeps the engine's time slice.
 FIRST_CHUNK, LARGEST_CHUNK = 4, 2048
-QUICK_CHUNK_SECONDS = 0.1
 
 
 class Portfolio:
@@ -54,16 +54,17 @@ class Portfolio:
     ) -> Solutions:
         """Solve the rows in order, at least one, and start no more after `seconds`."""
         deadline, done = time.monotonic() + seconds, 0
+        quick = max(backend.chunk_seconds for backend in self.backends)
         chunks: list[Solutions] = []
         while not chunks or (done < len(limits.rows) and time.monotonic() < deadline):
             started, size = time.monotonic(), self._chunk_size
             # A chunk that is cut short loses work, so a quick one may run past the deadline.
-            cutoff = deadline + min(seconds, 2 * QUICK_CHUNK_SECONDS)
+            cutoff = deadline + min(seconds, 2 * quick)
             span = slice(done, done + size)
             records = _solve_chunk(self._chunk(limits, targets, confirm, span, cutoff))
             solved = int(records.position[-1]) + 1
             chunks.append(records._replace(position=records.position + done))
-            affordable = QUICK_CHUNK_SECONDS * solved / (time.monotonic() - started)
+            affordable = quick * solved / (time.monotonic() - started)
             self._chunk_size = int(np.clip(affordable, 1, min(4 * size, LARGEST_CHUNK)))
             done += solved
         return Solutions.concatenate(chunks)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers._util.arrays import Floats, Ints
+from optworkers.counterfactual.models.black_box import BlackBox
 from optworkers.counterfactual.problem import Instances, Problem
 from optworkers.counterfactual.problem.action_space import changed
 from optworkers.counterfactual.problem.solution import Stop
@@ -37,7 +38,8 @@ class TakingTurns(RowByRow):
 
     @classmethod
     def supports(cls, problem: Problem) -> bool:
-        return len(set(map(type, problem.predictors))) > 1
+        kinds = set(map(type, problem.predictors))
+        return len(kinds) > 1 and BlackBox not in kinds
 
     def describe(self, has_lower: bool, has_upper: bool) -> str:
         return "the searches of the networks and of the trees in turn"

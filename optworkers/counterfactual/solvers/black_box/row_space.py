@@ -1,0 +1,193 @@
+"""The moves and rules of one row, and what a point costs under them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from optworkers._jit.decorators import inline, noalloc_kernel, subroutine
+from optworkers._util.arrays import Flags, Floats, Ints, Record, Records, record_type
+from optworkers.counterfactual.problem import ActionSpace, Instances
+from optworkers.counterfactual.problem.moves import (
+    SWITCH,
+    Moves,
+    effects,
+    multiple_from,
+    nearest_multiple,
+    offers,
+)
+from optworkers.counterfactual.problem.steps import ROUNDOFF
+
+# A move of some amount ends on `origin + sense * amount`. A switch rises by 1 to its level.
+MOVE = record_type(
+    feature=np.int64,
+    origin=float,
+    sense=float,
+    low=float,  # the values on which it may end
+    high=float,
+    nearest=float,  # the same, as amounts
+    furthest=float,
+    price=float,
+    fee=float,
+    step=float,
+    numerator=float,
+    denominator=float,
+)
+NO_MOVE = -1
+# Of the terms that change. It lets pass all that the action space allows, which has the last word.
+RULE_TOLERANCE = 1e-12
+# The Lehmer generator of Park and Miller, whose state is cheap to hand to a kernel.
+MULTIPLIER, MODULUS, SEED = 48271, 2**31 - 1, 20240229
+
+
+class RowSpace(NamedTuple):
+    row: Floats
+    moves: Records  # those that this row can make
+    first_move: Ints  # of each feature, and last the number of moves
+    max_changes: int
+    counts: Flags  # whether each feature's change counts towards that
+    excluded: Flags  # (sets, features)
+    terms: Floats  # (constraints, features), which mean nothing for a category
+    effects: Floats  # (moves, constraints): of one unit of the amount
+    least: Floats
+    most: Floats
+    slack: Floats  # what rounding can leave on each constraint
+    totals: Floats  # what the point that was last priced adds to each constraint
+    random_state: Ints
+
+
+def row_spaces(space: ActionSpace, moves: Moves, instances: Instances) -> Iterator[RowSpace]:
+    limits, n_features = instances.limits, len(space.features)
+    table, max_changes = _table(moves, instances), space.max_changes
+    for at, row in enumerate(limits.rows):
+        is_possible = table[at]["furthest"] > 0
+        own, terms = table[at][is_possible], space.terms
+        on_constraints = np.empty((len(own), 0))
+        if space.constraints:
+            input_terms = space.input_terms_of(limits, at)
+            on_constraints = effects(moves, row, input_terms).T[is_possible].copy()
+            terms = input_terms.take(space.first_inputs[:-1], axis=1)
+        yield RowSpace(
+            row.copy(),
+            own,
+            np.searchsorted(own["feature"], np.arange(n_features + 1)),
+            n_features if max_changes is None else max_changes,
+            space.counts,
+            instances.excluded[at].copy(),
+            terms,
+            on_constraints,
+            limits.least[at].copy(),
+            limits.most[at].copy(),
+            4 * ROUNDOFF * (abs(space.terms) @ np.fmax(abs(row), 0)),
+            np.zeros(len(space.constraints)),
+            np.array([SEED]),
+        )
+
+
+def _table(moves: Moves, instances: Instances) -> Records:
+    limits, is_switch = instances.limits, moves.sense == SWITCH
+    table, offered = np.empty((len(limits.rows), len(moves.feature)), MOVE), offers(moves, limits)
+    for name in ("feature", "step", "numerator", "denominator"):
+        table[name] = getattr(moves, name)
+    for name in ("nearest", "furthest", "price", "fee"):
+        table[name] = getattr(offered, name)
+    own = limits.rows[:, moves.feature]
+    table["origin"] = np.where(is_switch, moves.lowest - 1, own)
+    table["sense"] = np.where(is_switch, 1, moves.sense)
+    low = np.where(moves.sense > 0, own, limits.low[:, moves.feature])
+    high = np.where(moves.sense < 0, own, limits.high[:, moves.feature])
+    table["low"], table["high"] = np.maximum(low, moves.lowest), np.minimum(high, moves.highest)
+    return table
+
+
+@inline
+def uniform(space: RowSpace) -> float:
+    space.random_state[0] = space.random_state[0] * MULTIPLIER % MODULUS
+    return space.random_state[0] / MODULUS
+
+
+@inline
+def is_changed(space: RowSpace, point: Floats, feature: int) -> bool:
+    return abs(point[feature] - space.row[feature]) > 0
+
+
+@inline
+def move_to(space: RowSpace, feature: int, value: float) -> int:
+    """The move that ends on a value; `NO_MOVE` for the row's own, and for one out of bounds."""
+    if abs(value - space.row[feature]) > 0:
+        for at in range(space.first_move[feature], space.first_move[feature + 1]):
+            if space.moves[at].low <= value <= space.moves[at].high:
+                return at
+    return NO_MOVE
+
+
+@inline
+def amount_of(move: Record, value: float) -> float:
+    return abs(value - move.origin)
+
+
+@inline
+def cost_of(move: Record, value: float) -> float:
+    return move.fee + move.price * amount_of(move, value)
+
+
+@subroutine
+def value_at(move: Record, amount: float, rounding: int) -> float:
+    """Where a move of about this amount ends: a step further (1), shorter (-1) or nearest (0)."""
+    value = move.origin + move.sense * min(max(amount, move.nearest), move.furthest)
+    if move.step:
+        side, nearest = (
+            rounding * move.sense,
+            nearest_multiple(value, move.numerator, move.denominator),
+        )
+        if side and abs(value - nearest) > 1e-9 * move.step:
+            nearest = side * multiple_from(side * value, move.numerator, move.denominator) + 0.0
+        value = nearest
+    return move.high if value > move.high else max(value, move.low)
+
+
+@inline
+def violation(space: RowSpace, constraint: int, total: float) -> float:
+    """What must be added to a total to meet the constraint."""
+    return min(max(total, space.least[constraint]), space.most[constraint]) - total
+
+
+@subroutine
+def broken_constraint(space: RowSpace, point: Floats) -> int:
+    """One that the point breaks, or -1. Leaves the totals of all in `space.totals`."""
+    space.totals[:] = 0
+    size = 0.0
+    for feature in range(len(point)):
+        at = move_to(space, feature, point[feature])
+        if at != NO_MOVE:
+            amount = amount_of(space.moves[at], point[feature])
+            for constraint in range(len(space.totals)):
+                space.totals[constraint] += space.effects[at, constraint] * amount
+                size = max(size, abs(space.effects[at, constraint]) * amount)
+    for constraint in range(len(space.totals)):
+        miss = abs(violation(space, constraint, space.totals[constraint]))
+        if miss > space.slack[constraint] + RULE_TOLERANCE * size:
+            return constraint
+    return -1
+
+
+@noalloc_kernel
+def price(space: RowSpace, point: Floats) -> float:
+    """The cost of a point, which is infinite if it breaks a rule."""
+    cost, n_changes = 0.0, 0
+    for feature in range(len(point)):
+        if is_changed(space, point, feature):
+            at = move_to(space, feature, point[feature])
+            if at == NO_MOVE:
+                return np.inf
+            cost += cost_of(space.moves[at], point[feature])
+            n_changes += space.counts[feature]
+    if n_changes > space.max_changes:
+        return np.inf
+    for members in space.excluded:
+        changes_all = True
+        for feature in range(len(point)):
+            changes_all &= is_changed(space, point, feature) or not members[feature]
+        if changes_all:
+            return np.inf
+    return np.inf if len(space.totals) and broken_constraint(space, point) >= 0 else cost
