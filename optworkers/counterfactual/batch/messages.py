@@ -17,12 +17,14 @@ WITHIN_MARGIN = (
     "The target can at best be reached so narrowly that the model's rounding could undo it. "
     "Loosen the target or a rule a little."
 )
+UNPROVED = "This is the cheapest answer that the search found; a cheaper one may exist."
 # What stopped the work, and what to try.
 CAUSES = {
     Stop.TIME_LIMIT: ("The time limit", "Retry with a longer `time_limit`."),
     Stop.WORK_LIMIT: ("The solver's limit on memory", "Allow fewer changes, or narrower bounds."),
     Stop.NUMERICAL: ("Numerical trouble", "Narrower bounds may help."),
     Stop.CRASHED: ("A crash of HiGHS", "It may have run out of memory."),
+    Stop.NO_PROOFS: ("The end of the search", "Loosen the target or a rule."),
     Stop.RUNTIME_DISAGREES: (
         "A disagreement with the model's runtime",
         "Loosen the target a little.",
@@ -41,6 +43,8 @@ def by_record(
         status, stop = solutions.status[record], Stop(solutions.stop[record])
         if stop == Stop.FINISHED:
             messages[record] = WITHIN_MARGIN
+        elif status == Status.UNKNOWN and stop == Stop.NO_PROOFS:
+            messages[record] = _none_found(definition, solutions.nearest[record])
         elif status == Status.UNKNOWN:
             messages[record] = "{} came before an answer or a proof. {}".format(*CAUSES[stop])
         elif status == Status.OPTIMAL:
@@ -51,6 +55,8 @@ def by_record(
 
 
 def unproved(cost: float, lower_bound: float, stop: Stop) -> str:
+    if stop == Stop.NO_PROOFS:
+        return UNPROVED
     saving = 1 - lower_bound / cost if cost > lower_bound > 0 else 1.0
     cause, remedy = CAUSES[stop]
     gap = f"the best answer may be up to {100 * saving:.3g}% cheaper"
@@ -81,6 +87,14 @@ def output_range(model: Model) -> str:
     ends = [f"above {number(lowest)}"] * int(np.isfinite(lowest))
     ends += [f"below {number(highest)}"] * int(np.isfinite(highest))
     return f"the model's output is always {' and '.join(ends)}"
+
+
+def _none_found(definition: Definition, nearest: float) -> str:
+    model, found = definition.models[0], ""
+    if not np.isnan(nearest):
+        unit = "prediction" if model.wanted_class is None else "probability"
+        found = f" The nearest {unit} that it reached is {number(model.to_output(np.array([[nearest]]))[0])}."
+    return f"The search found no answer, although one may exist.{found}"
 
 
 def _why_impossible(

@@ -1,4 +1,7 @@
-"""After each proved answer, seeks the cheapest that leaves out part of every earlier one."""
+"""After each answer that no more time would improve, seeks the next.
+
+That is the cheapest which leaves out part of every earlier one.
+"""
 
 import numpy as np
 
@@ -16,11 +19,20 @@ def with_alternatives(chunk: Chunk, best: Solutions) -> Solutions:
     costs: Floats = best.cost[:, None]
     is_kept: Flags = np.ones((n_rows, 1), bool)
     final_stop = best.stop.copy()
+    is_unproved = np.zeros(n_rows, bool)
     while True:
-        wants_more = is_kept.sum(axis=1) < chunk.problem.alternatives
-        if len(rows := np.flatnonzero((last.status == Status.OPTIMAL) & wants_more)) == 0:
+        goes_on = (last.status == Status.FEASIBLE) & (last.stop == Stop.NO_PROOFS)
+        is_unproved |= goes_on
+        goes_on |= last.status == Status.OPTIMAL
+        goes_on &= is_kept.sum(axis=1) < chunk.problem.alternatives
+        if len(rows := np.flatnonzero(goes_on)) == 0:
             break
-        last = Schedule(chunk, excluded).solve(rows, last.lower_bound)
+        bound = last.lower_bound
+        last = Schedule(chunk, excluded).solve(rows, bound)
+        # What leaves out part of an unproved answer may still be dearer than a better one with it.
+        last.lower_bound[is_unproved] = bound[is_unproved]
+        last.status[is_unproved & (last.cost < np.inf)] = Status.FEASIBLE
+        last.stop[is_unproved & (last.stop == Stop.FINISHED)] = Stop.NO_PROOFS
         final_stop[rows], has_answer = last.stop[rows], last.cost < np.inf
         rounds.append(last.take(has_answer))
         changes = changed(chunk.limits.rows, last.answer)[:, None]
@@ -31,16 +43,18 @@ def with_alternatives(chunk: Chunk, best: Solutions) -> Solutions:
         excluded = np.concatenate([excluded, changes], axis=1)
         costs = np.column_stack([costs, last.cost])
     kept = [found.take(is_kept[found.position, at]) for at, found in enumerate(rounds)]
-    return _ranked(Solutions.concatenate(kept), final_stop, chunk.clock.spent)
+    return _ranked(Solutions.concatenate(kept), final_stop, chunk.clock.spent, is_unproved)
 
 
-def _ranked(found: Solutions, final_stop: Ints, spent: Floats) -> Solutions:
+def _ranked(found: Solutions, final_stop: Ints, spent: Floats, is_unproved: Flags) -> Solutions:
     """Cheapest first. A row's last record says why its search ended, and takes its other time."""
     records = found.take(np.lexsort((found.cost, found.position)))
     row = records.position
     records.rank[:] = np.arange(len(row)) - np.searchsorted(row, row)
     is_last = np.diff(row, append=-1) != 0
-    records.status[~is_last], records.stop[~is_last] = Status.OPTIMAL, Stop.FINISHED
+    is_open = is_unproved[row] & (records.status == Status.FEASIBLE)
+    records.status[~is_last & ~is_open] = Status.OPTIMAL
+    records.stop[:] = np.where(is_open, Stop.NO_PROOFS, Stop.FINISHED)
     records.stop[is_last] = final_stop
     records.seconds[is_last] += np.maximum(spent - np.bincount(row, records.seconds), 0)
     # An answer that overtook earlier ones has only their bound, which rules out less than its own.

@@ -23,6 +23,13 @@ def explain_shortfall(chunk: Chunk, records: Solutions, rows: Ints) -> None:
     records.seconds[:] += chunk.clock.spent - before
 
 
+def find_nearest(chunk: Chunk, records: Solutions, rows: Ints) -> None:
+    """For rows to which the search through `predict` found no answer, and proved nothing."""
+    before = chunk.clock.spent.copy()
+    _find_reach(chunk, records, rows)
+    records.seconds[:] += chunk.clock.spent - before
+
+
 def _find_reach(chunk: Chunk, records: Solutions, rows: Ints) -> None:
     """Fill in `lowest`, `highest` and `nearest`, as far as a backend can tell."""
     if chunk.problem.n_requirements > 1:

@@ -106,7 +106,7 @@ class PredictSearch(Backend):
     def _run(
         self, instances: Instances, deadline: float, goal: Callable[["RowSearch"], "Steps"]
     ) -> Iterator[Task]:
-        """Each task as it ends. Rows are begun while a call has room, and the first call's always."""
+        """Each task as it ends. The first call is filled with rows, whatever the deadline."""
         # Every job asks what this backend supports, so only those that use it load its kernels.
         from optworkers.counterfactual.solvers.black_box.row_space import row_spaces
         from optworkers.counterfactual.solvers.black_box.search import RowSearch

@@ -24,7 +24,7 @@ NOISE = 4.0  # a repair may be this many times dearer than the best, so that all
 
 @kernel
 def repair_and_price(space: RowSpace, points: Floats, pinned: Ints) -> Floats:
-    """The cost of each point once it is repaired in place. `pinned` is its feature to spare, or -1."""
+    """The cost of each point, once repaired in place. `pinned` is its feature to spare, or -1."""
     costs = np.empty(len(points))
     is_set, is_held = np.zeros(len(space.row), np.bool_), np.zeros(len(space.totals), np.bool_)
     for at in range(len(points)):

@@ -84,7 +84,7 @@ class RowSearch:
             yield from self._polish()
 
     def _try_all(self, most: int) -> Steps:
-        """Try all points below the limit by rising cost, as far as no continuous move is among them."""
+        """Try the points below the limit by rising cost, up to the first continuous move."""
         limit = min(self.limit, self._continuous_from)
         if limit <= self.lower_bound or len(nodes := list_cheaper(self.space, limit, most)) == 0:
             self.has_tried_all |= self.limit <= self.lower_bound and not self.answer
@@ -131,7 +131,7 @@ class RowSearch:
         return PATIENCE[min(self._n_changes(), len(PATIENCE) - 1)]
 
     def _next_bases(self, random: np.random.Generator, visits: Ints) -> list[Base]:
-        """Wide sweeps start where about one more change is affordable, narrow ones near the limit."""
+        """Wide sweeps start up to one change short of the limit, and narrow ones near it."""
         n_changes, to_beat = self._n_changes(), self._to_beat()
         if self.answer:
             n_wide, n_narrow = min(n_changes, WIDE), min(n_changes, NARROW)
