@@ -93,7 +93,8 @@ def _none_found(definition: Definition, nearest: float) -> str:
     model, found = definition.models[0], ""
     if not np.isnan(nearest):
         unit = "prediction" if model.wanted_class is None else "probability"
-        found = f" The nearest {unit} that it reached is {number(model.to_output(np.array([[nearest]]))[0])}."
+        output = model.to_output(np.array([[nearest]]))[0]
+        found = f" The nearest {unit} that it reached is {number(output)}."
     return f"The search found no answer, although one may exist.{found}"
 
 
