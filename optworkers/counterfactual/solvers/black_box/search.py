@@ -19,17 +19,17 @@ BUDGET = 150_000  # predictions for one row, which few rows come near
 FEW_POINTS, MANY_POINTS, MANY_VALUES = 2_048, 200_000, 1_000
 FIRST_BATCH, LARGEST_BATCH = 32, 4_096
 
-PROBES_PER_MOVE, FEWEST_PROBES, MOST_PROBES = 3, 96, 2_000  # of a wide sweep
-NEARBY_PROBES = 6  # each way, for each change
-KNAPSACK_RUNS = 4
-MUTANTS = 16
-DONORS = 6
-STRETCH = 1.05  # a coarse probe overshoots its threshold, so points this much too dear are tried
-PROGRESS = 2e-3  # a round that gains less than this share is stale
-PATIENCE = (0, 1, 3, 6, 10)  # stale rounds, by the number of changes in the best answer
+# The rest were chosen beside proved optima; see benchmarks/counterfactual_black_box.py.
+WIDE_BASES, NARROW_BASES = 5, 3  # in a round, at most
+PROBES_PER_MOVE, FEWEST_PROBES, MOST_PROBES = 2, 48, 2_000  # of a wide sweep
+ROW_PROBES = 4  # times as many from the row itself, where each may be an answer
+NEARBY_PROBES = 10  # each way, for each change
+KNAPSACK_RUNS, MUTANTS, DONORS = 4, 8, 12
+STRETCH = 1.02  # a probe overshoots its threshold, so points this much too dear are tried
+PROGRESS = 1e-3  # a round that gains less than this share is stale
+PATIENCE = (2, 2, 4, 10, 16)  # stale rounds in a row, by the number of changes
 PATIENCE_WITHOUT_ANSWER = 10
-WIDE, NARROW = 3, 3
-ZOOM, MOST_POLISHES = 6.0, 16
+ZOOM, MOST_POLISHES = 10.0, 16
 
 
 class Base(NamedTuple):
@@ -51,10 +51,11 @@ class RowSearch:
         self.n_predictions = 0
         moves = space.moves
         entry_costs = moves["fee"] + moves["price"] * moves["nearest"]
-        self.lower_bound = entry_costs.min(initial=np.inf)
+        self.lower_bound = self._least_entry = entry_costs.min(initial=np.inf)
         self._continuous_from = entry_costs[moves["step"] == 0].min(initial=np.inf)
         self._bar = 0.0  # the height of an answer
         self._pool = Points(space.row[None], np.zeros(1), np.array([height]))
+        self._row = Base(space.row, 0.0, height, is_wide=True)
         self._keys = np.zeros(1, np.int64)
         self._promise = np.full(len(moves), 1.001)
         if price(space, space.row) == 0:
@@ -106,10 +107,10 @@ class RowSearch:
 
     def _explore(self) -> Steps:
         """Go on from the pool's best points, until some rounds in a row have been stale."""
-        if self.is_proved or self._pool.heights[0] == -np.inf:
+        if self.is_proved or self._row.height == -np.inf:
             return
         random, visits = np.random.default_rng(SEED), np.zeros((2, N_KEYS), np.int64)
-        bases, n_stale = [self._base(0, is_wide=True)], 0
+        bases, n_stale = [self._row], 0
         while True:
             limit, shortfall = self.limit, -self.highest.height if self.highest else np.inf
             donors = self._pool.cells[random.integers(len(self._keys), size=DONORS)]
@@ -123,7 +124,9 @@ class RowSearch:
             bases = self._next_bases(random, visits)
 
     def _n_changes(self) -> int:
-        return int((abs(self.answer.cells - self.space.row) > 0).sum()) if self.answer else 0
+        """Of the best answer, and one more if a cheaper answer could afford that many."""
+        count = np.count_nonzero(abs(self.answer.cells - self.space.row) > 0) if self.answer else 0
+        return int(count + ((count + 1) * self._least_entry < self.limit))
 
     def _patience(self) -> int:
         if not self.answer:
@@ -132,14 +135,14 @@ class RowSearch:
 
     def _next_bases(self, random: np.random.Generator, visits: Ints) -> list[Base]:
         """Wide sweeps start up to one change short of the limit, and narrow ones near it."""
-        n_changes, to_beat = self._n_changes(), self._to_beat()
+        n_changes, to_beat = max(self._n_changes(), 1), self._to_beat()
+        bases, wide, narrow = [], [1.0, random.uniform(0.3, 1)], []
         if self.answer:
-            n_wide, n_narrow = min(n_changes, WIDE), min(n_changes, NARROW)
-            wide = 1 - random.uniform(-0.1, 1.3, n_wide) / n_changes if n_changes > 1 else [0.0]
-            bases = [self.answer]
-        else:
-            wide, n_narrow, bases = [1.0, random.uniform(0.3, 1)], 0, []
-        narrow = random.uniform(0.97, 1.15, n_narrow)
+            bases = [self.answer, self._row] if random.random() * n_changes < 1.5 else [self.answer]
+            wide = (
+                1 - random.uniform(-0.1, 1.3, min(2 * n_changes - 2, WIDE_BASES)) / n_changes
+            ).tolist()
+            narrow = random.uniform(0.97, 1.15, min(n_changes, NARROW_BASES)).tolist()
         for is_wide, shares in ((True, wide), (False, narrow)):
             for share in shares:
                 at = choose(
@@ -157,7 +160,7 @@ class RowSearch:
             )
         start = self.highest.cells if self.highest and n_stale % 2 else space.row
         return neighbours.mutants(
-            space, start, self.limit, MUTANTS * (1 + 8 * n_stale), 2 * n_features
+            space, start, self.limit, 2 * MUTANTS * (1 + 8 * n_stale), 2 * n_features
         )
 
     def _polish(self) -> Steps:
@@ -219,9 +222,12 @@ class RowSearch:
         nearby = neighbours.nearby_probes(self.space, base.cells, spare, zoom, NEARBY_PROBES)
         if not base.is_wide or donors is None:
             return nearby
-        count = PROBES_PER_MOVE * len(self._promise) * (1 if base.cost else 2)
-        count = min(max(count, FEWEST_PROBES), MOST_PROBES)
-        new = neighbours.new_probes(self.space, base.cells, spare, self._promise, count, donors)
+        promise = self._promise if base.cost else self._promise**0.3
+        count = max(PROBES_PER_MOVE * len(promise), FEWEST_PROBES) * (
+            1 if base.cost else ROW_PROBES
+        )
+        count = min(count, MOST_PROBES)
+        new = neighbours.new_probes(self.space, base.cells, spare, promise, count, donors)
         return np.concatenate([nearby[0], new[0]]), np.concatenate([nearby[1], new[1]])
 
     def _spare(self, base: Base) -> float:
