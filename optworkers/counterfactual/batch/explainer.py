@@ -29,8 +29,6 @@ class Explainer:
     def __init__(self, definition: Definition) -> None:
         self.definition, self.portfolio = definition, Portfolio(definition.problem)
         self.schema = records.record_schema(definition)
-        if not self.portfolio.backends:
-            raise InputError("These models are too large to be solved together. Use fewer.")
 
     def warm_up(self) -> None:
         self.portfolio.warm_up()

@@ -84,7 +84,9 @@ def backend_kinds() -> list[type[Backend]]:
 
 
 def backends_for(problem: Problem) -> list[Backend]:
-    return [kind(problem) for kind in backend_kinds() if kind.supports(problem)]
+    """The first backend also takes models that are too large for all the others."""
+    kinds = backend_kinds()
+    return [kind(problem) for kind in [k for k in kinds if k.supports(problem)] or kinds[:1]]
 
 
 def _solve_chunk(chunk: Chunk) -> Solutions:

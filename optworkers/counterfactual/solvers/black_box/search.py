@@ -29,7 +29,7 @@ STRETCH = 1.02  # a probe overshoots its threshold, so points this much too dear
 PROGRESS = 1e-3  # a round that gains less than this share is stale
 PATIENCE = (2, 2, 4, 10, 16)  # stale rounds in a row, by the number of changes
 PATIENCE_WITHOUT_ANSWER = 10
-ZOOM, MOST_POLISHES = 10.0, 16
+ZOOM, LEAST_ZOOM, MOST_POLISHES = 10.0, 1e-9, 16
 
 
 class Base(NamedTuple):
@@ -164,13 +164,21 @@ class RowSearch:
         )
 
     def _polish(self) -> Steps:
-        """Sweep the answer's own changes in ever smaller windows, down to the gap."""
+        """Sweep the best point's own changes in ever smaller windows, down to the gap.
+
+        Without an answer they shrink further, since the target may be a thin band.
+        """
         zoom = 1.0
         for _ in range(MOST_POLISHES):
-            if not self.answer or self.is_proved or zoom < self._gap:
+            base, before = self.answer or self.highest, self.limit
+            if (
+                not base
+                or self.is_proved
+                or (self.answer and zoom < self._gap)
+                or zoom < LEAST_ZOOM
+            ):
                 return
-            before = self.limit
-            yield from self._round([self.answer], zoom=zoom)
+            yield from self._round([base], zoom=zoom)
             if self.limit >= before * (1 - zoom / ZOOM):
                 zoom /= ZOOM
 

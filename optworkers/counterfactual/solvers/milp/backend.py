@@ -27,7 +27,10 @@ BUDGET_HEADROOM = 1.001
 class Milp(RowByRow):
     @classmethod
     def supports(cls, problem: Problem) -> bool:
-        return all(ENCODERS[type(each)].supports(each) for each in problem.predictors)
+        return all(
+            type(each) in ENCODERS and ENCODERS[type(each)].supports(each)
+            for each in problem.predictors
+        )
 
     def describe(self, has_lower: bool, has_upper: bool) -> str:
         return "the exact MILP on HiGHS"
