@@ -226,7 +226,7 @@ class RowSearch:
             self._pool = Points(*(values[kept] for values in points))
 
     def _probes(self, base: Base, donors: Floats | None, zoom: float) -> tuple[Ints, Floats]:
-        spare = self._spare(base)
+        spare = self._spare(base) if zoom >= 1 else 0.0
         nearby = neighbours.nearby_probes(self.space, base.cells, spare, zoom, NEARBY_PROBES)
         if not base.is_wide or donors is None:
             return nearby
