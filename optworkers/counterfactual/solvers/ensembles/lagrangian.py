@@ -1,9 +1,10 @@
 """A second bound, by Lagrangian relaxation. It is far dearer than a cover, and far tighter.
 
-Each tree picks its own leaf, and pays a multiplier for each of its literals that the leaf needs.
-The knapsack picks a point within the budget, and earns the multipliers of the literals that the
-point meets. Whatever the multipliers, the two together bound the gain. Subgradient steps lower
-that bound, starting from the multipliers of the node's parent.
+It relaxes the rule that a tree's leaf may need only literals that the point meets. Each tree picks
+its own leaf, less a multiplier for each literal that the leaf needs. The knapsack picks a point
+within the budget, plus the multipliers of the literals that the point meets. Whatever the
+multipliers, the two together bound the gain. Subgradient steps lower that bound, starting from the
+multipliers of the node's parent.
 """
 
 import numpy as np
@@ -82,32 +83,32 @@ def is_refuted(
                 break
             last_checked = least
         trace_back(grid, stairs, n_steps, dual.table, line)
-        _mark_earnings(grid, subsets, row, box, stairs, dual, n_slots)
+        _mark_point(grid, subsets, row, box, stairs, dual, n_slots)
         _descend(dual, n_slots, turn, pace * (least + UNDERSHOOT * need))
     limit_allowances(stairs, dual.table[line], budget, need - fixed)
     save_multipliers(dual, leaves, frame, n_slots)
     for slot in range(index(n_slots)):
         is_negated = dual.step[slot] != dual.literal[slot]
-        multipliers[slot] = dual.best[slot] * abs(dual.earned[slot] - is_negated)
+        multipliers[slot] = dual.best[slot] * abs(dual.mean_at_point[slot] - is_negated)
     _add_rises(grid, subsets, row, box, stairs, dual, multipliers, 1.0)
     return False
 
 
 @subroutine
 def _choose_leaves(dual: Lagrangian, n_trees: int, tie: float) -> float:
-    """The sum of each tree's best leaf, net of its charges. Notes which slots those leaves pay."""
+    """The sum of each tree's best leaf, net of multipliers. Notes the slots that those need."""
     followers = dual.followers[: dual.first_follower[n_trees]]
     for slot in range(index(dual.first_slot[n_trees])):
-        dual.charge[slot], dual.pays[slot] = dual.multiplier[slot], 0.0
+        dual.cumulative[slot], dual.in_leaves[slot] = dual.multiplier[slot], 0.0
     for follower in followers:
-        dual.charge[follower] += dual.charge[follower - ONE]
+        dual.cumulative[follower] += dual.cumulative[follower - ONE]
     total, term = 0.0, index(0)
     for tree in range(n_trees):
         best, n_near = -np.inf, index(0)
         for leaf in range(index(dual.first_leaf[tree]), index(dual.first_leaf[tree + 1])):
             net, end = dual.gain[leaf], index(dual.first_term[leaf + ONE])
             while term < end:
-                net -= dual.charge[dual.terms[term]]
+                net -= dual.cumulative[dual.terms[term]]
                 term += ONE
             dual.near_leaf[n_near], dual.nearness[n_near] = leaf, net
             n_near += index(net >= best - tie)
@@ -120,9 +121,9 @@ def _choose_leaves(dual: Lagrangian, n_trees: int, tie: float) -> float:
             if dual.nearness[near]:
                 leaf, share = index(dual.near_leaf[near]), dual.nearness[near] / shares
                 for at in range(index(dual.first_term[leaf]), index(dual.first_term[leaf + ONE])):
-                    dual.pays[dual.terms[at]] += share
+                    dual.in_leaves[dual.terms[at]] += share
     for follower in followers[::-1]:
-        dual.pays[follower - ONE] += dual.pays[follower]
+        dual.in_leaves[follower - ONE] += dual.in_leaves[follower]
     return total
 
 
@@ -137,11 +138,11 @@ def _add_rises(
     amounts: Floats,
     loss: float,
 ) -> float:
-    """Make staircases of the slots' amounts, and return what the cheapest point earns of them.
+    """Make staircases of the slots' amounts, and return their sum at the cheapest point.
 
     A step that gives up a literal rises by its amount times `loss`.
     """
-    earned, first_subset = 0.0, len(grid.start)
+    total, first_subset = 0.0, len(grid.start)
     for slot, amount in enumerate(amounts):
         if amount == 0:
             continue
@@ -149,16 +150,16 @@ def _add_rises(
         if literal < first_subset:
             if step != NEVER:
                 add_rise(stairs, ALONE, signed(step), amount if step == literal else loss * amount)
-            earned += amount * (step != literal)
+            total += amount * (step != literal)
         else:
             subset, on_exit = signed(literal), loss * amount
             if add_subset_rises(grid, subsets, row, box, stairs, subset, amount, on_exit):
-                earned += amount
-    return earned
+                total += amount
+    return total
 
 
 @subroutine
-def _mark_earnings(
+def _mark_point(
     grid: Grid,
     subsets: Subsets,
     row: Factual,
@@ -172,26 +173,26 @@ def _mark_earnings(
     for slot in range(index(n_slots)):
         literal, step = dual.literal[slot], dual.step[slot]
         side = index(grid.side_of[step])
-        dual.earns[slot] = ((stairs.taken[side] >= step) & (step != NEVER)) == (step == literal)
+        dual.at_point[slot] = ((stairs.taken[side] >= step) & (step != NEVER)) == (step == literal)
         if literal >= first_subset:
             reached = max(stairs.taken[side], stairs.taken[side + ONE])
             if reached == NOT_TAKEN:
                 reached = cheapest_literal(grid, row, box, signed(side))
-            dual.earns[slot] = holds_at(grid, subsets, signed(literal), reached)
+            dual.at_point[slot] = holds_at(grid, subsets, signed(literal), reached)
 
 
 @inline_fastmath
 def _descend(dual: Lagrangian, n_slots: int, turn: int, drop: float) -> None:
-    """Raise the multipliers that are paid more often than earned, and lower the others."""
+    """Raise the multipliers of literals that leaves need more often than the point meets them."""
     leaf_memory = min(LEAF_MEMORY, turn / (turn + 1))
     point_memory = min(POINT_MEMORY, 1 - 1 / (turn + 1 + INHERITED_ROUNDS))
     norm = 0.0
     for slot in range(index(n_slots)):
-        paid = (1 - leaf_memory) * dual.pays[slot] + leaf_memory * dual.paid[slot]
-        earned = (1 - point_memory) * dual.earns[slot] + point_memory * dual.earned[slot]
-        dual.paid[slot], dual.earned[slot] = paid, earned
-        norm += (paid - earned) ** 2 if (paid > earned) | (dual.multiplier[slot] > 0) else 0.0
+        needed = (1 - leaf_memory) * dual.in_leaves[slot] + leaf_memory * dual.mean_in_leaves[slot]
+        met = (1 - point_memory) * dual.at_point[slot] + point_memory * dual.mean_at_point[slot]
+        dual.mean_in_leaves[slot], dual.mean_at_point[slot] = needed, met
+        norm += (needed - met) ** 2 if (needed > met) | (dual.multiplier[slot] > 0) else 0.0
     length = drop / max(norm, SMALLEST_NORM)
     for slot in range(index(n_slots)):
-        change = length * (dual.paid[slot] - dual.earned[slot])
+        change = length * (dual.mean_in_leaves[slot] - dual.mean_at_point[slot])
         dual.multiplier[slot] = max(dual.multiplier[slot] + change, 0.0)

@@ -71,7 +71,10 @@ def _number_slots(
             step = mirror(grid, side, literal) + 1
             step = step if price[step] < budget else NEVER
         dual.origin[slot], dual.literal[slot], dual.step[slot] = origin, literal, step
-        dual.multiplier[slot], dual.earned[slot] = dual.stored[origin, 0], dual.stored[origin, 1]
+        dual.multiplier[slot], dual.mean_at_point[slot] = (
+            dual.stored[origin, 0],
+            dual.stored[origin, 1],
+        )
         dual.slot_of[literal] = dual.followers[follower] = slot
         follower += is_threshold and side == last_side
         slot, last_side = slot + 1, side
@@ -90,7 +93,7 @@ def save_multipliers(dual: Lagrangian, leaves: Leaves, frame: Record, n_slots: i
     for slot in range(n_slots):
         at = frame.end + SAVED_WORDS * slot
         leaves.words[at] = dual.origin[slot]
-        leaves.floats[at + 1], leaves.floats[at + 2] = dual.best[slot], dual.earned[slot]
+        leaves.floats[at + 1], leaves.floats[at + 2] = dual.best[slot], dual.mean_at_point[slot]
 
 
 @inline

@@ -130,7 +130,7 @@ class Lagrangian(NamedTuple):
     # All slots, by tree and then by literal.
     first_stored: Ints
     stored_literal: Indices
-    stored: Singles  # (slots, 2): the `best` and `earned` that each last had
+    stored: Singles  # (slots, 2): the `best` and `mean_at_point` that each last had
     # The trees of the node being bounded.
     first_slot: Ints
     first_follower: Ints
@@ -144,13 +144,14 @@ class Lagrangian(NamedTuple):
     literal: Indices
     step: Indices  # the literal, or its negation if the box's cheapest point meets it
     multiplier: Floats
-    charge: Floats  # its multiplier, and those of the nearer slots of its side
+    cumulative: Floats  # its multiplier, and those of the nearer slots of its side
     # These only steer, so they can be short, which spares the cache.
     best: Singles  # the multiplier in the round with the lowest bound
-    pays: Singles  # the share of the chosen leaves that pay it
-    earns: Singles  # 1 if the chosen point meets its literal
-    paid: Singles  # these two are running averages of the last two
-    earned: Singles
+    # The subgradient is the difference of these two, averaged over the rounds.
+    in_leaves: Singles  # the share of the chosen leaves that need its literal
+    at_point: Singles  # 1 if the chosen point meets its literal
+    mean_in_leaves: Singles
+    mean_at_point: Singles
     followers: Indices  # the slots that come after a nearer one of their side
     # Scratch space.
     slot_of: Indices  # for each literal

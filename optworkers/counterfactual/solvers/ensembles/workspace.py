@@ -133,8 +133,8 @@ def _relaxation(ensemble: Ensemble, n_literals: int, n_words: int, n_features: i
         **_zeros(n_nodes + 1, np.uint32, "first_term near_leaf"),
         terms=np.zeros(n_words, np.uint32),
         **_zeros(len(slots), np.uint32, "origin literal step followers"),
-        **_zeros(len(slots), float, "multiplier charge"),
-        **_zeros(len(slots), np.float32, "best pays earns paid earned"),
+        **_zeros(len(slots), float, "multiplier cumulative"),
+        **_zeros(len(slots), np.float32, "best in_leaves at_point mean_in_leaves mean_at_point"),
         slot_of=np.zeros(n_literals, np.uint32),
         table=_table(n_features, RELAXATION_CELLS),
     )
