@@ -71,8 +71,13 @@ def score(problem, rows):
 
 
 def cost(problem, row, answers):
-    answers = np.atleast_2d(answers)
-    return problem.space.cost(problem.space.limits(np.tile(row, (len(answers), 1))), answers)
+    """With plain weights, worked out apart from `ActionSpace`."""
+    features, distances = problem.space.features, np.nan_to_num(abs(np.atleast_2d(answers) - row))
+    distances = np.minimum(
+        distances, [1 if f.levels and not f.ordered else np.inf for f in features]
+    )
+    fees = problem.space.sparsity * np.count_nonzero(distances, axis=1)
+    return fees + distances @ [feature.weight / feature.scale for feature in features]
 
 
 def _by_requirement(problem, rows, *values):

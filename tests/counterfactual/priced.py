@@ -8,6 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from pytest import approx
 
 from optworkers.counterfactual.problem import (
     ActionSpace,
@@ -139,3 +140,15 @@ def _holds(case, rule, answer):
     if rule.on == "kept":
         return min(rule.low, before) <= after <= max(rule.high, before)
     return rule.low <= after <= rule.high
+
+
+def assert_cheapest(kind, problem, case):
+    """A kind of backend proves the cheapest way to get the score into its top 30%."""
+    points = every_point(case)
+    scores = problem.score(points)[:, 0]
+    lower = np.quantile(scores, 0.7) - 1e-4
+    cheapest = min(true_cost(case, point) for point in points[scores >= lower])
+    if (case.limits.least <= case.limits.most).all():
+        found = kind(problem).solve(case.instance(problem, lower, np.inf), np.inf)
+        cost = true_cost(case, found.answers[0]) if found.found[0] else np.inf
+        assert [cost, found.lower_bound[0]] == approx([cheapest] * 2, rel=1e-3), case

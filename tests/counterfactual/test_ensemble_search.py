@@ -9,10 +9,11 @@ from pytest import approx
 
 from optworkers.counterfactual.problem import ActionSpace, Feature, Problem
 from optworkers.counterfactual.problem.solution import Status, Stop
-from optworkers.counterfactual.solvers.ensembles import backend, passes, workspace
+from optworkers.counterfactual.solvers import backend
+from optworkers.counterfactual.solvers.ensembles import passes, workspace
 from optworkers.counterfactual.solvers.ensembles.backend import EnsembleSearch
 from optworkers.counterfactual.solvers.milp.backend import Milp
-from tests.counterfactual import cases
+from tests.counterfactual import cases, priced
 from tests.counterfactual.forests import ensemble_of, random_ensemble, random_trees
 
 
@@ -64,6 +65,14 @@ def test_search_agrees_with_enumeration(either_method, n_models, n_outputs):
         problem, *case = random_case(seed, 0, 5, n_models, n_outputs, n_trees=6, depth=4)
         found = cases.solve(problem, *case, backends=[EnsembleSearch])
         cases.assert_ranks_match(problem, *case, found)
+
+
+def test_price_lists_and_levels_agree_with_enumeration(either_method):
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        case = priced.random_priced(rng)
+        ensemble = random_ensemble(rng, case.space, n_trees=6, depth=4)[0]
+        priced.assert_cheapest(EnsembleSearch, Problem(case.space, (ensemble,)), case)
 
 
 def test_milp_agrees_with_enumeration():

@@ -7,7 +7,14 @@ from optworkers.counterfactual.problem import ActionSpace, Feature, Problem
 from optworkers.counterfactual.problem.moves import apply_moves, effects, list_moves, offers
 from optworkers.counterfactual.solvers.milp.backend import Milp
 from tests.counterfactual import cases
-from tests.counterfactual.priced import cost_of_change, every_point, random_priced, true_cost
+from tests.counterfactual.forests import random_ensemble
+from tests.counterfactual.priced import (
+    assert_cheapest,
+    cost_of_change,
+    every_point,
+    random_priced,
+    true_cost,
+)
 
 
 def test_costs_and_rules_are_those_of_the_price_list():
@@ -55,13 +62,8 @@ def test_highs_finds_the_cheapest_answer_on_a_price_list():
     for seed in range(40):
         rng = np.random.default_rng(seed)
         case = random_priced(rng)
-        network = cases.random_network(rng, case.space.n_inputs, (3,))
-        problem = Problem(case.space, (cases.predictor_of(network, case.space),))
-        points = every_point(case)
-        scores = cases.score(problem, points)
-        lower = np.quantile(scores, 0.7) + 1e-4
-        cheapest = min(true_cost(case, point) for point in points[scores >= lower])
-        if (case.limits.least <= case.limits.most).all():
-            found = Milp(problem).solve(case.instance(problem, lower, np.inf), np.inf)
-            cost = true_cost(case, found.answers[0]) if found.found[0] else np.inf
-            assert [cost, found.lower_bound[0]] == approx([cheapest] * 2, rel=1e-3), seed
+        network = cases.predictor_of(
+            cases.random_network(rng, case.space.n_inputs, (3,)), case.space
+        )
+        model = network if seed % 2 else random_ensemble(rng, case.space)[0]
+        assert_cheapest(Milp, Problem(case.space, (model,)), case)

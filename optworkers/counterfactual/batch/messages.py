@@ -25,6 +25,10 @@ CAUSES = {
     Stop.NUMERICAL: ("Numerical trouble", "Narrower bounds may help."),
     Stop.CRASHED: ("A crash of HiGHS", "It may have run out of memory."),
     Stop.NO_PROOFS: ("The end of the search", "Loosen the target or a rule."),
+    Stop.ON_THRESHOLD: (
+        "A value on a threshold of the trees",
+        "It meets the target as a float64 but not as a float32, so it is no answer.",
+    ),
     Stop.RUNTIME_DISAGREES: (
         "A disagreement with the model's runtime",
         "Loosen the target a little.",

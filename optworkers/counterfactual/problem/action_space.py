@@ -141,6 +141,12 @@ class ActionSpace:
         return self.matrix.terms
 
     @cached_property
+    def can_be_pinned(self) -> Flags:
+        """Whether a step or a constraint can hold each feature to one exact value."""
+        is_varying = np.isin(np.arange(len(self.features)), [at for _, at in self.varying])
+        return (self.steps > 0) | self.terms.any(axis=0) | is_varying
+
+    @cached_property
     def input_terms(self) -> Floats:
         """The whole of each constraint, as (constraints, inputs), on an encoded row."""
         terms = np.zeros((len(self.constraints), self.n_inputs))

@@ -28,6 +28,7 @@ class Stop(IntEnum):
     RUNTIME_DISAGREES = 4  # the model's own runtime rejected answer after answer
     CRASHED = 5  # the process of HiGHS died, twice
     NO_PROOFS = 6  # the search through `predict` came to its end, which proves nothing
+    ON_THRESHOLD = 7  # a cheaper change lies so near a tree's threshold that it fails as a float32
 
 
 class Solutions(NamedTuple):

@@ -20,7 +20,6 @@ BACKENDS = (
     "black_box.backend:PredictSearch",
     "simplicial.backend:SimplicialSearch",
     "branch_cut.backend:BranchAndCut",
-    "ensembles.backend:EveryStepSearch",
     "ensembles.backend:EnsembleSearch",
     "taking_turns:TakingTurns",
     "milp.backend:Milp",

@@ -87,6 +87,8 @@ class Schedule:
                 instances = self.instances(box, tried, bound, seconds)
                 pending = self._attempt(backend, tried, instances, bound)
                 was_late[tried] |= stop[tried] == Stop.TIME_LIMIT
+                # No other backend could close that gap.
+                rows = np.setdiff1d(rows, tried[stop[tried] == Stop.ON_THRESHOLD], True)
         stop[was_late] = Stop.TIME_LIMIT
         return bound
 

@@ -8,7 +8,7 @@ import numpy as np
 from optworkers._util.arrays import Floats
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
 from optworkers.counterfactual.problem import Instances, Problem
-from optworkers.counterfactual.solvers.backend import Attempts, Backend, Reach, no_instances
+from optworkers.counterfactual.solvers.backend import Attempts, Backend, Reach, no_instances, pauses
 from optworkers.counterfactual.solvers.ensembles.state import (
     LEAST_IMPROVEMENT,
     BinBox,
@@ -16,16 +16,12 @@ from optworkers.counterfactual.solvers.ensembles.state import (
     Factual,
 )
 
-# The kernel hands back this often, so that Ctrl-C is heard.
-PAUSE_SECONDS = 0.05
 # A reach only words a message, so it gets little work: about a third of a millisecond.
 REACH_WORK = 150_000
 ANY_SCORE = -1e300  # as the lower end of a target
 
 
 class EnsembleSearch(Backend):
-    takes_every_step = False
-
     @classmethod
     def supports(cls, problem: Problem) -> bool:
         return all(isinstance(predictor, Ensemble) for predictor in problem.predictors)
@@ -57,7 +53,8 @@ class EnsembleSearch(Backend):
         second = self._climb(instances.take(at), sense[at], halfway)
         bound[at] = np.where(~second.found & (second.lower_bound == np.inf), halfway, np.inf)
         first.seconds[at] += second.seconds
-        return Reach(sense * np.where(first.found, attained, np.nan), sense * bound, first.seconds)
+        attained = sense * np.where(first.found, attained, np.nan)
+        return Reach(attained, sense * bound, first.seconds, first.answers)
 
     def _climb(self, instances: Instances, sense: Floats, start: Floats) -> Attempts:
         """With every move free, take each score times its sense as far past `start` as it goes."""
@@ -82,9 +79,7 @@ class EnsembleSearch(Backend):
         # Every job asks what this backend supports, so only those that use it load its kernels.
         from optworkers.counterfactual.solvers.ensembles.workspace import new_search
 
-        return new_search(
-            self.problem.space, self._ensembles, self.problem.search_gap, self.takes_every_step
-        )
+        return new_search(self.problem.space, self._ensembles, self.problem.search_gap)
 
     def _run(
         self, instances: Instances, deadline: float, most_work: float, seeks_extreme: bool = False
@@ -97,7 +92,9 @@ class EnsembleSearch(Backend):
             own=np.zeros(n_sides),
             own_literal=np.zeros(n_sides, np.int64),
             is_empty=np.zeros(n_features, bool),
-            prices=np.zeros(n_features),
+            rates=np.zeros(n_sides),
+            fees=np.zeros(n_features),
+            switch_costs=np.zeros(len(self._search.grid.start)),
             lower=np.zeros(n_scores),
             upper=np.zeros(n_scores),
             excluded=np.zeros((n_sets, n_features), bool),
@@ -107,23 +104,9 @@ class EnsembleSearch(Backend):
         status = self._search.status
         status["position"], status["is_within_row"], status["most_work"] = 0, False, most_work
         status["seeks_extreme"] = seeks_extreme
-        status["sparsity"] = 0.0 if seeks_extreme else self.problem.space.sparsity
-        while True:
-            search_rows(self._search, batch, PAUSE_SECONDS, deadline - time.monotonic())
+        for pause in pauses():
+            search_rows(self._search, batch, pause, deadline)
             is_late = time.monotonic() >= deadline and not status["is_within_row"]
             if status["position"] == count or is_late:
-                return Attempts._make(values[: status["position"]] for values in batch.attempts)
-
-
-class EveryStepSearch(EnsembleSearch):
-    """Also tries a multiple of a step that a threshold parts from its own float32.
-
-    The recheck keeps such an answer only if it holds both ways. Otherwise the plain search follows,
-    which passes over those multiples.
-    """
-
-    takes_every_step = True
-
-    @classmethod
-    def supports(cls, problem: Problem) -> bool:
-        return super().supports(problem) and bool(problem.space.has_inexact_step.any())
+                break
+        return Attempts._make(values[: status["position"]] for values in batch.attempts)

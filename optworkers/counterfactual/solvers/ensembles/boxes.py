@@ -5,6 +5,7 @@ import numpy as np
 from optworkers._jit.decorators import inline, noalloc_kernel, subroutine
 from optworkers._util.arrays import Floats, Ints
 from optworkers.counterfactual.models.ensembles.ensemble import Subsets, is_member
+from optworkers.counterfactual.problem.moves import multiple_from
 from optworkers.counterfactual.solvers.ensembles.state import (
     ALMOST_FREE,
     IMPLIED,
@@ -13,9 +14,6 @@ from optworkers.counterfactual.solvers.ensembles.state import (
     Grid,
     signed,
 )
-
-# A continuous value keeps this share away from a missing code, so that float32 tells them apart.
-CODE_CLEARANCE = 1e-6
 
 
 @inline
@@ -47,9 +45,28 @@ def is_changed(row: Factual, box: BinBox, feature: int) -> bool:
 
 
 @inline
-def cost_at(grid: Grid, row: Factual, sparsity: float, side: int, value: float) -> float:
-    distance = min(abs(value - row.own[side]), grid.span[side >> 1])
-    return sparsity + row.prices[side >> 1] * distance if distance else 0.0
+def is_spare(grid: Grid, row: Factual, box: BinBox, feature: int) -> bool:
+    """Whether changing the feature would use up one more of `max_changes`."""
+    return grid.traits[feature].counts and not is_changed(row, box, feature)
+
+
+@inline
+def cost_at(grid: Grid, row: Factual, box: BinBox, side: int, value: float) -> float:
+    """Of one feature's change. A listed category counts as the cheapest level in the box."""
+    change, traits = value - row.own[side], grid.traits[side >> 1]
+    if not change:
+        return 0.0
+    if traits.is_listed:
+        return row.fees[side >> 1] + cheapest_switch(grid, row, box, side)
+    return row.fees[side >> 1] + row.rates[side ^ (change < 0)] * min(abs(change), traits.span)
+
+
+@inline
+def cheapest_switch(grid: Grid, row: Factual, box: BinBox, side: int) -> float:
+    cheapest = np.inf
+    for literal in range(box.held[side], furthest(grid, box.held, side) + 1):
+        cheapest = min(cheapest, row.switch_costs[literal])
+    return cheapest
 
 
 @subroutine
@@ -63,27 +80,19 @@ def find_literal(grid: Grid, side: int, value: float) -> int:
 
 @subroutine
 def first_allowed(grid: Grid, side: int, value: float) -> float:
-    """The first value from here on that is on the lattice, not barred, and safely in its bin."""
-    numerator, denominator = grid.numerator[side >> 1], grid.denominator[side >> 1]
-    while True:
-        asked, literal = value, find_literal(grid, side, value)
-        if value < grid.safe[literal] or (value == grid.start[literal] and not numerator):
-            value = grid.safe[literal] if numerator else grid.edge[literal]
-        elif value > -grid.safe[mirror(grid, side, literal)]:
+    """The first value from here on that is a multiple of the step, and not barred."""
+    traits = grid.traits[side >> 1]
+    if traits.numerator:
+        value = multiple_from(value, traits.numerator, traits.denominator)
+    elif traits.is_free_to_shift:
+        # A bin of one number, such as the mean that a scaler takes to zero, holds no float32.
+        literal = find_literal(grid, side, value)
+        if grid.safe[literal] > -grid.start[mirror(grid, side, literal)]:
             value = grid.start[literal + 1]
-        if numerator:
-            multiple = np.rint(value * denominator / numerator)
-            multiple += multiple * numerator / denominator < value
-            value = max(value, multiple * numerator / denominator)
-        for at in range(grid.barred_start[side], grid.barred_start[side + 1]):
-            code = grid.barred[at]
-            clearance = CODE_CLEARANCE * max(abs(code), 1.0)
-            if numerator and value == code:
-                value = code + numerator / denominator / 2
-            elif not numerator and code - clearance < value < code + clearance:
-                value = code + clearance
-        if value == asked:
-            return value
+    for gap in range(grid.gap_start[side], grid.gap_start[side + 1]):
+        if grid.gaps[gap, 0] < value < grid.gaps[gap, 1]:
+            value = grid.gaps[gap, 1]
+    return value
 
 
 @noalloc_kernel
@@ -133,7 +142,6 @@ def price_literals(
     row: Factual,
     box: BinBox,
     listed: Ints,
-    sparsity: float,
     budget: float,
     price: Floats,
 ) -> None:
@@ -143,20 +151,35 @@ def price_literals(
         here, end = cheapest_literal(grid, row, box, side), furthest(grid, box.held, side)
         if here < end:
             own, limit = row.own[side], -box.least[side ^ 1]
-            rate, span = row.prices[side >> 1], grid.span[side >> 1]
-            fee = sparsity - cost_at(grid, row, sparsity, side, cheapest_value(row, box, side))
+            rate, span = row.rates[side], grid.traits[side >> 1].span
+            fee = row.fees[side >> 1] - cost_at(
+                grid, row, box, side, cheapest_value(row, box, side)
+            )
             entries, prices = grid.entry[here + 1 : end + 1], price[here + 1 : end + 1]
             affordable = 0
             for at in range(len(entries)):
                 extra = max(fee + rate * min(min(entries[at], limit) - own, span), ALMOST_FREE)
                 prices[at] = extra
                 affordable += extra < budget
+            if grid.traits[side >> 1].is_listed:
+                affordable = _price_switches(row.switch_costs[here + 1 :], fee, budget, prices)
             if here + affordable < end:
                 require_literal(grid, row, box, side ^ 1, mirror(grid, side, here + affordable))
                 end = furthest(grid, box.held, side)
         _fill(price[box.held[side] + 1 : here + 1], 0.0)
         _fill(price[first : box.held[side] + 1], IMPLIED)
         _fill(price[end + 1 : last + 1], np.inf)
+
+
+@inline
+def _price_switches(costs: Floats, fee: float, budget: float, prices: Floats) -> int:
+    """A literal costs as much as the cheapest level that meets it. Counts the affordable ones."""
+    cheapest, affordable = np.inf, 0
+    for at in range(len(prices) - 1, -1, -1):
+        cheapest = min(cheapest, costs[at])
+        prices[at] = max(fee + cheapest, ALMOST_FREE)
+        affordable += prices[at] < budget
+    return affordable
 
 
 @inline

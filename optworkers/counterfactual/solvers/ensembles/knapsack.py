@@ -14,7 +14,7 @@ from optworkers.counterfactual.solvers.ensembles.boxes import (
     cheapest_literal,
     furthest,
     holds_at,
-    is_changed,
+    is_spare,
 )
 from optworkers.counterfactual.solvers.ensembles.state import (
     ONE,
@@ -149,15 +149,17 @@ def limit_allowances(stairs: Staircases, gains: Floats, budget: float, need: flo
 
 
 @subroutine
-def gain_of_few(row: Factual, box: BinBox, stairs: Staircases, spare_changes: int) -> float:
+def gain_of_few(
+    grid: Grid, row: Factual, box: BinBox, stairs: Staircases, spare_changes: int
+) -> float:
     """The most that the changed features and this many others can gain, at any price."""
-    gains, total = stairs.level[: len(row.prices)], 0.0
+    gains, total = stairs.level[: len(row.fees)], 0.0
     for feature in range(len(gains)):
         top = max(stairs.top[2 * feature], stairs.top[2 * feature + 1])
-        if is_changed(row, box, feature):
-            total += top
-        else:
+        if is_spare(grid, row, box, feature):
             gains[feature] = top
+        else:
+            total += top
     for _ in range(spare_changes):
         best = 0
         for feature in range(len(gains)):

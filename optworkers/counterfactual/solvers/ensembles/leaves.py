@@ -8,7 +8,7 @@ number of literals, and the literals that the box does not imply.
 from optworkers._jit.decorators import inline, subroutine
 from optworkers._util.arrays import Floats
 from optworkers.counterfactual.models.ensembles.ensemble import Forest, Subsets
-from optworkers.counterfactual.solvers.ensembles.boxes import is_changed, price_subset
+from optworkers.counterfactual.solvers.ensembles.boxes import is_spare, price_subset
 from optworkers.counterfactual.solvers.ensembles.state import (
     ONE,
     BinBox,
@@ -93,7 +93,7 @@ def walk_trees(
                 total, changes = leaves.path_price[n_pending], leaves.path_changes[n_pending]
                 literal = forest.literal[node]
                 if price[literal] > 0 and price[forest.replaced[node]] <= 0:
-                    changes += not is_changed(row, box, signed(grid.side_of[literal] >> 1))
+                    changes += is_spare(grid, row, box, signed(grid.side_of[literal] >> 1))
                 is_empty = (
                     literal < first_subset
                     and grid.entry[literal] > -grid.start[forest.opposite[node]]

@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from optworkers._jit.decorators import inline, inline_ir
+from optworkers._jit.decorators import inline, inline_ir, subroutine
 from optworkers._util.arrays import Floats, Record
+from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.ensembles.boxes import (
     cheapest_literal,
     cheapest_value,
     cost_at,
-    first_allowed,
     furthest,
-    is_changed,
     mirror,
     price_literals,
     require_literal,
@@ -30,9 +29,17 @@ from optworkers.counterfactual.solvers.ensembles.knapsack import (
 )
 from optworkers.counterfactual.solvers.ensembles.lagrangian import is_refuted
 from optworkers.counterfactual.solvers.ensembles.leaves import NO_LEAF, filter_leaves, walk_trees
-from optworkers.counterfactual.solvers.ensembles.rules import meets_rules, propagate
-from optworkers.counterfactual.solvers.ensembles.simplex import cheapest_repair
+from optworkers.counterfactual.solvers.ensembles.repair import cheapest_repair
+from optworkers.counterfactual.solvers.ensembles.rules import NO_RULE, first_broken, propagate
 from optworkers.counterfactual.solvers.ensembles.slots import restore_multipliers
+from optworkers.counterfactual.solvers.ensembles.splits import (
+    split_at_literal,
+    split_on_level,
+    split_on_new_change,
+    split_on_switch_cost,
+    split_on_value,
+    visit_again,
+)
 from optworkers.counterfactual.solvers.ensembles.state import (
     LEAST_IMPROVEMENT,
     BinBox,
@@ -40,11 +47,11 @@ from optworkers.counterfactual.solvers.ensembles.state import (
     Factual,
     Grid,
 )
+from optworkers.counterfactual.solvers.ensembles.thresholds import clear_or_split, fails_as_float32
 
 # What the bounds say of a box, other than a literal to split it at.
 TARGET_MET, OUT_OF_REACH = -1, -2
-# The simplex's values are taken for a step's multiple within this share of the step.
-LATTICE_TOLERANCE = 1e-7
+NUMERICAL, ON_THRESHOLD = Stop.NUMERICAL.value, Stop.ON_THRESHOLD.value
 
 
 @inline_ir
@@ -52,22 +59,23 @@ def visit(search: BinSearch, row: Factual, depth: int, parent: int) -> bool:
     """True if the node at this depth was split. The root's parent is -1."""
     grid, stack, status, leaves = search.grid, search.stack, search.status, search.leaves
     box, frame = BinBox(stack.least[depth], stack.held[depth]), stack.frames[depth]
-    point, sparsity = search.tableau.point, status.sparsity
+    point = search.repair.point
     spare = propagate(grid, search.rules, row, box, status.max_changes)
     if spare < 0:
         return False
     for side in range(len(point)):
         point[side] = cheapest_value(row, box, side)
-    cost = _cost(grid, row, sparsity, point)
-    is_lawful = meets_rules(grid, search.rules, row, point)
-    repair = 0.0
+    cost = _cost(grid, row, box, point)
+    is_lawful = first_broken(grid, search.rules, row, point) == NO_RULE
+    repair, n_passed = 0.0, 0
     if not is_lawful:
-        repair = cheapest_repair(grid, search.rules, row, box, sparsity, search.tableau)
+        n_passed = box.held.sum()
+        repair = cheapest_repair(grid, search.rules, row, box, search.repair)
     if cost + repair >= status.cutoff:
         return False
 
     budget, settled = status.cutoff - cost, stack.settled[depth]
-    price_literals(grid, row, box, stack.listed[max(parent, 0)], sparsity, budget, leaves.price)
+    price_literals(grid, row, box, stack.listed[max(parent, 0)], budget, leaves.price)
     for side, literal in enumerate(box.held):
         stack.listed[depth, side] = literal
     for score in range(len(settled)):
@@ -94,28 +102,55 @@ def visit(search: BinSearch, row: Factual, depth: int, parent: int) -> bool:
     literal = _bound(search, row, box, frame, budget, spare)
     if literal == OUT_OF_REACH:
         return False
-    if not is_lawful and _split_on_new_change(row, box, point, frame):
+    if not is_lawful and split_on_new_change(row, box, point, frame):
+        return True
+    if not is_lawful and split_on_level(grid, search.rules, row, box, point, frame):
         return True
     if literal != TARGET_MET:
-        _split_at_literal(grid, frame, literal)
+        split_at_literal(grid, frame, literal)
         return True
-    if not is_lawful:
-        if _split_on_value(grid, row, box, point, frame):
-            return True
-        if not meets_rules(grid, search.rules, row, point):
-            status.doubt = min(status.doubt, cost + repair)
-            return False
-        cost = _cost(grid, row, sparsity, point)
+    if not is_lawful and box.held.sum() > n_passed:  # the budget has narrowed it since the repair
+        visit_again(box, frame)
+        return True
+    if not is_lawful and split_on_value(grid, row, box, point, frame):
+        return True
+    return split_on_switch_cost(grid, row, box, frame) or _settle(
+        search, row, box, frame, cost + repair
+    )
+
+
+@subroutine
+def _settle(search: BinSearch, row: Factual, box: BinBox, frame: Record, bound: float) -> bool:
+    """Take the answer of a box whose cheapest point meets the target. True if it is split anew."""
+    grid, status, point = search.grid, search.status, search.repair.point
+    if first_broken(grid, search.rules, row, point) != NO_RULE:
+        _doubt(status, bound, NUMERICAL)
+        return False
+    is_proved = bound >= (1 - status.gap) * _cost(grid, row, box, point)
+    if clear_or_split(search, row, box, frame):
+        return True
+    if not status.seeks_extreme and fails_as_float32(search, row, frame):
+        _doubt(status, bound, ON_THRESHOLD)
+        return True
+    cost = _cost(grid, row, box, point)
     if cost < status.best_cost or status.seeks_extreme:
         status.best_cost = cost
         for feature in range(len(search.answer)):
             search.answer[feature] = point[2 * feature]
     if status.seeks_extreme:
-        _move_target_past(row, leaves.scores[0])
-        _visit_again(box, frame)
+        _move_target_past(row, search.leaves.scores[0])
+        visit_again(box, frame)
         return True
+    if not is_proved:
+        _doubt(status, bound, NUMERICAL)
     status.cutoff = min(status.cutoff, status.best_cost * (1 - status.gap))
     return False
+
+
+@inline
+def _doubt(status: Record, bound: float, stop: int) -> None:
+    if bound < status.doubt:
+        status.doubt, status.doubt_stop = bound, stop
 
 
 @inline
@@ -128,10 +163,10 @@ def _move_target_past(row: Factual, score: float) -> None:
 
 
 @inline
-def _cost(grid: Grid, row: Factual, sparsity: float, point: Floats) -> float:
+def _cost(grid: Grid, row: Factual, box: BinBox, point: Floats) -> float:
     cost = 0.0
     for side in range(0, len(point), 2):
-        cost += cost_at(grid, row, sparsity, side, point[side])
+        cost += cost_at(grid, row, box, side, point[side])
     return cost
 
 
@@ -199,56 +234,8 @@ def _bound_by_covers(
         if not is_short:
             last = best_gains(grid, stairs, n_steps, leaves.price, budget, stairs.table)
             is_short = stairs.table[last, -1] < need
-            if search.status.max_changes < len(row.prices):
-                is_short |= gain_of_few(row, box, stairs, spare) < need
+            if search.status.max_changes < len(row.fees):
+                is_short |= gain_of_few(grid, row, box, stairs, spare) < need
             if not is_short:
                 limit_allowances(stairs, stairs.table[last], budget, need)
     return OUT_OF_REACH if is_short else choose_split(grid, stairs, n_steps)
-
-
-@inline
-def _visit_again(box: BinBox, frame: Record) -> None:
-    """Make the box its own last child."""
-    frame.side, frame.near, frame.is_far_done = 1, box.least[0], True
-
-
-@inline
-def _split_at_literal(grid: Grid, frame: Record, literal: int) -> None:
-    frame.side = grid.side_of[literal]
-    frame.far, frame.near = grid.start[literal], grid.start[mirror(grid, frame.side, literal) + 1]
-
-
-@inline
-def _split_on_new_change(row: Factual, box: BinBox, point: Floats, frame: Record) -> bool:
-    """Decide whether a feature that the repair moves is changed, so that it is paid for."""
-    for side, own in enumerate(row.own):
-        if point[side] > own and not is_changed(row, box, side >> 1):
-            frame.side, frame.far, frame.near = side, own + max(1e-15 * abs(own), 1e-30), -own
-            return True
-    return False
-
-
-@inline
-def _split_on_value(grid: Grid, row: Factual, box: BinBox, point: Floats, frame: Record) -> bool:
-    """Split if the repair leaves the cheapest point's bins, or ends on a barred value."""
-    for side in range(len(point)):
-        value, feature = point[side], side >> 1
-        if value <= cheapest_value(row, box, side):
-            continue
-        if value > -box.least[side ^ 1]:  # the budget has narrowed the box since the repair
-            _visit_again(box, frame)
-            return True
-        if grid.numerator[feature]:
-            multiple = value * grid.denominator[feature] / grid.numerator[feature]
-            if abs(multiple - np.rint(multiple)) < LATTICE_TOLERANCE:
-                value = np.rint(multiple) * grid.numerator[feature] / grid.denominator[feature]
-                point[side], point[side ^ 1] = value, -value
-        here = cheapest_literal(grid, row, box, side)
-        if here < furthest(grid, box.held, side) and value >= grid.start[here + 1]:
-            _split_at_literal(grid, frame, here + 1)
-            return True
-        is_inside = box.least[side] < value < -box.least[side ^ 1]
-        if is_inside and first_allowed(grid, side, value) != value:
-            frame.side, frame.far, frame.near = side, value, -value
-            return True
-    return False

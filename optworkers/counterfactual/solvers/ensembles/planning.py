@@ -11,15 +11,18 @@ import numpy as np
 
 from optworkers._jit.decorators import inline
 from optworkers._util.arrays import Record
+from optworkers.counterfactual.solvers import ceilings
 
 PROOF, PROBE, POLISH = range(3)
 
 # benchmarks/counterfactual_trees.py set these. A ceiling that rises slowly repeats work, and one
 # that rises fast overshoots the answer's cost. It speeds up while passes do not double in work.
-USUAL_GROWTH, FASTEST_GROWTH, SPEED_UP = 0.25, 0.5, 1.5
+USUAL_GROWTH, FASTEST_GROWTH = 0.25, 0.5
 # Probes and polishes get this share of a hard row's work, and each at least enough for a few dives.
 PROBE_SHARE, LEAST_PROBE_NODES = 0.1, 200
 PROBE_GROWTH = 2.5  # of the ceiling, until there is an answer; a higher one lists more leaves
+
+next_rise = inline(ceilings.next_rise)
 
 
 @inline
@@ -28,8 +31,8 @@ def plan_pass(status: Record) -> None:
     if status.kind != PROOF:
         status.probe_work += work
     else:
-        is_quick = work < 2 * status.last_proof_work
-        status.growth = min(SPEED_UP * status.growth, FASTEST_GROWTH) if is_quick else USUAL_GROWTH
+        factor = work / status.last_proof_work if status.last_proof_work else np.inf
+        status.growth = next_rise(status.growth, factor, 2.0, USUAL_GROWTH, FASTEST_GROWTH)
         if work and status.nodes - status.nodes_before <= 1:
             status.growth = FASTEST_GROWTH
         status.last_proof_work = work

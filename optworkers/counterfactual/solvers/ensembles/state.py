@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from optworkers._util.arrays import Flags, Floats, Ints, Record
+from optworkers._util.arrays import Flags, Floats, Ints, Record, Records, record_type
 from optworkers.counterfactual.models.ensembles.ensemble import Forest, Indices, Subsets
+from optworkers.counterfactual.solvers.primal_simplex import Dictionary
 
 # The price of a literal says how it stands to a box. It is 0 if the box's cheapest point meets it,
 # and infinite if no point does. Otherwise it is the extra cost of meeting it, or one of these:
@@ -27,6 +28,17 @@ ONE = index(1)
 Singles = NDArray[np.float32]
 
 
+TRAITS = record_type(
+    numerator=float,  # of its step; 0 if it has none
+    denominator=float,
+    span=float,  # the longest distance that is paid for: 1 for a category without order
+    is_listed=bool,  # whether it has `switch_cost`
+    counts=bool,  # towards `max_changes`
+    is_inexact=bool,  # whether the multiples of its step change as float32
+    is_free_to_shift=bool,  # neither a step nor a constraint can pin it to one value
+)
+
+
 class Grid(NamedTuple):
     """The values that features may change to, whatever the row."""
 
@@ -37,11 +49,9 @@ class Grid(NamedTuple):
     edge: Floats
     entry: Floats  # the first allowed value in the literal's bin or past it
     entry_literal: Ints  # the bin of that value
-    numerator: Floats  # of each feature's step; 0 if it has none
-    denominator: Floats
-    span: Floats  # the longest distance that is paid for: 1 for a category without order
-    barred_start: Ints  # for each side, into `barred`
-    barred: Floats
+    gap_start: Ints  # for each side, into `gaps`
+    gaps: Floats  # (gaps, 2): no value strictly between these two is allowed
+    traits: Records  # of each feature
 
 
 class Factual(NamedTuple):
@@ -50,7 +60,9 @@ class Factual(NamedTuple):
     own: Floats  # on each side
     own_literal: Ints
     is_empty: Flags
-    prices: Floats
+    rates: Floats  # on each side
+    fees: Floats
+    switch_costs: Floats  # for each literal of a listed category; infinite if its level is barred
     lower: Floats  # for each score, less the tolerance
     upper: Floats
     excluded: Flags
@@ -64,26 +76,36 @@ class BinBox(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """Each rule asks that a weighted sum of changes on some sides be at least its `need`."""
+    """Each rule asks that a weighted sum of changes on some sides be at least its `need`.
+
+    A category may add to that sum the factor of its level, less that of the row's own.
+    """
 
     start: Ints
     side: Ints
-    weight: Floats  # positive
+    weight: Floats  # not negative
     need: Floats  # for the row
+    varying: Ints  # (terms, 2): where each factor of the row goes, and where its negation does
+    first_category: Ints  # for each rule, into the next two
+    category: Ints
+    first_factor: Ints
+    factors: Floats  # of each level
 
 
-class RepairTableau(NamedTuple):
-    """The linear program of the cheapest way to meet the rules. See `simplex`."""
+class Repair(NamedTuple):
+    """The linear program of the cheapest way to meet the rules. See `repair`."""
 
-    rates: Floats  # (rules, sides): how each basic variable follows each nonbasic one
-    basic: Ints
-    nonbasic: Ints
-    reduced_cost: Floats
-    # For each variable: the move along each side, and then each rule's surplus.
-    value: Floats
-    capacity: Floats
+    program: Dictionary
+    # For each of its rows.
+    active: Ints  # the rule
+    constant: Floats
     tolerance: Floats
-    point: Floats  # the solution, on each side
+    is_active: Flags  # for each rule
+    # For each side.
+    column: Ints
+    unit: Floats  # the move that one unit of its column stands for
+    point: Floats  # the solution
+    trial: Floats  # scratch space
 
 
 class Leaves(NamedTuple):
@@ -187,7 +209,6 @@ FRAME = np.dtype(
 
 STATUS = {
     # The problem.
-    "sparsity": float,
     "max_changes": np.int64,
     "gap": float,
     "most_work": float,
@@ -199,6 +220,7 @@ STATUS = {
     "best_cost": float,
     "lower_bound": float,
     "doubt": float,  # the least cost of a box that rounding kept from being settled
+    "doubt_stop": np.int64,  # what kind of rounding
     "dearest": float,  # the cost of moving every feature past its last threshold
     "nodes": np.int64,
     "work": np.int64,  # about the number of words read
@@ -228,7 +250,7 @@ class BinSearch(NamedTuple):
     base: Floats
     grid: Grid
     rules: Rules
-    tableau: RepairTableau
+    repair: Repair
     leaves: Leaves
     stairs: Staircases
     relaxation: Lagrangian

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from optworkers._jit.simd import aligned_zeros
-from optworkers._util.arrays import Floats, new_record
+from optworkers._util.arrays import Floats, Records, new_record
 from optworkers.counterfactual.models.ensembles.binning import join
 from optworkers.counterfactual.models.ensembles.bins import Bins
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble, Subsets
@@ -16,15 +16,17 @@ from optworkers.counterfactual.solvers.ensembles.leaves import LEAF_WORDS, TREE_
 from optworkers.counterfactual.solvers.ensembles.state import (
     FRAME,
     STATUS,
+    TRAITS,
     BinSearch,
     BoxStack,
     Grid,
     Lagrangian,
     Leaves,
-    RepairTableau,
+    Repair,
     Rules,
     Staircases,
 )
+from optworkers.counterfactual.solvers.primal_simplex import new_dictionary
 
 # Room that is reserved but, on all but the hardest rows, never touched.
 STACK_DEPTH = 2_000
@@ -37,15 +39,9 @@ HARD_NODES = 2_000
 COVER_CELLS, RELAXATION_CELLS = 64, 192
 
 
-def new_search(
-    space: ActionSpace, ensembles: Sequence[Ensemble], gap: float, takes_every_step: bool
-) -> BinSearch:
+def new_search(space: ActionSpace, ensembles: Sequence[Ensemble], gap: float) -> BinSearch:
     ensemble = join(ensembles, space)
-    bins = ensemble.bins
-    if takes_every_step:
-        is_stepped = np.repeat(space.has_inexact_step.repeat(2), np.diff(bins.side_start))
-        bins = bins._replace(safe=np.where(is_stepped, bins.start, bins.safe))
-    forest, grid = ensemble.forest, _grid(space, bins, ensemble.subsets)
+    forest, grid = ensemble.forest, _grid(space, ensemble.bins, ensemble.subsets)
     n_features, n_literals = len(space.features), len(grid.side_of)
     n_sides, n_rules, n_scores = 2 * n_features, 2 * len(space.constraints), ensemble.n_scores
     n_words = _words_for_all_leaves(ensemble)
@@ -60,15 +56,13 @@ def new_search(
         ensemble.base,
         grid,
         _rules(space),
-        RepairTableau(
-            rates=np.zeros((n_rules, n_sides)),
-            basic=np.zeros(n_rules, np.int64),
-            nonbasic=np.zeros(n_sides, np.int64),
-            reduced_cost=np.zeros(n_sides),
-            value=np.zeros(n_sides + n_rules),
-            capacity=np.zeros(n_sides + n_rules),
-            tolerance=np.zeros(n_sides + n_rules),
-            point=np.zeros(n_sides),
+        Repair(
+            new_dictionary(n_rules, n_sides),
+            active=np.zeros(n_rules, np.int64),
+            is_active=np.zeros(n_rules, bool),
+            column=np.zeros(n_sides, np.int64),
+            **_zeros(n_rules, float, "constant tolerance"),
+            **_zeros(n_sides, float, "unit point trial"),
         ),
         Leaves(
             words=words,
@@ -146,12 +140,11 @@ def _zeros(size: int, dtype: type, names: str) -> dict[str, np.ndarray]:
 
 def _grid(space: ActionSpace, bins: Bins, subsets: Subsets) -> Grid:
     sides = np.repeat(np.arange(len(bins.side_start) - 1), np.diff(bins.side_start))
-    barred = [
-        np.sort(sign * space.barred.get(feature, np.empty(0)))
-        for feature in range(len(space.features))
-        for sign in (1, -1)
+    gaps = [
+        np.column_stack([own[:-1, 1], own[1:, 0]])
+        for runs in space.runs
+        for own in (runs, -runs[::-1, ::-1])
     ]
-    numerator, denominator = space.step_ratios
     grid = Grid(
         bins.side_start,
         np.concatenate([sides, 2 * subsets.feature]).astype(np.uint32),
@@ -160,23 +153,51 @@ def _grid(space: ActionSpace, bins: Bins, subsets: Subsets) -> Grid:
         bins.edge,
         entry=np.empty(len(sides)),
         entry_literal=np.empty(len(sides), np.int64),
-        numerator=numerator * (space.steps > 0),
-        denominator=denominator.copy(),
-        span=np.where(space.is_nominal, 1, np.inf),
-        barred_start=np.cumsum([0, *map(len, barred)]),
-        barred=np.concatenate(barred),
+        gap_start=np.cumsum([0, *map(len, gaps)]),
+        gaps=np.concatenate(gaps),
+        traits=_traits(space),
     )
     fill_entries(grid)
     return grid
 
 
+def _traits(space: ActionSpace) -> Records:
+    traits, (numerator, denominator) = np.zeros(len(space.features), TRAITS), space.step_ratios
+    traits["numerator"], traits["denominator"] = numerator * (space.steps > 0), denominator
+    traits["span"] = np.where(space.is_nominal, 1, np.inf)
+    traits["is_listed"] = [bool(feature.switch_cost) for feature in space.features]
+    traits["counts"], traits["is_inexact"] = space.counts, space.has_inexact_step
+    traits["is_free_to_shift"] = ~space.can_be_pinned
+    return traits
+
+
 def _rules(space: ActionSpace) -> Rules:
     """Two for each constraint: one for its lower end, and one for its upper end."""
-    terms = np.stack([space.terms, -space.terms], axis=1).reshape(-1, len(space.features))
+    n_features, varying = len(space.features), np.reshape(space.varying, (-1, 2)).astype(np.int64)
+    terms = space.terms.copy()
+    terms[tuple(varying.T)] = 1
+    terms = np.stack([terms, -terms], axis=1).reshape(-1, n_features)
     rule, feature = np.nonzero(terms)
-    weights = terms[rule, feature]
-    start = np.searchsorted(rule, np.arange(len(terms) + 1))
-    return Rules(start, 2 * feature + (weights < 0), np.abs(weights), np.zeros(len(terms)))
+    weights, rules = terms[rule, feature], np.arange(len(terms) + 1)
+    places = (2 * varying[:, :1] + [0, 1]) * n_features + varying[:, 1:]
+    tables = [
+        (2 * at + (sign < 0), category, sign * factors[:, at])
+        for at in range(len(space.constraints))
+        for sign in (1, -1)
+        for category, factors in space.matrix.level_terms.items()
+        if factors[:, at].any()
+    ]
+    return Rules(
+        start=np.searchsorted(rule, rules),
+        side=2 * feature + (weights < 0),
+        weight=np.abs(weights),
+        need=np.zeros(len(terms)),
+        varying=np.searchsorted(rule * n_features + feature, places),
+        first_category=np.searchsorted([table[0] for table in tables], rules),
+        category=np.array([table[1] for table in tables], np.int64),
+        first_factor=np.cumsum([0, *(len(table[2]) for table in tables)]),
+        factors=np.concatenate([np.empty(0), *(table[2] for table in tables)]),
+    )
 
 
 def _words_for_all_leaves(ensemble: Ensemble) -> int:
