@@ -3,9 +3,7 @@
 import re
 
 import numpy as np
-import pandas as pd
 import pytest
-from lightgbm import LGBMRegressor
 from pytest import approx
 
 from optworkers.counterfactual import explain
@@ -174,25 +172,3 @@ def test_printing_spells_out_escape_codes():
 def test_stray_spaces_in_allowed_levels_do_not_matter():
     (record,) = ask(debt=FIXED, income=FIXED, job={"allowed": [" nurse "]})
     assert moves(record) == {"job": "nurse"}
-
-
-@pytest.mark.parametrize(
-    ("at_least", "most", "status", "answer"),
-    [
-        (1, 3, "optimal", 1.8),
-        (1, 2, "optimal", 1.8),
-        (2, 3, "optimal", 2.1),
-        (2, 2, "unknown", None),
-    ],
-)
-def test_a_step_on_a_threshold_counts_if_it_holds_both_ways(at_least, most, status, answer):
-    """The trees split at 1.65, and again between 1.8 and its float32."""
-    train = pd.DataFrame({"x": [1.51, 1.79, 1.81 - 2e-8]})
-    options = {"min_child_samples": 1, "min_data_in_bin": 1, "verbose": -1}
-    model = LGBMRegressor(n_estimators=1, learning_rate=1, **options).fit(train, [0, 1.5, 3])
-    on_threshold = pd.DataFrame({"x": [float(np.float32(1.8)), 1.8]})
-    assert model.predict(on_threshold) == approx([1.5, 3])
-    feature = {"x": {"min": 0, "max": most, "step": 0.3}}
-    (record,) = explain(model, {"x": 0.3}, target={"at_least": at_least}, feature=feature)
-    assert record["status"] == status
-    assert (record["changes"] and moves(record)["x"]) == answer

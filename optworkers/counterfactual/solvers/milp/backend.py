@@ -8,8 +8,9 @@ from optworkers._util.arrays import Floats
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
 from optworkers.counterfactual.models.network_model import NetworkPredictor
 from optworkers.counterfactual.problem import Instances, Problem
+from optworkers.counterfactual.problem.action_space import changed
 from optworkers.counterfactual.problem.solution import Stop
-from optworkers.counterfactual.solvers.acceptance import solves
+from optworkers.counterfactual.solvers.acceptance import depth_in, solves
 from optworkers.counterfactual.solvers.backend import RowByRow
 from optworkers.counterfactual.solvers.milp import ensembles, networks, process
 from optworkers.counterfactual.solvers.milp.actions import Actions
@@ -36,13 +37,42 @@ class Milp(RowByRow):
         return "the exact MILP on HiGHS"
 
     def solve_row(self, instance: Instances, deadline: float) -> tuple[Floats | None, float, Stop]:
+        """An answer is sought clear of the trees' thresholds, but a bound must cover them too."""
+        self._has_passed_over = False
+        best, bound, stop = self._solve(instance, deadline, keeps_clear=True)
+        if not self._has_passed_over:
+            return best, bound, stop
+        if best is not None:
+            instance = instance._replace(
+                ceiling=self.problem.space.cost(instance.limits, best[None])
+            )
+        cheaper, bound, stop = self._solve(instance, deadline, keeps_clear=False)
+        if cheaper is None:
+            return best, bound, stop
+        if self._holds_both_ways(instance, cheaper[None]):
+            return cheaper, bound, stop
+        return best, bound, stop or Stop.ON_THRESHOLD
+
+    def _holds_both_ways(self, instance: Instances, answer: Floats) -> bool:
+        problem, rows = self.problem, instance.limits.rows
+        single = np.where(changed(rows, answer), answer.astype(np.float32), answer)
+        is_met = (depth_in(instance, problem.score(single)) >= -instance.tolerance)[0]
+        pairs = zip(problem.predictors, problem.requirements, strict=True)
+        by_trees = (is_met[own].all() for each, own in pairs if isinstance(each, Ensemble))
+        return all(by_trees) and solves(problem, instance, answer)[0]
+
+    def _solve(
+        self, instance: Instances, deadline: float, keeps_clear: bool
+    ) -> tuple[Floats | None, float, Stop]:
         """Each answer's cost tightens the program. What HiGHS cannot settle is solved exactly."""
         space, gap = self.problem.space, self.problem.search_gap
         best, ceiling, bound = None, float(instance.ceiling[0]), float(instance.known_bound[0])
         distrusts_highs = False
         while bound < (1 - gap) * ceiling:
             try:
-                program, actions = self._formulate(instance, BUDGET_HEADROOM * ceiling, deadline)
+                program, actions = self._formulate(
+                    instance, BUDGET_HEADROOM * ceiling, deadline, keeps_clear
+                )
             except TimeoutError:
                 return best, bound, Stop.TIME_LIMIT
             is_exact = distrusts_highs or program.conditioning > WORST_TRUSTED_CONDITIONING
@@ -63,14 +93,16 @@ class Milp(RowByRow):
         return best, min(bound, ceiling), Stop.FINISHED
 
     def _formulate(
-        self, instance: Instances, budget: float, deadline: float
+        self, instance: Instances, budget: float, deadline: float, keeps_clear: bool
     ) -> tuple[Program, Actions]:
         problem, program = self.problem, Program()
         actions = Actions(program, problem.space, instance.limits, instance.excluded[0], budget)
+        actions.keeps_clear = keeps_clear
         for predictor, own in zip(problem.predictors, problem.requirements, strict=True):
             lower, upper = instance.lower[0, own], instance.upper[0, own]
             has_ends = np.isfinite(lower), np.isfinite(upper)
             encode = ENCODERS[type(predictor)].encode
             program.require(encode(program, actions, predictor, has_ends, deadline), lower, upper)
         program.add_columns(np.ones(1), 0, True)  # so that HiGHS treats even an LP as a MIP
+        self._has_passed_over |= actions.has_passed_over
         return program, actions

@@ -16,6 +16,9 @@ from optworkers.counterfactual.solvers.milp.program import Linear, Program
 
 # Past this, building a row's program takes longer than HiGHS could ever repay.
 MOST_NODES = 200_000
+# HiGHS can lose a value that is pinned within its tolerance of a bin's end. So the bins of a bound
+# overlap, by this share of the longest move.
+OVERLAP = 2e-6
 NEVER = -1  # in place of the column of a literal that cannot hold
 
 
@@ -130,16 +133,25 @@ def _reachable_bins(
     ahead, behind = (bins.of_side(2 * feature + (way < 0)) for way in (sense, -sense))
     bound = (actions.limits.high if sense > 0 else -actions.limits.low)[0, feature]
     end = min(own + reach * (1 + 1e-12), bound) if reach else own
-    safe, last = bins.safe[ahead], -bins.safe[behind][::-1]
+    start, safe, edge = bins.start[ahead], bins.safe[ahead], bins.edge[ahead]
+    clear = np.array([safe, bins.safe[behind][::-1]])  # each bin's ends, with the last negated
+    whole = np.array([start, bins.start[behind][::-1]])
     if space.steps[feature]:
-        first, last = (multiple_from(x, *space.step_ratios[:, feature]) for x in (safe, -last))
-        last = -last
+        clear, whole = multiple_from(np.array([clear, whole]), *space.step_ratios[:, feature])
     else:
-        first = np.where((safe <= bound) & (bound < bins.edge[ahead]), bound, bins.edge[ahead])
+        clear[0] = np.where((safe <= bound) & (bound < edge), bound, edge)
+        if not space.can_be_pinned[feature]:
+            whole = np.array([np.where((start <= bound) & (bound < edge), bound, edge), clear[1]])
+    clear[1], whole[1] = -clear[1], -whole[1]
+    is_in_reach = (own < whole[0]) & (whole[0] <= end), (own < whole[1]) & (clear[1] < end)
+    actions.has_passed_over |= bool((clear != whole)[np.array(is_in_reach)].any())
+    first, last = clear if actions.keeps_clear else whole
     last = np.minimum(last, end + 1e-15 * abs(end) * (end < bound))
-    home = np.searchsorted(bins.start[ahead], own, "right") - 1
+    home = np.searchsorted(start, own, "right") - 1
     first[home], last[home] = own, max(last[home], own)
     kept = home + np.flatnonzero(first[home:] <= last[home:])
+    if space.can_be_pinned[feature] and not space.steps[feature] and not actions.keeps_clear:
+        first, last = np.maximum(first - OVERLAP * reach, own), last + OVERLAP * reach
     return kept if sense > 0 else len(first) - 1 - kept, first[kept], last[kept]
 
 
