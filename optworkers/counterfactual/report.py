@@ -107,7 +107,8 @@ class Survey:
         self.sizes: Counter[int] = Counter()
         self.moves = MoveTally(results.details["features"])
         self.relations: Counter[str] = Counter()
-        watched = {"broken_relation"}.intersection(results.schema.names)
+        self.blocking: Counter[str] = Counter()
+        watched = {"broken_relation", "blocking_limits"}.intersection(results.schema.names)
         for records in results.batches([*FIGURE_COLUMNS, "status", *watched]):
             is_best = pc.equal(records["rank"], 0)
             self._add(records.filter(is_best) if is_best.false_count else records)
@@ -119,6 +120,8 @@ class Survey:
         self.gaps.add(100 * (1 - floats(best["lower_bound"])[unproved] / costs[unproved]))
         self.sizes.update(value_counts(best["n_changes"].filter(answered)))
         self.moves.add(best["changes"].flatten())
+        if "blocking_limits" in best.schema.names:
+            self.blocking.update(value_counts(best["blocking_limits"].flatten()))
         if "broken_relation" in best.schema.names:
             self.relations.update(value_counts(best["broken_relation"].drop_null()))
 
@@ -187,6 +190,14 @@ def build_page(results: Results, statuses: Mapping[str, int]) -> Page:
             *_cost_cards(survey),
             _answers_card(results, answers, answered),
         ]
+    if survey.blocking:
+        unanswered = counts["infeasible"] + counts["unknown"]
+        ((limit, count),) = survey.blocking.most_common(1)
+        page.findings.append(
+            f"The limit that shuts out most rows is {isolated(limit)}: it holds back {count:,} of "
+            f"the {all_of(unanswered, 'row')} without an answer."
+        )
+        page.cards.insert(1, _blocking_card(survey.blocking, unanswered))
     if unsettled := counts["feasible"] + counts["unknown"]:
         page.findings.append(
             f"{counted(unsettled, 'row')} ended without a proof. The column `message` says why. "
@@ -269,6 +280,20 @@ def _features_card(survey: Survey) -> Card:
         total_rows=len(ranked),
         selection="those changed most often",
         legend={name: MOVES[name] for name, is_used in zip(MOVES, used, strict=True) if is_used},
+    )
+
+
+def _blocking_card(blocking: Counter[str], unanswered: int) -> Card:
+    return Card(
+        "What holds back the rows without an answer",
+        "The limits that each row's nearest allowed change runs against. A row can meet several.",
+        header=["Limit", "Rows", "Share of those rows"],
+        rows=[
+            [limit, Number(f"{count:,}"), share_bar(count / unanswered, Colour.RED)]
+            for limit, count in blocking.most_common(MOST_TABLE_ROWS)
+        ],
+        total_rows=len(blocking),
+        selection="those met most often",
     )
 
 

@@ -1,7 +1,7 @@
 """What a stream of records says: headline figures, and answers in words."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,16 +91,28 @@ def answer_in_words(record: Mapping[str, Any], whole: bool = False) -> str:
     if record["status"] == "satisfied":
         return f"already on target, at {number(record['prediction'])}"
     if record["changes"] is None:
-        return f"{record['status']}. {record['message']}"
-    changes = [change_in_words(change) for change in record["changes"]]
-    if not whole and len(changes) > MOST_CHANGES_SHOWN:
-        shown = MOST_CHANGES_SHOWN - 1
-        changes[shown:] = [f"and {len(changes) - shown} more"]
+        return " ".join([f"{record['status']}. {record['message']}", *miss_in_words(record, whole)])
     before, after = record["prediction"], record["achieved"]
     return (
-        f"{', '.join(changes)} (prediction {number(before, after)} -> "
+        f"{_changes_in_words(record['changes'], whole)} (prediction {number(before, after)} -> "
         f"{number(after, before)}, cost {record['cost']:.3g}, {record['status']})"
     )
+
+
+def miss_in_words(record: Mapping[str, Any], whole: bool) -> Iterator[str]:
+    """Sentences on how near a row without an answer comes, and on what holds it back."""
+    if changes := record.get("nearest_changes"):
+        yield f"The nearest change, which is not enough: {_changes_in_words(changes, whole)}."
+    if limits := record.get("blocking_limits"):
+        yield f"Held back by: {', '.join(limits)}."
+
+
+def _changes_in_words(changes: Sequence[Mapping[str, Any]], whole: bool) -> str:
+    texts = [change_in_words(change) for change in changes]
+    if not whole and len(texts) > MOST_CHANGES_SHOWN:
+        shown = MOST_CHANGES_SHOWN - 1
+        texts[shown:] = [f"and {len(texts) - shown} more"]
+    return ", ".join(texts)
 
 
 def change_in_words(change: Mapping[str, Any], arrow: str = "->") -> str:

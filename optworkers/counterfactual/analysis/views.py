@@ -1,6 +1,6 @@
 """Other shapes of a batch of records: a line per change, whole rows, and flat columns."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -52,12 +52,16 @@ def counterfactual_rows(
 
 
 def flat_records(records: pa.RecordBatch, features: Sequence[Described]) -> pa.RecordBatch:
-    """The records with `changes` as text, and the new value of each feature that may change."""
-    position = records.schema.get_field_index("changes")
+    """The records with their lists as text, and the new value of each feature that may change."""
+    flat = records
+    for name, as_text in LISTS_AS_TEXT.items():
+        # A run of an earlier release has only the first, and may keep a column of another's name.
+        if (position := flat.schema.get_field_index(name)) > flat.schema.get_field_index("status"):
+            flat = flat.set_column(position, name, as_text(flat[name]))
     mutable = [feature for feature in features if not feature["immutable"]]
     names = [f"{feature['name']}_after" for feature in mutable]
     return _beside(
-        records.set_column(position, "changes", _changes_as_text(records["changes"])),
+        flat,
         dict(zip(names, _values_after(records, mutable), strict=True)),
     )
 
@@ -70,6 +74,13 @@ def _changes_as_text(changes: pa.ListArray) -> pa.Array:
     items = pc.binary_join_element_wise(feature, before, "->", after, " ")
     offsets = pc.subtract(changes.offsets, changes.offsets[0])
     return pc.binary_join(pa.ListArray.from_arrays(offsets, items, mask=changes.is_null()), "; ")
+
+
+LISTS_AS_TEXT: dict[str, Callable[[pa.ListArray], pa.Array]] = {
+    "changes": _changes_as_text,
+    "nearest_changes": _changes_as_text,
+    "blocking_limits": lambda names: pc.binary_join(names, "; "),
+}
 
 
 def _values_after(records: pa.RecordBatch, features: Sequence[Described]) -> Iterator[pa.Array]:

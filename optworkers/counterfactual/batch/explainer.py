@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.batch import messages, records, retry
+from optworkers.counterfactual.batch.blocking import BlockingLimits
 from optworkers.counterfactual.batch.reading import read_batch
 from optworkers.counterfactual.batch.targets import (
     holds_in_runtimes,
@@ -14,7 +15,7 @@ from optworkers.counterfactual.batch.targets import (
 )
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.problem import Limits, Targets
-from optworkers.counterfactual.problem.solution import Solutions
+from optworkers.counterfactual.problem.solution import Solutions, Status
 from optworkers.counterfactual.solvers.portfolio import Portfolio
 from optworkers.engine.protocol import Answers
 from optworkers.errors import InputError
@@ -28,6 +29,7 @@ class Explainer:
 
     def __init__(self, definition: Definition) -> None:
         self.definition, self.portfolio = definition, Portfolio(definition.problem)
+        self._blocking = BlockingLimits(definition.problem)
         self.schema = records.record_schema(definition)
 
     def warm_up(self) -> None:
@@ -82,11 +84,23 @@ class Explainer:
     ) -> pa.RecordBatch:
         definition, owners = self.definition, solutions.position
         own = targets.scores[owners], ends[owners]
+        achieved = telling_outputs(definition, solutions.achieved, *own)
         return records.solved_records(
             definition,
             limits.rows[owners],
             solutions,
             prediction=telling_outputs(definition, own[0], *own),
-            achieved=telling_outputs(definition, solutions.achieved, *own),
-            messages=messages.by_record(definition, limits, targets, ends, solutions),
+            achieved=achieved,
+            messages=messages.by_record(definition, limits, targets, ends, solutions, achieved),
+            blocking=self._blocking_limits(solutions, limits, targets),
         )
+
+    def _blocking_limits(
+        self, solutions: Solutions, limits: Limits, targets: Targets
+    ) -> dict[int, list[str]]:
+        has_ended = (solutions.status == Status.INFEASIBLE) | ~np.isnan(solutions.nearest)
+        if len(places := np.flatnonzero(has_ended)) == 0:
+            return {}
+        rows = solutions.position[places]
+        names = self._blocking.of(limits.take(rows), targets.take(rows), solutions.answer[places])
+        return dict(zip(places.tolist(), names, strict=True))

@@ -15,7 +15,7 @@ from optworkers.counterfactual.problem.solution import Solutions, Status, Stop
 SAME_REACH = 1e-3  # of the distance to the target: a bound this near a reached value goes unsaid
 WITHIN_MARGIN = (
     "The target can at best be reached so narrowly that the model's rounding could undo it. "
-    "Loosen the target or a rule a little."
+    "Loosen the target, a rule or `max_cost` a little."
 )
 UNPROVED = "This is the cheapest answer that the search found; a cheaper one may exist."
 # What stopped the work, and what to try.
@@ -37,10 +37,19 @@ CAUSES = {
 
 
 def by_record(
-    definition: Definition, limits: Limits, targets: Targets, ends: Floats, solutions: Solutions
+    definition: Definition,
+    limits: Limits,
+    targets: Targets,
+    ends: Floats,
+    solutions: Solutions,
+    achieved: Floats,
 ) -> dict[int, str]:
+    """`achieved` is the prediction at each record's answer, or at its nearest change."""
+    nearest = np.where(np.isnan(solutions.nearest), np.nan, achieved)
     is_infeasible = solutions.status == Status.INFEASIBLE
-    reasons = _why_impossible(definition, limits, targets, ends, solutions.take(is_infeasible))
+    reasons = _why_impossible(
+        definition, limits, targets, ends, solutions.take(is_infeasible), nearest[is_infeasible]
+    )
     messages = dict(zip(np.flatnonzero(is_infeasible).tolist(), reasons, strict=True))
     has_message = (solutions.stop != Stop.FINISHED) | (solutions.cost == np.inf)
     for record in np.flatnonzero(has_message & ~is_infeasible).tolist():
@@ -48,7 +57,7 @@ def by_record(
         if stop == Stop.FINISHED:
             messages[record] = WITHIN_MARGIN
         elif status == Status.UNKNOWN and stop == Stop.NO_PROOFS:
-            messages[record] = _none_found(definition, solutions.nearest[record])
+            messages[record] = _none_found(definition, nearest[record])
         elif status == Status.UNKNOWN:
             messages[record] = "{} came before an answer or a proof. {}".format(*CAUSES[stop])
         elif status == Status.OPTIMAL:
@@ -97,20 +106,24 @@ def _none_found(definition: Definition, nearest: float) -> str:
     model, found = definition.models[0], ""
     if not np.isnan(nearest):
         unit = "prediction" if model.wanted_class is None else "probability"
-        output = model.to_output(np.array([[nearest]]))[0]
-        found = f" The nearest {unit} that it reached is {number(output)}."
+        found = f" The nearest {unit} that it reached is {number(nearest)}."
     return f"The search found no answer, although one may exist.{found}"
 
 
 def _why_impossible(
-    definition: Definition, limits: Limits, targets: Targets, ends: Floats, solutions: Solutions
+    definition: Definition,
+    limits: Limits,
+    targets: Targets,
+    ends: Floats,
+    solutions: Solutions,
+    nearest: Floats,
 ) -> Iterator[str]:
     space, models, rows = definition.problem.space, definition.models, solutions.position
     within, wanted = _rules(space), models[0].wanted_class
     is_beyond = is_beyond_model(targets)[rows].tolist()
     bands = _band(definition, targets, ends, rows, 0).tolist()
-    scores = np.array([solutions.lowest, solutions.highest, solutions.nearest])
-    reaches = models[0].link.to_output(scores.T).tolist()
+    bounds = models[0].link.to_output(np.array([solutions.lowest, solutions.highest]))
+    reaches = np.column_stack([*bounds, nearest]).tolist()
     for record, row in enumerate(rows.tolist()):
         if any(is_beyond[record]):
             band = _band(definition, targets, ends, row, at := is_beyond[record].index(True))
@@ -120,9 +133,8 @@ def _why_impossible(
         elif solutions.lowest[record] > solutions.highest[record]:
             yield f"No change meets {within} together, whatever the target."
         elif wanted is not None:
-            who, nearest = "every model" if len(models) > 1 else "the model", scores[2:, [record]]
-            best = "" if np.isnan(nearest).all() else number(models[0].to_output(nearest)[0])
-            found = f"; a probability of {best} is reachable" if best else ""
+            who, best = "every model" if len(models) > 1 else "the model", nearest[record]
+            found = "" if np.isnan(best) else f"; a probability of {number(best)} is reachable"
             yield f"Within {within}, no change makes {who} predict {wanted!r}{found}."
         elif len(models) > 1:
             yield f"Within {within}, no change meets the target on all the models together."
@@ -162,6 +174,10 @@ def _rules(space: ActionSpace) -> str:
         rules.append("the kept relations")
     if space.max_changes is not None:
         rules.append(f"max_changes = {space.max_changes}")
+    if isinstance(space.max_cost, str):
+        rules.append(f"the max_cost in {space.max_cost}")
+    elif space.max_cost < np.inf:
+        rules.append(f"max_cost = {number(space.max_cost)}")
     *others, last = ["the features' limits", *rules]
     return f"{listed(others)} and {last}" if others else last
 

@@ -32,6 +32,9 @@ OWN_COLUMNS = pa.schema(
         ("changes", pa.list_(CHANGE)),
         ("seconds", pa.float64()),
         ("stop", pa.string()),
+        ("nearest_prediction", pa.float64()),
+        ("nearest_changes", pa.list_(CHANGE)),
+        ("blocking_limits", pa.list_(pa.string())),
     ]
 )
 RECORD = pa.schema([("status", pa.string()), ("message", pa.string()), *OWN_COLUMNS])
@@ -51,15 +54,15 @@ def solved_records(
     prediction: Floats,
     achieved: Floats,
     messages: Mapping[int, str],
+    blocking: Mapping[int, list[str]],
 ) -> pa.RecordBatch:
     """All arrays have a line for each record."""
     schema, unanswered = record_schema(definition), solutions.cost == np.inf
     changes = _changes(definition.problem.space, rows, solutions.answer, unanswered)
-    texts = np.full(len(unanswered), None)
-    texts[list(messages)] = list(messages.values())
+    no_nearest = ~unanswered | np.isnan(solutions.nearest)
     columns = {
         "status": pa.array([status.name.lower() for status in Status]).take(solutions.status),
-        "message": pa.array(texts, pa.string()),
+        "message": _sparse(messages, len(rows), pa.string()),
         "rank": pa.array(solutions.rank),
         "prediction": pa.array(prediction),
         "achieved": pa.array(achieved, mask=unanswered),
@@ -69,9 +72,14 @@ def solved_records(
         "changes": changes,
         "seconds": pa.array(solutions.seconds),
         "stop": pa.array([stop.name.lower() for stop in Stop]).take(solutions.stop),
+        "nearest_prediction": pa.array(achieved, mask=no_nearest),
+        "nearest_changes": _changes(definition.problem.space, rows, solutions.answer, no_nearest),
+        "blocking_limits": _sparse(blocking, len(rows), pa.list_(pa.string())),
     }
     if BROKEN_RELATION.name in schema.names:
-        columns[BROKEN_RELATION.name] = _broken_relations(definition, rows, solutions.answer)
+        columns[BROKEN_RELATION.name] = _broken_relations(
+            definition, rows, np.where(unanswered[:, None], rows, solutions.answer)
+        )
     return pa.RecordBatch.from_pydict(columns, schema)
 
 
@@ -85,8 +93,19 @@ def invalid_records(messages: list[str], schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_pydict(columns, schema)
 
 
-def _changes(space: ActionSpace, rows: Floats, answers: Floats, unanswered: Flags) -> pa.ListArray:
-    record, feature = cells_where(changed(rows, answers))
+def _sparse(values: Mapping[int, object], count: int, kind: pa.DataType) -> pa.Array:
+    """Null except at the given places."""
+    positions = np.full(count, -1)
+    positions[list(values)] = np.arange(len(values))
+    return pa.array(values.values(), kind).take(pa.array(positions, mask=positions < 0))
+
+
+def _changes(space: ActionSpace, rows: Floats, answers: Floats, is_null: Flags) -> pa.ListArray:
+    if is_null.all():
+        return pa.nulls(len(rows), pa.list_(CHANGE))
+    is_changed = changed(rows, answers)
+    is_changed[is_null] = False
+    record, feature = cells_where(is_changed)
     before, after = rows[record, feature], answers[record, feature]
     is_level = space.is_category[feature]
     items = [
@@ -98,7 +117,7 @@ def _changes(space: ActionSpace, rows: Floats, answers: Floats, unanswered: Flag
     ]
     offsets = np.searchsorted(record, np.arange(len(rows) + 1)).astype(np.int32)
     return pa.ListArray.from_arrays(
-        offsets, pa.StructArray.from_arrays(items, fields=list(CHANGE)), mask=pa.array(unanswered)
+        offsets, pa.StructArray.from_arrays(items, fields=list(CHANGE)), mask=pa.array(is_null)
     )
 
 

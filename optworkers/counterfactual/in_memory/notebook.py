@@ -6,7 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from optworkers._util.wording import number, printable
-from optworkers.counterfactual.analysis.findings import change_in_words
+from optworkers.counterfactual.analysis.findings import change_in_words, miss_in_words
 
 HEADER = ["Changes", "Before", "After", "Cost", "Status"]
 # Without these classes, a notebook takes what stands between two dollar signs for a formula.
@@ -37,7 +37,8 @@ def _row(label: object, record: Mapping[str, Any]) -> Markup:
     label = f"{label}, alternative {record['rank']}" if record["rank"] else str(label)
     changes = [change_in_words(each, "\u2192") for each in record["changes"] or ()]
     text = _each_in("<div>{}</div>", changes)
-    text += _each_in("<div><i>{}</i></div>", list(filter(None, [record["message"]])))
+    remarks = filter(None, [record["message"], *miss_in_words(record, whole=False)])
+    text += _each_in("<div><i>{}</i></div>", list(remarks))
     before, after, cost = record["prediction"], record["achieved"], record["cost"]
     figures = (
         "" if before is None else number(before, after),

@@ -10,6 +10,7 @@ from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.problem.action_space import ActionSpace, Limits
 
 SMALLEST_GAP = 1e-6  # no solver's tolerances allow a finer proof
+WIDEST_GAP_UNDER_MAX_COST = 1e-4
 # A search closes a little under half of the gap. The rest pays for short numbers in the answer.
 SEARCH_SHARE, ROUNDING_SHARE = 0.4995, 0.45
 
@@ -56,7 +57,9 @@ class Problem:
 
     @property
     def search_gap(self) -> float:
-        return SEARCH_SHARE * self.proof_gap
+        """Under a `max_cost` it stays small, since it could hide the only affordable answer."""
+        widest = np.inf if self.space.max_cost == np.inf else WIDEST_GAP_UNDER_MAX_COST
+        return SEARCH_SHARE * min(self.proof_gap, widest)
 
     @cached_property
     def requirements(self) -> list[slice]:

@@ -40,7 +40,7 @@ class Solutions(NamedTuple):
     # Why the record is not settled or, if it is optimal, why its next alternative is not. An
     # `unknown` row that has finished is one that only the margin blocks.
     stop: Ints
-    answer: Floats  # (records, features); the row itself where there is none
+    answer: Floats  # (records, features); where there is none, the nearest change or else the row
     achieved: Floats  # (records, requirements): the answer's scores, by a fresh forward pass
     cost: Floats  # inf where there is no answer
     lower_bound: Floats
@@ -49,7 +49,7 @@ class Solutions(NamedTuple):
     # not examined; lowest > highest means that the rules alone allow no answer.
     lowest: Floats
     highest: Floats
-    nearest: Floats  # where infeasible: the best score that some allowed change does reach, or NaN
+    nearest: Floats  # the first score of that nearest change; NaN if none is known
 
     @classmethod
     def blank(cls, rows: Floats, scores: Floats) -> "Solutions":

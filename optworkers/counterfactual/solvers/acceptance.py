@@ -25,11 +25,18 @@ class Verdicts(NamedTuple):
     needed: Floats  # how far inside it must be to hold in any runtime
     obeys: Flags  # every rule
     holds: Flags  # it obeys, and is deep enough
+    costs: Floats
+    is_affordable: Flags  # within `max_cost`
     is_rejected: Flags  # by the judge, although it holds
 
 
 def depth_in(intervals: Instances | Targets, scores: Floats) -> Floats:
     return np.minimum(scores - intervals.lower, intervals.upper - scores)
+
+
+def budgets(limits: Limits) -> Floats:
+    """Each row's `max_cost`, which prices such as 0.1 and 0.2 must not pass by rounding alone."""
+    return limits.max_cost * (1 + 1e-12)
 
 
 def obeys_rules(space: ActionSpace, instances: Instances, answers: Floats) -> Flags:
@@ -70,7 +77,7 @@ def check(problem: Problem, instances: Instances, targets: Targets, answers: Flo
     _retract_free_moves(problem, instances, answers)
     verdicts = at_fineness(FINENESS[0], instances, targets, answers)
     for fineness in FINENESS[1:]:
-        if len(failed := np.flatnonzero(~verdicts.holds)):
+        if len(failed := np.flatnonzero(~(verdicts.holds & verdicts.is_affordable))):
             again = at_fineness(
                 fineness, instances.take(failed), targets.take(failed), answers[failed]
             )
@@ -90,7 +97,9 @@ def _verdicts(
 ) -> Verdicts:
     depth, obeys = depth_in(targets, scores), obeys_rules(problem.space, instances, answers)
     holds = obeys & (depth >= needed).all(axis=1)
-    return Verdicts(answers, scores, depth, needed, obeys, holds, np.zeros_like(holds))
+    costs = problem.space.cost(instances.limits, answers)
+    prices = costs, costs <= budgets(instances.limits)
+    return Verdicts(answers, scores, depth, needed, obeys, holds, *prices, np.zeros_like(holds))
 
 
 def _holds_as_float32(problem: Problem, limits: Limits, targets: Targets, answers: Floats) -> Flags:

@@ -13,17 +13,21 @@ class Clock:
     """For one chunk of rows. Those from `n_kept` on were cut off by the deadline, unsolved."""
 
     def __init__(self, n_rows: int, time_limit: float, deadline: float) -> None:
-        self.time_limit, self.deadline = time_limit, deadline
-        self.spent = np.zeros(n_rows)
+        self.deadline = deadline
+        self.spent, self._limits = np.zeros(n_rows), np.full(n_rows, float(time_limit))
         self.n_kept = n_rows
 
     def allowance(self, rows: Ints, share: float, is_retry: bool) -> Floats:
         """The seconds that each row gets for one attempt; 0 or less if its time is up."""
-        limit = self.time_limit
+        limit = self._limits[rows]
         left = limit - self.spent[rows]
         if not is_retry:
             return share * left
         return np.clip(share * left, RETRY_SHARE * limit, left + OVERTIME_SHARE * limit)
+
+    def shorten(self, rows: Ints, seconds: float) -> None:
+        """Give these rows at most so much more time."""
+        self._limits[rows] = np.minimum(self._limits[rows], self.spent[rows] + seconds)
 
     def charge(self, rows: Ints, seconds: Floats) -> Ints:
         """Book the time of the leading rows that a backend got to, and return those."""

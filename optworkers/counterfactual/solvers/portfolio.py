@@ -7,13 +7,13 @@ from importlib import import_module
 import numpy as np
 
 from optworkers.counterfactual.problem import Limits, Problem, Targets
-from optworkers.counterfactual.problem.solution import Solutions, Status, Stop
+from optworkers.counterfactual.problem.solution import Solutions, Status
 from optworkers.counterfactual.solvers.acceptance import Confirm
 from optworkers.counterfactual.solvers.alternatives import with_alternatives
 from optworkers.counterfactual.solvers.backend import Backend
 from optworkers.counterfactual.solvers.clock import Clock
 from optworkers.counterfactual.solvers.schedule import Chunk, Schedule
-from optworkers.counterfactual.solvers.shortfall import explain_shortfall, find_nearest
+from optworkers.counterfactual.solvers.shortfall import explain_shortfall
 
 # Every backend, as `module:class`. Those that support a problem take each row in this order.
 BACKENDS = (
@@ -96,11 +96,7 @@ def _solve_chunk(chunk: Chunk) -> Solutions:
         is_satisfied[is_satisfied] = chunk.problem.space.allows(own, own.rows)
     records = Schedule(chunk).solve(np.flatnonzero(~is_satisfied))
     records.status[is_satisfied], records.cost[is_satisfied] = Status.SATISFIED, 0
-    if len(unanswered := np.flatnonzero(records.lower_bound == np.inf)):
-        explain_shortfall(chunk, records, unanswered)
-    is_unanswered = (records.stop == Stop.NO_PROOFS) & (records.lower_bound < records.cost)
-    if len(unanswered := np.flatnonzero(is_unanswered & (records.cost == np.inf))):
-        find_nearest(chunk, records, unanswered)
+    explain_shortfall(chunk, records)
     if chunk.problem.alternatives > 1:
         records = with_alternatives(chunk, records)
     return records.take(slice(np.searchsorted(records.position, chunk.clock.n_kept)))

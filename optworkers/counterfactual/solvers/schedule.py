@@ -14,7 +14,13 @@ import numpy as np
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.problem import Instances, Limits, Problem, Targets
 from optworkers.counterfactual.problem.solution import Solutions, Status, Stop
-from optworkers.counterfactual.solvers.acceptance import Confirm, Verdicts, check, check_as_written
+from optworkers.counterfactual.solvers.acceptance import (
+    Confirm,
+    Verdicts,
+    budgets,
+    check,
+    check_as_written,
+)
 from optworkers.counterfactual.solvers.aim import Aim
 from optworkers.counterfactual.solvers.backend import Backend
 from optworkers.counterfactual.solvers.clock import Clock
@@ -50,7 +56,7 @@ class Schedule:
         self._aim = Aim(chunk.targets, as_written)
         n_rows, n_features = chunk.limits.rows.shape
         self._excluded = np.zeros((n_rows, 0, n_features), bool) if excluded is None else excluded
-        self._was_rejected = np.zeros(n_rows, bool)
+        self._was_rejected, self._budgets = np.zeros(n_rows, bool), budgets(chunk.limits)
 
     def solve(self, rows: Ints, known_bound: Floats | float = 0.0) -> Solutions:
         """Records that are blank except at `rows`. A bound is infinite if there is no answer."""
@@ -59,13 +65,17 @@ class Schedule:
         for stage in self._chunk.staging:
             staged = self._open(rows[stage.applies[rows]], records.lower_bound)
             bound = np.minimum(self._solve_in_box(stage.box, staged), stage.exit_costs)
+            bound[bound > self._budgets] = np.inf
             np.maximum(records.lower_bound, bound, out=records.lower_bound)
         self._conclude(rows)
         records.seconds[:] = clock.spent - before
         return records
 
     def instances(self, box: Limits, rows: Ints, bound: Floats, seconds: Floats) -> Instances:
-        scores, ceiling = self._chunk.targets.scores[rows], self._records.cost[rows]
+        # A search stops a gap short of its ceiling, and must still get past `max_cost`.
+        over_budget = self._budgets[rows] / (1 - 2 * self._chunk.problem.search_gap) + 1e-12
+        ceiling = np.minimum(self._records.cost[rows], over_budget)
+        scores = self._chunk.targets.scores[rows]
         intervals, excluded = self._aim.intervals(rows), self._excluded[rows]
         return Instances(
             box.take(rows), scores, *intervals, excluded, ceiling, bound[rows], seconds
@@ -102,12 +112,13 @@ class Schedule:
         attempts = backend.solve(instances, self._chunk.clock.deadline)
         rows = self._chunk.clock.charge(rows, attempts.seconds)
         bound[rows] = np.fmax(bound[rows], attempts.lower_bound)
+        bound[bound > self._budgets] = np.inf
         self._records.stop[rows] = attempts.stop
         if len(found := np.flatnonzero(attempts.found)) == 0:
             return found
         rows, instances = rows[found], instances.take(found)
         verdicts = self._judge(rows, instances, attempts.answers[found])
-        self._keep(rows, instances, verdicts)
+        self._keep(rows, verdicts, bound)
         return rows[self._aim.adjust(rows, instances, verdicts)]
 
     def _judge(self, rows: Ints, instances: Instances, answers: Floats) -> Verdicts:
@@ -119,10 +130,15 @@ class Schedule:
             verdicts.is_rejected[holds] = ~chunk.confirm(rows[holds], verdicts.answers[holds])
         return verdicts
 
-    def _keep(self, rows: Ints, instances: Instances, verdicts: Verdicts) -> None:
-        records = self._records
-        costs = self._chunk.problem.space.cost(instances.limits, verdicts.answers)
+    def _keep(self, rows: Ints, verdicts: Verdicts, bound: Floats) -> None:
+        records, costs = self._records, verdicts.costs
         wins = verdicts.holds & ~verdicts.is_rejected & (costs < records.cost[rows])
+        # Where the least cost is within the gap of `max_cost`, there is only a doubt.
+        is_on_edge = ~verdicts.is_affordable & (bound[rows] < np.inf)
+        is_on_edge &= bound[rows] >= (1 - 2 * self._chunk.problem.search_gap) * costs
+        if not self._as_written:
+            bound[rows[wins & is_on_edge]] = np.inf
+        wins &= verdicts.is_affordable | (is_on_edge & self._as_written)
         records.answer[rows[wins]] = verdicts.answers[wins]
         records.achieved[rows[wins]], records.cost[rows[wins]] = verdicts.scores[wins], costs[wins]
         records.stop[rows[~verdicts.holds]] = Stop.NUMERICAL

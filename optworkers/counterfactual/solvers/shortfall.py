@@ -3,14 +3,28 @@
 import numpy as np
 
 from optworkers._util.arrays import Ints
-from optworkers.counterfactual.problem.solution import Solutions, Status
+from optworkers.counterfactual.problem.solution import Solutions, Status, Stop
+from optworkers.counterfactual.solvers.backend import Reach
+from optworkers.counterfactual.solvers.nearest import NearestChanges
 from optworkers.counterfactual.solvers.schedule import Chunk, Schedule
 
 
-def explain_shortfall(chunk: Chunk, records: Solutions, rows: Ints) -> None:
-    """Complete the records of rows that are proved to have no answer which clears the margin."""
-    before = chunk.clock.spent.copy()
-    _find_reach(chunk, records, rows)
+def explain_shortfall(chunk: Chunk, records: Solutions) -> None:
+    """Complete the records of the rows whose search ran to its end and found no answer."""
+    is_proved = records.lower_bound == np.inf
+    has_ended = is_proved | (records.stop == Stop.NO_PROOFS)
+    if len(rows := np.flatnonzero(has_ended & (records.cost == np.inf))) == 0:
+        return
+    before, nearest = chunk.clock.spent.copy(), NearestChanges(chunk, records, rows)
+    if (reach := _find_reach(chunk, records, rows)) and reach.answers is not None:
+        nearest.consider(reach.answers, reach.attained[:, None])
+    _mark_impossible(chunk, records, np.flatnonzero(is_proved))
+    nearest.bisect()
+    records.seconds[:] += chunk.clock.spent - before
+
+
+def _mark_impossible(chunk: Chunk, records: Solutions, rows: Ints) -> None:
+    """Of rows that are proved to have no answer which clears the margin."""
     lowest, highest = records.lowest[rows], records.highest[rows]
     lower, upper = chunk.targets.lower[rows, 0], chunk.targets.upper[rows, 0]
     is_impossible = (lowest > highest) | (lowest > upper) | (highest < lower)
@@ -20,21 +34,13 @@ def explain_shortfall(chunk: Chunk, records: Solutions, rows: Ints) -> None:
         records.stop[in_doubt[is_open]] = as_written.stop[is_open]
         is_impossible[~is_impossible] = as_written.lower_bound == np.inf
     records.status[rows[is_impossible]] = Status.INFEASIBLE
-    records.seconds[:] += chunk.clock.spent - before
 
 
-def find_nearest(chunk: Chunk, records: Solutions, rows: Ints) -> None:
-    """For rows to which the search through `predict` found no answer, and proved nothing."""
-    before = chunk.clock.spent.copy()
-    _find_reach(chunk, records, rows)
-    records.seconds[:] += chunk.clock.spent - before
-
-
-def _find_reach(chunk: Chunk, records: Solutions, rows: Ints) -> None:
-    """Fill in `lowest`, `highest` and `nearest`, as far as a backend can tell."""
+def _find_reach(chunk: Chunk, records: Solutions, rows: Ints) -> Reach | None:
+    """Fill in `lowest` and `highest`, as far as a backend can tell."""
     if chunk.problem.n_requirements > 1:
-        return
-    # Far out, rounding swamps a bound; the score of a change nearby is still worth telling.
+        return None
+    # Far out, rounding swamps a bound; a change nearby is still worth telling.
     box, is_vast = chunk.staging.trusted_box()
     seconds = np.full(len(rows), chunk.problem.time_limit)
     schedule = Schedule(chunk, as_written=True)
@@ -46,4 +52,4 @@ def _find_reach(chunk: Chunk, records: Solutions, rows: Ints) -> None:
         others = np.where(furthest == -np.inf, -np.inf, np.inf)
         lowest, highest = np.where(sense > 0, [others, furthest], [furthest, others])
         records.lowest[rows], records.highest[rows] = -lowest, highest
-        records.nearest[rows] = reach.attained
+    return reach
