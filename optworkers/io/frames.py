@@ -90,6 +90,8 @@ def _labelled(data: Any) -> tuple[Any, list[Any] | None]:
         return {label: [row.get(label) for row in data] for label in labels}, labels
     if hasattr(type(data), "collect"):
         raise InputError("A lazy frame has no rows yet. Pass `.collect()` of it.")
+    if hasattr(type(data), "toarray"):
+        raise InputError("A sparse matrix cannot be read as it is. Pass `.toarray()` of it.")
     if hasattr(data, "keys"):  # a mapping, a pandas frame, or one of its rows
         return data, list(data.keys())
     if hasattr(data, "get_column"):  # Polars, whose columns need no conversion
