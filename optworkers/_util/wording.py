@@ -40,6 +40,13 @@ def counts_in_words(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {status}" for status, count in Counter(counts).most_common())
 
 
+def span_in_words(seconds: float) -> str:
+    """In one unit, as in "15 min" or "3.5 days"."""
+    units = ((2 * 86_400, 86_400, "days"), (3570, 3600, "h"), (59.5, 60, "min"), (0, 1, "s"))
+    size, unit = next((size, unit) for least, size, unit in units if seconds >= least)
+    return f"{number(float(f'{seconds / size:.3g}'))} {unit}"
+
+
 def duration_in_words(seconds: float) -> str:
     if seconds < 9.95:
         return f"{seconds:.1f} s"

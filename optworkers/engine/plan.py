@@ -70,7 +70,7 @@ def _code_page_notes(job: Job) -> Iterator[str]:
 
 def _plan(job: Job, notes: list[str]) -> RunPlan:
     workload = kind_module(job.kind, "workload").WORKLOAD(job)
-    copied = list(dict.fromkeys(job.keep if job.id is None else [job.id, *job.keep]))
+    copied = list(dict.fromkeys([*[job.id] * (job.id is not None), *job.keep, *workload.copied]))
     _refuse_clashes(job, copied, pa.schema([_ROW, *_OUTCOME, *workload.schema]))
     columns = dict(workload.columns)
     columns |= {name: ColumnType.COPY for name in copied if name not in columns}
@@ -91,6 +91,8 @@ def _refuse_clashes(job: Job, copied: list[str], own_columns: pa.Schema) -> None
     for name in copied:
         if name.casefold() in taken:
             key = "id" if name == job.id else "keep"
+            if name not in (job.id, *job.keep):
+                raise InputError(f"The results have a column {name!r}. Rename it in {job.input}.")
             raise InputError(
                 f"`{key}` names the column {name!r}, but the results have a column of that name. "
                 f"Rename it in {job.input}, or leave it out of `{key}`."

@@ -79,6 +79,7 @@ class Workload(ABC):
     statuses: ClassVar[tuple[str, ...]] = ()  # besides `invalid_input` and `error`
 
     columns: Columns  # the input columns to read; the engine adds `id` and `keep`
+    copied: Sequence[str] = ()  # input columns that the results get beside those
     schema: pa.Schema  # the kind's own result columns; its metadata goes into each part
     seconds_per_row: float  # a rough guess from the job alone, which sizes the parts
     bytes_per_row: int = 256  # a rough size of one row's records in memory, which bounds a part
@@ -93,6 +94,10 @@ class Workload(ABC):
 
     def check_input(self, table: InputTable) -> None:  # noqa: B027
         """Look at the opened input, before `describe` and `details`. May raise `InputError`."""
+
+    def fed_table(self, table: InputTable) -> InputTable:
+        """What the solver gets: the input, with any columns that depend on other rows."""
+        return table
 
     def column_purpose(self, name: str) -> str:
         """A sentence on why the job wants a column, for when the input lacks it."""

@@ -19,7 +19,7 @@ from optworkers.engine.scheduler import Scheduler
 from optworkers.engine.worker import Worker
 from optworkers.errors import InputError, RunStoppedError
 from optworkers.io.storage import is_local, locate
-from optworkers.io.tables import table_files
+from optworkers.io.tables import InputTable, table_files
 from optworkers.runs.feed import InputFeed
 from optworkers.runs.folder import RunFolder
 from optworkers.runs.identity import Snapshot
@@ -75,19 +75,20 @@ class Session:
     def answer_all(self, solver: Solver, scheduler: Scheduler, retry: Set[str]) -> None:
         """Begin in this process unless Ray was asked for; move there once that would pay."""
         setup = (self.plan.schema, self.folder, retry)
-        scheduler.feed = InputFeed(self.plan.table, self.snapshot)
+        table = self.plan.workload.fed_table(self.plan.table)
+        scheduler.feed = InputFeed(table, self.snapshot)
         if not (self.placement.prefers_ray(0.0) and self._connect()):
             self._answer_here((solver, *setup, None), scheduler)
         if scheduler.is_done:
             return
         if not self.placement.is_on_cluster:
             solver.warm_up()  # here the user sees why compiling takes a while
-        if input_sizes := self._sizes_if_workers_read():
+        if input_sizes := self._sizes_if_workers_read(table):
             scheduler.feed = None
         shared = (
             _Copied(solver),
             *setup,
-            (self.plan.table, self.snapshot) if input_sizes else None,
+            (table, self.snapshot) if input_sizes else None,
         )
         actors = self.plan.workload.uses_actors
         pool = self._ray_pool(Worker, shared, actors=actors, input_sizes=input_sizes)
@@ -136,10 +137,10 @@ class Session:
         checks = (self.folder, self.lease.token, self.plan.job.input, input_sizes)
         return self.placement.ray_pool(_build_if_shared, (*checks, factory, *shared), actors)
 
-    def _sizes_if_workers_read(self) -> Sizes | None:
+    def _sizes_if_workers_read(self, table: InputTable) -> Sizes | None:
         """Workers read a large input themselves if its row groups let them do so cheaply."""
-        row_group = self.plan.table.largest_row_group
-        if row_group is None or row_group * self.plan.table.row_bytes() > MOST_GROUP_BYTES:
+        row_group = table.largest_row_group
+        if row_group is None or row_group * table.row_bytes() > MOST_GROUP_BYTES:
             return None
         sizes = self.snapshot.sizes
         return sizes if sum(sizes.values()) > DRIVER_FED_BYTES else None

@@ -232,7 +232,7 @@ def _one_record_a_row(
     results: Results, by: Sequence[str], columns: Sequence[str]
 ) -> Iterator[tuple[pa.RecordBatch, dict[str, pa.Array]]]:
     """Each row's first record, and its cells to group by. The input is read only if need be."""
-    kept = [name for name in by if name in (results.job["id"], *results.job["keep"])]
+    kept = [name for name in by if name in results.copied]
     others, wanted = [name for name in by if name not in kept], ["row", *columns, *kept]
     pairs = (
         results.with_inputs(others, wanted)

@@ -1,11 +1,12 @@
 """What a report is made of. All of its text is plain, and is escaped when the page is rendered."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from markupsafe import Markup, escape
 from matplotlib.axes import Axes
@@ -60,6 +61,14 @@ class Tags(NamedTuple):
     items: Sequence[tuple[str, str]]
 
 
+class Plot(NamedTuple):
+    """A table cell with a small line chart, in coordinates from 0 to 100."""
+
+    paths: Sequence[tuple[str, Colour]]
+    band: tuple[float, float]  # a stretch to shade
+    caption: str
+
+
 class Number(str):
     """A table cell that lines up on the right."""
 
@@ -68,7 +77,7 @@ class Sentence(str):
     """A table cell of prose. A plain `str` cell is a name, and takes its own direction."""
 
 
-Cell = str | Number | Sentence | Bar | Tags
+Cell = str | Number | Sentence | Bar | Tags | Plot
 
 
 @dataclass
@@ -146,6 +155,32 @@ def percent(share: float) -> Number:
     if 0 < share < 0.001 or 0.999 < share < 1:
         return Number("<0.1%" if share < 0.5 else ">99.9%")
     return Number(f"{share:.1%}" if 0 < share < 0.1 or 0.99 < share < 1 else f"{share:.0%}")
+
+
+def plot(
+    x: Floats, lines: Mapping[Colour, Floats], band: tuple[float, float], caption: str
+) -> Plot:
+    """Lines over the same `x`, which break at NaN."""
+    ys = np.array(list(lines.values()))
+    across, up = (
+        (each.min(initial=np.inf), each.max(initial=-np.inf))
+        for each in (np.append(x, band), ys[np.isfinite(ys)])
+    )
+    paths = []
+    for colour, y in lines.items():
+        shown = np.flatnonzero(np.isfinite(y))
+        moves = np.where(np.diff(shown, prepend=-2) > 1, "M", "L")
+        points = zip(
+            moves,
+            np.interp(x[shown], across, (0, 100)),
+            np.interp(y[shown], up, (96, 4)),
+            strict=True,
+        )
+        paths.append(
+            ("".join(f"{move}{right:.1f} {down:.1f}" for move, right, down in points), colour)
+        )
+    start, end = np.interp(band, across, (0, 100))
+    return Plot(paths, (start - 0.6, end + 0.6), caption)
 
 
 def share_bar(share: float, colour: Colour = Colour.BLUE) -> Bar:

@@ -56,7 +56,7 @@ def _render(results: Results, by: Sequence[str]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for cell in (parts.Bar, parts.Number, parts.Sentence, parts.Tags):
+    for cell in (parts.Bar, parts.Number, parts.Plot, parts.Sentence, parts.Tags):
         templates.tests[cell.__name__.lower()] = cell.__instancecheck__
     templates.filters.update(prose=to_html, isolated=isolated)
     return templates.get_template("template.html").render(

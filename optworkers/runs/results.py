@@ -60,6 +60,11 @@ class Results:
             return self._read_part(name, None).schema
         return stored_schema(self.record)
 
+    @property
+    def copied(self) -> list[str]:
+        """The input columns that the results hold."""
+        return self.schema.names[1 : self.schema.get_field_index("status")]
+
     def dataset(self) -> "ds.Dataset":
         """A lazy Arrow dataset, which DuckDB and Polars can also scan."""
         import pyarrow.dataset as ds
@@ -148,10 +153,9 @@ class Results:
 
     def joined_batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
         """Stream `joined`. An input column named like a result column gets the suffix `_input`."""
-        copied = {self.job["id"], *self.job["keep"]}
         for records, inputs in self.with_inputs(columns):
             own = set(records.schema.names)
-            added = [name for name in inputs.schema.names if name not in copied]
+            added = [name for name in inputs.schema.names if name not in self.copied]
             yield pa.RecordBatch.from_arrays(
                 records.columns + inputs.select(added).columns,
                 records.schema.names + [f"{name}_input" if name in own else name for name in added],
@@ -208,9 +212,10 @@ class Results:
             raise InputError(f"Row {row} has no result yet: the run is unfinished.")
         part = self._read_part(name, None)
         records = python_rows(part.filter(pc.equal(part["row"], row)))
-        copied = dict.fromkeys(filter(None, [self.job["id"], *self.job["keep"]]))
         cells = [
-            f"{each} {records[0][each]!s:.200}" for each in copied if records[0][each] is not None
+            f"{each} {records[0][each]!s:.200}"
+            for each in self.copied
+            if records[0][each] is not None
         ]
         is_answered = records[0]["status"] not in (INVALID_INPUT, ERROR)
         lines = self.in_words(records) if is_answered else Results.in_words(self, records)
