@@ -1,8 +1,10 @@
 """Imports that wait for their first use, and imports of libraries that come with an extra."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.abc import MetaPathFinder
 from typing import Any
 
 from optworkers.errors import InputError
@@ -17,6 +19,21 @@ def on_first_use(package: str, **homes: str) -> Callable[[str], Any]:
         return getattr(import_module(f"{package}.{homes[name]}"), name)
 
     return find
+
+
+class _WithoutPandas(MetaPathFinder):
+    def find_spec(self, name: str, *_: Any, **__: Any) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("optworkers' commands do without pandas", name=name)
+
+
+def hide_pandas() -> None:
+    """Few commands need pandas, but pyarrow spends 0.3 s importing it wherever it is installed."""
+    sys.meta_path.insert(0, _WithoutPandas())
+
+
+def allow_pandas() -> None:
+    sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _WithoutPandas)]
 
 
 class MissingExtraError(InputError, ModuleNotFoundError):

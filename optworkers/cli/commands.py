@@ -7,13 +7,13 @@ import os
 import signal
 import sys
 import time
-from importlib.abc import MetaPathFinder
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 import optworkers
+from optworkers._util.lazy import hide_pandas
 from optworkers._util.wording import counted
 from optworkers.cli import console
 from optworkers.errors import ERROR, InputError, RunStoppedError, naming
@@ -258,18 +258,10 @@ def main() -> None:
         gc.freeze()  # spares the interpreter's exit a walk over every object
 
 
-class _WithoutPandas(MetaPathFinder):
-    """No command needs pandas, but pyarrow spends 0.3 s importing it wherever it is installed."""
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("optworkers' commands do without pandas", name=name)
-
-
 def _tune_process() -> None:
     """Shorten start-up, in ways that a library must not impose on its caller's process."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    sys.meta_path.insert(0, _WithoutPandas())
+    hide_pandas()
     gc.set_threshold(200_000)  # imports make many objects and no garbage
 
 
