@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter, ValidationInfo
 
 from optworkers.counterfactual.definition.settings import ProblemSettings
+from optworkers.io.scripts import companions, split_script
 from optworkers.jobs.schema import Job, Location
 
 
@@ -32,13 +33,24 @@ class CounterfactualJob(ProblemSettings, Job):
     def files(self) -> dict[str, Location]:
         from optworkers.counterfactual.models import side_files
 
-        weights = enumerate(file for model in self.models for file in side_files(model))
-        return super().files() | {f"model_data[{at}]": Location(file) for at, file in weights}
+        files = super().files() | {key: Location(file) for key, (file, _) in self._scripts.items()}
+        others = (model for model in self.models if not split_script(model))
+        weights = enumerate(file for model in others for file in side_files(model))
+        return files | {f"model_data[{at}]": Location(file) for at, file in weights}
+
+    def companions(self) -> list[str]:
+        return [path for file, _ in self._scripts.values() for path in companions(file)]
 
     def definition(self) -> dict[str, Any]:
         settings = super().definition()
         del settings["solver.time_limit"]
-        return settings
+        return settings | {f"{key}.name": name for key, (_, name) in self._scripts.items()}
+
+    @property
+    def _scripts(self) -> dict[str, tuple[str, str]]:
+        """The Python file and the name in it, by the key of each such model."""
+        files = super().files().items()
+        return {k: own for k, path in files if path in self.models and (own := split_script(path))}
 
 
 JOB = CounterfactualJob

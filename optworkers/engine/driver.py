@@ -92,7 +92,7 @@ def run(
             _refuse_unknown_statuses(statuses, plan)
             identity, snapshot = pending.result()
         with _refusing_unusable(folder):
-            manifest_to_resume(folder, identity)
+            manifest_to_resume(folder, identity, plan.workload)
             lease = stack.enter_context(Lease(folder, lambda: display.latest))
             manifest, parts = _begin(plan, identity, folder)  # checks again, now that it is ours
         if workers is None and manifest["driver_crashes"] >= CRASHES_BEFORE_RAY:
@@ -123,7 +123,7 @@ def _refuse_unknown_statuses(statuses: Set[str], plan: RunPlan) -> None:
 
 def _begin(plan: RunPlan, identity: Identity, folder: RunFolder) -> tuple[Manifest, list[Part]]:
     """Find what is already done, and mark the run as running."""
-    manifest = manifest_to_resume(folder, identity) or new_manifest(
+    manifest = manifest_to_resume(folder, identity, plan.workload) or new_manifest(
         plan.job.kind,
         rows=plan.rows,
         part_rows=plan.part_rows,

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from optworkers import __version__
 from optworkers.engine.placement import inside_ray_job
+from optworkers.engine.protocol import Workload
 from optworkers.errors import ERROR, InputError
 from optworkers.io.storage import is_uri, local_path, locate
 from optworkers.jobs.schema import Job
@@ -37,12 +38,17 @@ def refuse_unsafe_output(job: Job, out: str) -> None:
             )
 
 
-def manifest_to_resume(folder: RunFolder, identity: Identity) -> Manifest | None:
+def manifest_to_resume(
+    folder: RunFolder, identity: Identity, workload: Workload | None = None
+) -> Manifest | None:
     """The folder's manifest if it is this job's, or None if the folder is unused."""
     folder.refuse_if_foreign()
     if (manifest := find_manifest(folder)) is None:
         return None
-    if changes := identity.changes_from(manifest):
+    changes = identity.changes_from(manifest)
+    if workload and not changes:
+        changes = workload.changes_from(manifest["details"])
+    if changes:
         shown = changes[:_MOST_CHANGES_SHOWN]
         if len(changes) > len(shown):
             shown.append(f"and {len(changes) - len(shown)} more")

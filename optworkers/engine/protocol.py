@@ -107,6 +107,10 @@ class Workload(ABC):
         """What readers of the results need to know; stored in run.json as `details`."""
         return {}
 
+    def changes_from(self, details: dict[str, Any]) -> list[str]:
+        """What differs from the run with these details, although its files and keys do not."""
+        return []
+
     def preparation_seconds(self, rows: int) -> float:
         """A rough guess at the one-core time of `solver`, to tell whether Ray repays its start."""
         return 0.0

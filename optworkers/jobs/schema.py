@@ -55,6 +55,10 @@ class Job(Section):
         """Every file or folder that the job reads, by dotted key."""
         return {key: value for key, value in _leaves(self) if isinstance(value, Location)}
 
+    def companions(self) -> list[str]:
+        """Local files that the user's own code may read. `submit` ships them too."""
+        return []
+
     def definition(self) -> dict[str, Any]:
         """The settings that define the problem, by dotted key: no paths, no time limits."""
         return {key: value for key, value in _leaves(self) if not isinstance(value, Location)}

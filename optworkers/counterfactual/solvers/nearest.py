@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from optworkers._util.arrays import Floats, Ints
-from optworkers.counterfactual.problem.solution import Solutions
+from optworkers.counterfactual.problem.solution import Solutions, Stop
 from optworkers.counterfactual.solvers.acceptance import check, depth_in
 from optworkers.counterfactual.solvers.schedule import Chunk, Schedule
 
@@ -48,6 +48,9 @@ class NearestChanges:
         # With steps or trees, the best change is often known long before the interval closes.
         asks_if_best, is_gradual = np.zeros((2, len(best)), bool)
         rows = self._rows[np.isfinite(self._own[self._rows]) & (self._own[self._rows] > 0)]
+        # The search through `predict` has climbed as far as it can, where there is one edge.
+        if self._chunk.problem.n_requirements == 1 and not all(self._chunk.problem.ends):
+            rows = rows[records.stop[rows] != Stop.NO_PROOFS]
         self._chunk.clock.shorten(rows, MOST_SECONDS)
         for _ in range(MOST_TURNS):
             if len(rows := rows[best[rows] > too_near[rows] + 1.5 * step[rows]]) == 0:

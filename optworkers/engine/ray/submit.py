@@ -15,6 +15,7 @@ import yaml
 from pyarrow.fs import FileInfo
 
 from optworkers import __version__
+from optworkers._util.wording import listed
 from optworkers.engine.plan import plan_run
 from optworkers.errors import InputError, naming
 from optworkers.io.storage import is_uri
@@ -52,7 +53,8 @@ class Shipment:
 
     @classmethod
     def of(cls, job: Job) -> "Shipment":
-        paths = [str(location) for location in job.files().values() if not is_uri(location)]
+        named = dict.fromkeys([*job.files().values(), *job.companions()])
+        paths = [str(location) for location in named if not is_uri(location)]
         left = {path: "does not exist here" for path in paths if not Path(path).exists()}
         contents = {path: table_files(path) for path in paths if path not in left}
         shipped, total = {}, 0
@@ -99,6 +101,9 @@ def submit_job(
     server = JobServer(address)
     for path, reason in shipment.left.items():
         say(f"Not uploaded: {path} {reason}. The cluster must have it at that path.")
+    if companions := [path for path in shipment.job.companions() if path in shipment.shipped]:
+        names = listed([os.path.relpath(path) for path in companions])
+        say(f"Also uploading what the job's Python file names or imports: {names}.")
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder, "job.zip")
         _pack(archive, shipment, [JOB_FILE, "--out", out, *run_options])
@@ -175,4 +180,7 @@ def _with_new_paths(value: Any, new_paths: dict[str, Path]) -> Any:
         return {key: _with_new_paths(child, new_paths) for key, child in value.items()}
     if isinstance(value, list):
         return [_with_new_paths(child, new_paths) for child in value]
-    return new_paths[value].as_posix() if isinstance(value, str) and value in new_paths else value
+    if not isinstance(value, str):
+        return value
+    path = value if value in new_paths else value.rpartition(":")[0]  # as in scoring.py:model
+    return new_paths[path].as_posix() + value.removeprefix(path) if path in new_paths else value

@@ -63,7 +63,7 @@ class Script(NamedTuple):
 def companions(file: str) -> list[str]:
     """The files that a script imports or names from its own folder, told without running it."""
     script = Path(file)
-    found, pending = {script: None}, [script]
+    found, pending = {script: None}, [] if is_uri(file) else [script]
     while pending:
         with suppress(SyntaxError, ValueError, OSError):  # running it has better words for these
             source = pending.pop()
