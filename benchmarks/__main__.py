@@ -23,6 +23,7 @@ NAMES = (
     "anomaly",
     "anomaly_quality",
     "anomaly_constants",
+    "anomaly_time",
     "interfaces",
     "tables",
     "encodings",

@@ -65,3 +65,20 @@ def pump_readings(rows: int, seed: int) -> pa.Table:
             "fault": pa.array(fault, mask=fault == ""),
         }
     )
+
+
+def meter_readings(meters: int, hours: int, seed: int) -> pa.Table:
+    """Hourly loads from 6 January 2025, with a daily cycle and shared weather, and no faults."""
+    random, hour = np.random.default_rng(seed), np.arange(hours)
+    size, phase = random.lognormal(4, 1, (meters, 1)), random.normal(0, 0.5, (meters, 1))
+    weather = 0.05 * np.sin(hour / 17) + 0.05 * np.sin(hour / 59)
+    shape = 1 + 0.3 * np.sin(2 * np.pi * hour / 24 + phase) + weather
+    loads = size * (shape + random.normal(0, 0.02, shape.shape))
+    names = pa.array([f"m{number}" for number in range(meters)])
+    return pa.table(
+        {
+            "meter": names.take(np.arange(meters).repeat(hours)),
+            "time": np.tile(np.datetime64("2025-01-06", "us") + hour.astype("m8[h]"), meters),
+            "kw": loads.ravel().round(3),
+        }
+    )

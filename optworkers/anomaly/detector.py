@@ -8,10 +8,11 @@ from pydantic import Field, NonNegativeFloat, ValidationError, model_validator
 
 from optworkers._util.wording import number
 from optworkers.anomaly.likelihood.table_model import TableModel
+from optworkers.anomaly.series.history import History
 from optworkers.anomaly.settings import Record, Values
 from optworkers.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DETECTOR_FILE = "detector.json"
 
 
@@ -59,12 +60,12 @@ class Invariant(Record):
 
 
 class Detector(Weighting):
-    """Format 1 lacks the fields from `means` on."""
+    """Format 1 lacks the fields from `means` on, and format 2 lacks `history`."""
 
     format_version: int = FORMAT_VERSION
     groups: list[str]  # the name of each weight
     usual: list[float]  # each group's median log-likelihood, from which reasons are measured
-    objective: Literal["fitness", "average_precision"]
+    objective: Literal["fitness", "average_precision", "custom"]
     alert_rate: float | None
     rows: int
     equal_weights: Weighting
@@ -77,6 +78,7 @@ class Detector(Weighting):
     inputs: list[str] = Field(default_factory=list)  # the columns offered, the unused ones too
     invariants: list[Invariant] = Field(default_factory=list)
     breach_penalty: NonNegativeFloat = 0.0  # a broken invariant adds this to a score
+    history: History | None = None  # of readings in time
 
     @model_validator(mode="after")
     def _one_of_each_for_a_group(self) -> Self:
@@ -85,6 +87,9 @@ class Detector(Weighting):
             raise ValueError("its weights, groups and models do not match")
         if len(self.means) not in (0, len(names)):
             raise ValueError("its means and groups do not match")
+        evidence = self.models.evidence if self.models else []
+        if evidence != (self.history.groups if self.history else []):
+            raise ValueError("its history and models do not match")
         return self
 
     @property
@@ -103,7 +108,8 @@ class Detector(Weighting):
         return [each for each in self.invariants if each.column in present]
 
     def to_json(self) -> bytes:
-        return self.model_dump_json(indent=1, exclude_unset=self.format_version == 1).encode()
+        is_older = self.format_version < FORMAT_VERSION
+        return self.model_dump_json(indent=1, exclude_unset=is_older).encode()
 
     @classmethod
     def from_json(cls, content: bytes, source: str = DETECTOR_FILE) -> Self:

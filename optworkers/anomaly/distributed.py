@@ -7,6 +7,7 @@ Either way each candidate gets the same outcome, so the number of workers change
 
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -104,9 +105,14 @@ def _checkpoint_name(restart: Restart) -> str:
 
 def write_trials(preparation: Preparation, restarts: list[Restart]) -> None:
     for number, restart in enumerate(restarts):
-        content = pa.BufferOutputStream()
-        pq.write_table(_trials(restart), content, use_dictionary=["optimizer"])
-        preparation.write(f"{TRIALS}/part-{number:05}.parquet", content.getvalue().to_pybytes())
+        content = parquet_bytes(_trials(restart), use_dictionary=["optimizer"])
+        preparation.write(f"{TRIALS}/part-{number:05}.parquet", content)
+
+
+def parquet_bytes(table: pa.Table, **options: Any) -> bytes:
+    content = pa.BufferOutputStream()
+    pq.write_table(table, content, **options)
+    return content.getvalue().to_pybytes()
 
 
 def _trials(restart: Restart) -> pa.Table:

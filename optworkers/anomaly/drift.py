@@ -90,9 +90,10 @@ def _drift(detector: Detector, scored: Scored) -> list[str]:
     }
     related = {name: rise for name, rise in risen.items() if name not in (NEIGHBOURS, RISK)}
     causes = moved or related
+    plain = set(columns).difference(detector.history.columns if detector.history else ())
     leaders = sorted(causes, key=causes.__getitem__, reverse=True)[:_MOST_NAMED]
     return [
-        name + (_how(columns[name], scored.cells[name]) if name in columns else "")
+        name + (_how(columns[name], scored.cells[name]) if name in plain else "")
         for name in leaders
         if causes[name] >= _LEAST_SHARE_OF_LEADER * causes[leaders[0]]
     ]

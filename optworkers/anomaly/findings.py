@@ -18,9 +18,15 @@ def diagnose(
 ) -> list[str]:
     """`alerts` holds the terms of the flagged rows."""
     if detector.held_out:
-        return [*_on_labels(detector, detector.held_out), *_on_risk(detector), *_on_rate(detector)]
+        findings = _on_labels(detector, detector.held_out)
+        if labels and 10 * np.ptp(labels.anomalies) < labels.rows:
+            findings.append(
+                "The known anomalies all lie in one short stretch of rows. If they are one "
+                "incident, those figures are too high for the next."
+            )
+        return [*findings, *_on_risk(detector), *_on_rate(detector)]
     findings = [
-        *_on_fitness(detector, tie_bonus),
+        *(_on_fitness(detector, tie_bonus) if detector.objective == "fitness" else []),
         *_on_rate(detector),
         *_on_reasons(detector, alerts),
     ]
@@ -109,7 +115,7 @@ def _riskiest(models: TableModel, curve: RiskCurve) -> str:
 def _on_reasons(detector: Detector, alerts: Terms) -> list[str]:
     leaders = reasons(rises(detector, alerts), most=1).groups
     counts = np.bincount(leaders[leaders >= 0], minlength=len(detector.groups))
-    if len(detector.columns) < 3 or counts.max() <= max(5, len(leaders) / 2):
+    if detector.history or len(detector.columns) < 3 or counts.max() <= max(5, len(leaders) / 2):
         return []
     return [
         f"{detector.groups[counts.argmax()]} is the main reason for {counts.max():,} of the "

@@ -1,6 +1,7 @@
 """Tunes and scores data frames and arrays with the job's own code: no files, and no Ray."""
 
 from collections.abc import Sequence
+from functools import partial
 from inspect import signature
 from os import PathLike, fspath
 from pathlib import Path
@@ -11,15 +12,24 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 from pydantic import ValidationError
 
-from optworkers._util.arrays import Floats, Ints
+from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.anomaly.detector import Detector, Weighting
 from optworkers.anomaly.inputs.roles import require_log_likelihood_looks
-from optworkers.anomaly.inputs.training import candidate_columns, load_detector, training_set
+from optworkers.anomaly.inputs.training import (
+    candidate_columns,
+    continued,
+    load_detector,
+    training_set,
+)
 from optworkers.anomaly.job import TuningOptions
+from optworkers.anomaly.objectives.custom import ScoreFunction
 from optworkers.anomaly.objectives.fitness import require_log_likelihoods
 from optworkers.anomaly.optimizers.restart import Runner, run_here
+from optworkers.anomaly.results import PLOT
 from optworkers.anomaly.scorer import Scorer
 from optworkers.anomaly.scoring import standard_scores
+from optworkers.anomaly.series.incidents import find_incidents
+from optworkers.anomaly.series.timeline import Timeline
 from optworkers.anomaly.settings import Settings, Values
 from optworkers.anomaly.tuning import Tuning, checked_labels, tune_matrix
 from optworkers.errors import InputError
@@ -34,20 +44,24 @@ def tune(
     values: Values | None = None,
     labels: ArrayLike | None = None,
     groups: Sequence[str] | None = None,
+    objective: ScoreFunction | None = None,
     run: Runner = run_here,
 ) -> Tuning:
     """Search for weights and a threshold. `labels` holds 1, 0 or NaN (unknown) for each row.
 
     With `values="raw"` the data are readings, to which models are fitted first. With no `values`
-    they must look like log-likelihoods.
+    they must look like log-likelihoods. `objective` takes the rows' scores, and returns a number
+    to maximize in place of the fitness.
     """
     data, settings = log_likelihood, settings or Settings()
     if values not in (None, "log_likelihood", "raw"):
         raise InputError(f'`values` should be "raw" or "log_likelihood", not {values!r}.')
+    if objective is not None and (labels is not None or not callable(objective)):
+        raise InputError("`objective` should be a function of the scores, given without `labels`.")
     if values == "raw":
         keys = {key: getattr(settings, key) for key in Settings.model_fields}
         options = TuningOptions(**keys, values="raw")
-        return _tune_table(data, "log_likelihood", options, labels, groups, run)
+        return _tune_table(data, "log_likelihood", options, labels, groups, run, objective)
     try:
         matrix = as_doubles(data, "log_likelihood")
     except InputError as error:
@@ -55,7 +69,7 @@ def tune(
     if values is None and matrix.ndim == 2:
         require_log_likelihood_looks(matrix, column_labels(data))
     names = column_labels(data) if groups is None else groups
-    return tune_matrix(matrix, settings, labels=labels, groups=names, run=run)
+    return tune_matrix(matrix, settings, labels=labels, groups=names, run=run, objective=objective)
 
 
 def score(weighting: Weighting, log_likelihood: Any) -> Floats:
@@ -66,7 +80,7 @@ def score(weighting: Weighting, log_likelihood: Any) -> Floats:
     """
     if isinstance(weighting, Detector) and weighting.models:
         by_position = weighting.inputs or weighting.columns
-        scorer, rows = _scorer_for(weighting, log_likelihood, "log_likelihood", by_position)
+        scorer, rows, _ = _scorer_for(weighting, log_likelihood, "log_likelihood", by_position)
         return scorer.score(rows).scores
     matrix = as_doubles(log_likelihood, "log_likelihood", getattr(weighting, "groups", None))
     groups = len(weighting.weights)
@@ -93,6 +107,9 @@ class AnomalyDetector:
         ignore: Sequence[str] = (),
         categorical: Sequence[str] = (),
         label: str | None = None,
+        time: str | None = None,
+        series: str | None = None,
+        day_first: bool | None = None,
         values: Values = "raw",
         optimizer: Literal["cma", "ga", "both"] = "cma",
         restarts: int = 4,
@@ -103,6 +120,7 @@ class AnomalyDetector:
         self.alert_rate, self.label, self.values = alert_rate, label, values
         self.columns, self.ignore, self.categorical = columns, ignore, categorical
         self.optimizer, self.restarts, self.seed = optimizer, restarts, seed
+        self.time, self.series, self.day_first = time, series, day_first
         self.cma, self.ga = cma, ga
 
     def fit(self, X: Any, y: ArrayLike | None = None) -> Self:  # noqa: N803
@@ -120,7 +138,7 @@ class AnomalyDetector:
 
     def score_samples(self, X: Any) -> Floats:  # noqa: N803
         """Lower is more anomalous: the job's `score`, negated. NaN for a row that is unusable."""
-        scorer, rows = self._scorer_for(X)
+        scorer, rows, _ = self._scorer_for(X)
         return -scorer.score(rows).scores
 
     def decision_function(self, X: Any) -> Floats:  # noqa: N803
@@ -135,9 +153,20 @@ class AnomalyDetector:
         return self.fit(X, y).predict(X)
 
     def explain(self, X: Any) -> pa.Table:  # noqa: N803
-        """The result columns of a job: `status`, `message`, `score`, `flagged`, `top_groups`."""
-        scorer, rows = self._scorer_for(X)
-        return pa.table(scorer.solve(rows, np.inf).records)
+        """The result columns of a job: `status`, `score`, `flagged`, the reasons and so on."""
+        scorer, rows, _ = self._scorer_for(X)
+        records, history = scorer.solve(rows, np.inf).records, self.detector_.history
+        keys = {name: rows[name] for name in history.keys} if history else {}
+        return pa.table(keys | dict(zip(records.schema.names, records.columns, strict=True)))
+
+    def incidents(self, X: Any) -> pa.Table:  # noqa: N803
+        """One line for each stretch of alerts in a series, or silence, gravest first."""
+        return find_incidents(*self._follow(X)).drop_columns(PLOT.name)
+
+    def advance(self, X: Any) -> Self:  # noqa: N803
+        """Take these readings into the history, so that the next period goes on from them."""
+        self.detector_ = self.detector_.model_copy(update={"history": self._follow(X)[1].history})
+        return self
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write detector.json, which a job's `detector` key takes too."""
@@ -148,6 +177,8 @@ class AnomalyDetector:
         """From a detector.json that `save` or a run wrote."""
         detector = load_detector(fspath(path))
         loaded = cls(alert_rate=detector.alert_rate, values=detector.values)
+        if history := detector.history:
+            loaded.set_params(time=history.time, series=history.series)
         loaded.detector_ = detector
         loaded.feature_names_in_ = np.array(detector.inputs or detector.columns, object)
         return loaded
@@ -183,8 +214,16 @@ class AnomalyDetector:
             raise _NotFittedError("This detector is not fitted yet. Call `fit`, or `load` one.")
         return self.detector_
 
-    def _scorer_for(self, data: Any) -> tuple[Scorer, pa.RecordBatch]:
-        return _scorer_for(self._fitted(), data, "X", list(self.feature_names_in_), self.ignore)
+    def _scorer_for(self, data: Any) -> tuple[Scorer, pa.RecordBatch, Timeline | None]:
+        detector = self._fitted()
+        by_position = list(self.feature_names_in_)
+        return _scorer_for(detector, data, "X", by_position, self.ignore, self.day_first)
+
+    def _follow(self, data: Any) -> tuple[Scorer, Timeline]:
+        scorer, _, timeline = self._scorer_for(data)
+        if timeline is None:
+            raise InputError("This detector was fitted without `time`. Set that, and fit it again.")
+        return scorer, timeline
 
 
 class _NotFittedError(InputError, AttributeError):
@@ -206,23 +245,43 @@ def _tune_table(
     labels: ArrayLike | None,
     names: Sequence[str] | None,
     run: Runner,
+    objective: ScoreFunction | None = None,
 ) -> Tuning:
     header = _header(data, argument) if names is None else [str(name) for name in names]
     chosen = candidate_columns(options, header, f"`{argument}`")
-    wanted = chosen if options.label is None else [*chosen, options.label]
+    wanted = [*chosen, *options.time_keys] + ([] if options.label is None else [options.label])
     features = chosen if column_labels(data) else header
     table = pa.table(as_batch(data, argument, wanted, features))
     training = training_set(table, chosen, options, f"`{argument}`")
     if labels is not None:
-        training.labels = checked_labels(labels, table.num_rows)[training.usable]
-    return training.tune(options, run)
+        training.set_labels(checked_labels(labels, table.num_rows))
+    return training.tune(
+        options, run, objective and partial(_of_all_rows, objective, training.usable)
+    )
+
+
+def _of_all_rows(objective: ScoreFunction, usable: Flags, scores: Floats) -> float:
+    """An unusable row keeps its place, as NaN."""
+    of_all = np.full(len(usable), np.nan)
+    of_all[usable] = scores
+    return objective(of_all)
 
 
 def _scorer_for(
-    detector: Detector, data: Any, argument: str, by_position: list[str], ignore: Sequence[str] = ()
-) -> tuple[Scorer, pa.RecordBatch]:
-    header = column_labels(data)
+    detector: Detector,
+    data: Any,
+    argument: str,
+    by_position: list[str],
+    ignore: Sequence[str] = (),
+    day_first: bool | None = None,
+) -> tuple[Scorer, pa.RecordBatch, Timeline | None]:
+    header, keys = column_labels(data), detector.history.keys if detector.history else []
     invariants = detector.invariants_for(header or by_position, ignore)
-    names = list(dict.fromkeys([*detector.columns, *(each.column for each in invariants)]))
-    rows = as_batch(data, argument, names, names if header else by_position)
-    return Scorer(detector, invariants), rows
+    names = list(dict.fromkeys([*detector.columns, *(each.column for each in invariants), *keys]))
+    rows, timeline = as_batch(data, argument, names, names if header else by_position), None
+    if keys:
+        timeline = continued(detector, pa.table(rows), day_first)
+        rows = pa.record_batch(
+            [each.combine_chunks() for each in timeline.table.columns], timeline.table.schema
+        )
+    return Scorer(detector, invariants), rows, timeline

@@ -17,11 +17,22 @@ class TuningOptions(Settings):
     ignore: list[str] = Field(default_factory=list)
     categorical: list[str] = Field(default_factory=list)
     label: str | None = None
+    time: str | None = None
+    series: str | None = None
+    day_first: bool | None = None
+
+    @property
+    def time_keys(self) -> list[str]:
+        return [name for name in (self.series, self.time) if name is not None]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.categorical and self.values == "log_likelihood":
             raise ValueError('`categorical` needs values = "raw"')
+        if self.time_keys and self.values == "log_likelihood":
+            raise ValueError('`time` and `series` need values = "raw"')
+        if self.series is not None and self.time in (None, self.series):
+            raise ValueError("`series` needs `time`: the column that says when each row was read")
         columns = self.columns or []
         if self.label in columns:
             raise ValueError(

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from optworkers._util.wording import counted
+from optworkers._util.wording import counted, span_in_words
 from optworkers.anomaly.detector import Detector
 from optworkers.anomaly.objectives.metrics import count_reaching
-from optworkers.anomaly.results import KNOWN_LABEL, AnomalyResults
+from optworkers.anomaly.results import INCIDENTS_SHOWN, KNOWN_LABEL, AnomalyResults
+from optworkers.anomaly.series.history import History
 from optworkers.io.tables import python_rows
 from optworkers.report import charts
 from optworkers.report.page import (
@@ -23,10 +25,12 @@ from optworkers.report.page import (
     Measure,
     Number,
     Page,
+    Sentence,
     Tags,
     amount,
     isolated,
     percent,
+    plot,
     share_bar,
 )
 from optworkers.report.statuses import key_column, key_of
@@ -35,6 +39,12 @@ from optworkers.report.tallies import Sample, flags, floats
 ALERTS_SHOWN = 100
 OPTIMIZERS = {"cma": ("CMA-ES", Colour.BLUE), "ga": ("Genetic algorithm", Colour.AMBER)}
 OBJECTIVES = {"fitness": "Fitness", "average_precision": "Damped average precision"}
+FITNESS_PARTS = {
+    "separation": "Alerts lie apart from the rest",
+    "rate": "Their rate is near 4%",
+    "robustness": "Their count is steady",
+    "diversity": "The weights are even",
+}
 LARGEST_SCORE = np.finfo(np.float64).max
 ALERT_RATE = Measure(
     "Flagged",
@@ -56,6 +66,7 @@ class Overview:
         self.first_reasons: Counter[str] = Counter()
         self.by_label = {label: Sample() for label in (1, 0, None)} if results.job["label"] else {}
         columns = ["row", key_column(results), "score", "flagged", "top_groups"]
+        columns += [name for name in ("top_reason",) if name in results.schema.names]  # from 0.3.0
         columns += [KNOWN_LABEL] * bool(self.by_label)
         self.top = results.schema.empty_table().select(list(dict.fromkeys(columns)))
         for records in results.batches(self.top.column_names):
@@ -104,6 +115,13 @@ def build_page(results: AnomalyResults, statuses: Mapping[str, int]) -> Page:
     if (trials := results.trials()) is not None:
         place = len(page.cards) if overview.by_label else 1
         page.cards.insert(place, _convergence_card(trials, detector))
+    if detector.history and len(incidents := results.incidents(plots=True)):
+        where = f"{len(detector.history.names):,} series" if detector.history.series else "series"
+        page.headline = f"{counted(len(incidents), 'incident')} in the {where}"
+        page.figures.insert(
+            0, Figure(f"{len(incidents):,}", "incident" + "s" * (len(incidents) > 1))
+        )
+        page.cards.insert(0, _incidents_card(incidents, detector.history))
     return page
 
 
@@ -122,6 +140,8 @@ def _headline(overview: Overview) -> str:
 def _objective_in_words(detector: Detector) -> str:
     if detector.objective == "fitness":
         return "The search used no labels, and maximized the fitness."
+    if detector.objective == "custom":
+        return "The search maximized a function of your own, and not the fitness."
     return (
         f"The search for weights maximized the {OBJECTIVES[detector.objective].lower()} "
         "on the labelled rows, and not the fitness."
@@ -146,17 +166,58 @@ def _scores_card(overview: Overview, detector: Detector) -> Card:
     )
 
 
+def _incidents_card(incidents: pa.Table, history: History) -> Card:
+    rows: list[list[Cell]] = []
+    for each in python_rows(incidents.slice(0, INCIDENTS_SHOWN)):
+        when = " to ".join(dict.fromkeys(str(each[end]) for end in ("start", "end")))
+        row: list[Cell] = [
+            when,
+            amount(each["score"]),
+            Sentence(each["reason"] or ""),
+            _plot(each["plot"], history),
+        ]
+        rows.append([str(each["series"]), *row] if history.series else row)
+    return Card(
+        "Incidents",
+        "Gravest first. The reason is that of the highest score, and the incident is shaded.",
+        header=[*map(isolated, history.keys[:-1]), "When", "Score", "Reason", "Readings"],
+        rows=rows,
+        total_rows=len(incidents),
+        selection="`results.incidents()` has them all",
+        legend={"read": Colour.BLUE, "expected": Colour.AMBER},
+        wide=True,
+    )
+
+
+def _plot(lines: dict[str, Any] | None, history: History) -> Cell:
+    if lines is None:
+        return Sentence("No readings in this input.")
+    x, observed, expected = (np.array(lines[name]) for name in ("seconds", "observed", "expected"))
+    gaps = np.flatnonzero(np.diff(x) > 3 * max(history.spacing, np.ptp(x) / 100)) + 1
+    seen = observed[np.isfinite(observed)]
+    span = f", {amount(seen.min())} to {amount(seen.max())}" if len(seen) else ""
+    caption = f"{isolated(lines['column'])}{span}, over {span_in_words(np.ptp(x))}"
+    ys = {
+        Colour.AMBER: np.insert(expected, gaps, np.nan),
+        Colour.BLUE: np.insert(observed, gaps, np.nan),
+    }
+    return plot(np.insert(x, gaps, x[gaps]), ys, (0, lines["duration"]), caption)
+
+
 def _alerts_card(results: AnomalyResults, overview: Overview) -> Card:
     header, rows = [isolated(key_column(results)), "Score", "Reasons"], []
+    is_worded = "top_reason" in overview.top.column_names
     for alert in python_rows(overview.top):
         reasons = Tags([(each["group"], percent(each["share"])) for each in alert["top_groups"]])
         row: list[Cell] = [key_of(results, alert), amount(alert["score"]), reasons]
+        if is_worded:
+            row.append(Sentence(alert["top_reason"] or ""))
         if overview.by_label:
             row.append({1: "anomaly", 0: "normal", None: ""}[alert[KNOWN_LABEL]])
         rows.append(row)
     note = "With the groups that add most to each score."
-    header += ["Known as"] * bool(overview.by_label)
-    card = Card("Top alerts", note, header=header, rows=rows)
+    header += ["Observed and expected"] * is_worded + ["Known as"] * bool(overview.by_label)
+    card = Card("Top alerts", note, header=header, rows=rows, wide=is_worded)
     card.total_rows, card.selection = overview.flagged, "those with the highest scores"
     return card
 
@@ -190,20 +251,30 @@ def _comparison_card(detector: Detector) -> Card:
         return [name, *(Bar([(value / most, colour)], f"{value:.4g}") for value, colour in sides)]
 
     baseline = detector.equal_weights
-    rows = [row("Fitness", detector.fitness, baseline.fitness, most=100)]
-    for name, value in detector.components.items():
-        rows.append(row(f"\u2003{name}", round(value, 3), round(baseline.components[name], 3)))
-    if held_out := detector.held_out:
-        shares = (held_out.average_precision, held_out.equal_weights_average_precision)
-        rows.insert(0, row("Average precision", *(round(share, 3) for share in shares)))
-    return Card(
-        "Tuned against equal weights",
+    shared = (
         f"On the tuning rows the tuned weights raise {counted(detector.flagged, 'alert')} and "
         f"equal ones {baseline.flagged:,}, with {detector.shared_alerts:,} in common."
-        + " Average precision is cross-validated."
-        * bool(held_out),
-        header=["", "Tuned", "Equal weights"],
-        rows=rows,
+    )
+    if held_out := detector.held_out:
+        shares = (held_out.average_precision, held_out.equal_weights_average_precision)
+        rows = [row("Average precision", *(round(share, 3) for share in shares))]
+        # Before format 3, the stored baseline kept what the labels had taught.
+        is_unlabelled = not (detector.models and detector.models.risk and baseline.weights[-1])
+        note = "Average precision is cross-validated, and equal weights use no labels. "
+        note += shared * is_unlabelled
+    else:
+        rows = [row("Fitness", detector.fitness, baseline.fitness, most=100)]
+        for name, value in detector.components.items():
+            rows.append(
+                row(
+                    FITNESS_PARTS.get(name, name),
+                    round(value, 3),
+                    round(baseline.components[name], 3),
+                )
+            )
+        note = f"{shared} The fitness rewards four things, each from 0 to 1."
+    return Card(
+        "Tuned against equal weights", note, header=["", "Tuned", "Equal weights"], rows=rows
     )
 
 

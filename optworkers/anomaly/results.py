@@ -1,6 +1,7 @@
 """Reads an anomaly run: its detector, its trials and its alerts."""
 
 from collections.abc import Iterator
+from itertools import product, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,21 +9,29 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from optworkers._util.arrays import Floats
-from optworkers._util.wording import number
+from optworkers._util.wording import counted, number
 from optworkers.anomaly.detector import DETECTOR_FILE, Detector
+from optworkers.anomaly.explainer import VALUES, Explainer
 from optworkers.anomaly.objectives.metrics import average_precision
+from optworkers.errors import InputError
+from optworkers.io.tables import python_rows
 from optworkers.runs.results import Results
 
 SCORED = "scored"
 KNOWN_LABEL = "known_label"
 TRIALS = "trials"
+INCIDENTS_FILE = "incidents.parquet"
 MOST_REASONS = 3
+INCIDENTS_SHOWN = 20  # in the report, and so stored with a plot
 
 REASON = pa.struct([("group", pa.string()), ("share", pa.float64())])
+_LINES = dict.fromkeys(["seconds", "observed", "expected"], pa.list_(pa.float64()))
+PLOT = pa.field("plot", pa.struct({"column": pa.string(), "duration": pa.float64(), **_LINES}))
 
 
 def result_schema(has_labels: bool) -> pa.Schema:
     fields = [("score", pa.float64()), ("flagged", pa.bool_()), ("top_groups", pa.list_(REASON))]
+    fields += [("top_values", pa.list_(VALUES)), ("top_reason", pa.string())]
     return pa.schema(fields + [(KNOWN_LABEL, pa.int8())] * has_labels)
 
 
@@ -52,7 +61,7 @@ class _Alerts(NamedTuple):
 
 
 class AnomalyResults(Results):
-    own_files = (DETECTOR_FILE, TRIALS)
+    own_files = (DETECTOR_FILE, INCIDENTS_FILE, TRIALS)
 
     def detector(self) -> Detector | None:
         """None until the search has ended."""
@@ -70,6 +79,16 @@ class AnomalyResults(Results):
         flagged = pa.Table.from_batches(batch.filter(batch["flagged"]) for batch in self.batches())
         return flagged.sort_by([("score", "descending"), ("row", "ascending")])
 
+    def incidents(self, plots: bool = False) -> pa.Table:
+        """One line for each stretch of alerts in a series, or silence, gravest first."""
+        if (stored := self.folder.read(INCIDENTS_FILE)) is None:
+            raise InputError(
+                "This run has no incidents. They need `time` in the job, and are there once the "
+                "search has ended. `alerts()` gives the flagged rows."
+            )
+        table = pq.ParquetFile(pa.BufferReader(stored)).read()
+        return table if plots else table.drop_columns(PLOT.name)
+
     def summary(self) -> dict[str, Any]:
         summary = super().summary()
         if (detector := self.detector()) is None:
@@ -77,6 +96,7 @@ class AnomalyResults(Results):
         flagged, scored, standing_out = alerts = self._alerts(detector)
         summary |= {"flagged": flagged, "alert_rate": 100 * flagged / max(scored, 1)}
         summary |= {"standing_out": standing_out}
+        summary |= {"incidents": len(self.incidents()) if detector.history else None}
         summary |= detector.model_dump(include=_SUMMARY_KEYS)
         labels = self._against_labels(detector.threshold)
         return summary | {"labels": labels, "findings": self._findings(detector, alerts)}
@@ -101,19 +121,26 @@ class AnomalyResults(Results):
             lines.append(f"It is labelled as {'an anomaly' if label else 'normal'}.")
         if reasons := record["top_groups"]:
             lines.append("What raises its score most:")
-        return lines + [f"  {each['group']}: {each['share']:.0%}" for each in reasons]
+        explainer = Explainer(detector)
+        for each, values in zip_longest(reasons, record.get("top_values", [])):  # new in 0.3.0
+            details = f" ({explainer.in_words(each['group'], **values)})" if values else ""
+            lines.append(f"  {each['group']}: {each['share']:.0%}{details}")
+        return lines
 
     def flat_batches(self) -> Iterator[pa.RecordBatch]:
-        """`top_groups` becomes `group_1`, `share_1`, `group_2` and so on."""
+        """`top_groups` and `top_values` become `group_1`, `share_1`, `observed_1` and so on."""
         import pyarrow.compute as pc
 
         for batch in super().flat_batches():
-            flat = batch.drop_columns("top_groups")
+            lists = [name for name in ("top_groups", "top_values") if name in batch.schema.names]
+            flat = batch.drop_columns(lists)
             lengths = pc.list_value_length(batch["top_groups"]).fill_null(0).to_numpy()
-            entries, starts = batch["top_groups"].flatten(), lengths.cumsum() - lengths
-            for place in range(MOST_REASONS):
-                reason = entries.take(pa.array(starts + place, mask=lengths <= place))
-                for name, column in zip(("group", "share"), reason.flatten(), strict=True):
+            starts = lengths.cumsum() - lengths
+            for nested, place in product(lists, range(MOST_REASONS)):
+                entry = (
+                    batch[nested].flatten().take(pa.array(starts + place, mask=lengths <= place))
+                )
+                for name, column in zip(entry.type.names, entry.flatten(), strict=True):
                     flat = flat.append_column(f"{name}_{place + 1}", column)
             yield flat
 
@@ -124,18 +151,29 @@ class AnomalyResults(Results):
     def _findings(self, detector: Detector, alerts: _Alerts | None) -> list[str]:
         if self._has_searched or alerts is None:
             tuned = _Alerts(detector.flagged, detector.rows, detector.standing_out)
-            return [tuned.in_words() + ".", *detector.findings]
+            return [tuned.in_words() + ".", *self._on_incidents(detector), *detector.findings]
         usual = detector.flagged / detector.rows
         has_jumped = alerts.have_jumped(usual)
         if has_jumped and not alerts.standing_out:  # so many alerts leave no tail to judge by
             alerts = alerts._replace(standing_out=None)
         lines = [
             f"{alerts.in_words()}; the detector flagged {usual:.2%} of those it was tuned on.",
+            *self._on_incidents(detector),
             *self.details.get("faults", []),
         ]
         if has_jumped and (drifted := self.details.get("drift")):
             lines.append(f"The alert rate has jumped. What drifted: {'; '.join(drifted)}.")
         return lines
+
+    def _on_incidents(self, detector: Detector) -> list[str]:
+        if not detector.history or not len(incidents := self.incidents()):
+            return []
+        (gravest,) = python_rows(incidents.slice(0, 1))
+        where = "" if gravest["series"] is None else f" in {gravest['series']}"
+        return [
+            f"The gravest of {counted(len(incidents), 'incident')} began{where} at "
+            f"{gravest['start']}: {gravest['reason']}."
+        ]
 
     def _alerts(self, detector: Detector) -> _Alerts:
         flagged = scored = 0

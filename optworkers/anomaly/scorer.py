@@ -8,7 +8,9 @@ import pyarrow as pa
 
 from optworkers._util.arrays import Flags, Floats
 from optworkers.anomaly.detector import Detector, Invariant
+from optworkers.anomaly.explainer import Explainer
 from optworkers.anomaly.inputs.cells import (
+    PAST,
     breaches,
     read_labels,
     read_log_likelihood,
@@ -21,25 +23,29 @@ from optworkers.anomaly.results import KNOWN_LABEL, MOST_REASONS, REASON, SCORED
 from optworkers.anomaly.scoring import reasons, rises, standard_scores
 from optworkers.engine.protocol import Answers
 from optworkers.errors import INVALID_INPUT
-from optworkers.io.tables.cells import Faults, Rows
+from optworkers.io.tables.cells import Faults, Rows, find_unreadable
 
 
 class Scored(NamedTuple):
     scores: Floats  # NaN for an unusable row
     faults: Faults
-    cells: Cells  # of raw columns
+    cells: Cells  # what the models took: raw columns, or with `time` the evidence of their past
     terms: Terms
     breaches: dict[str, Flags]  # a reason, and the rows that it applies to
 
 
 class Scorer:
-    """`invariants` are those of the detector's that this input is held to."""
+    """`invariants` are those of the detector's that this input is held to.
+
+    If the detector has a history, the rows must come with the columns of a timeline.
+    """
 
     def __init__(
         self, detector: Detector, invariants: Sequence[Invariant] = (), label: str | None = None
     ) -> None:
         self.detector = detector
         self.invariants = invariants
+        self.explainer = Explainer(detector)
         self._label = label
 
     def score(self, rows: Rows) -> Scored:
@@ -49,7 +55,14 @@ class Scorer:
             matrix, faults = read_log_likelihood(rows, detector.columns)
             terms = Terms(matrix)
         else:
-            cells, faults = read_raw(rows, detector.columns, detector.models.levels())
+            history = detector.history
+            cells, faults = read_raw(
+                rows, detector.columns, detector.models.levels(), bool(history)
+            )
+            if history:
+                past = [*history.columns, *history.groups]
+                cells = {**cells, **{name: rows[PAST + name].to_numpy() for name in past}}
+                faults = find_unreadable(rows, PAST) | faults
             terms = detector.models.evaluate(cells)
         broken = breaches(self.invariants, rows, cells)
         scores = standard_scores(detector, terms.matrix)
@@ -61,7 +74,9 @@ class Scorer:
         detector = self.detector
         terms = Terms(np.array([detector.usual]))
         if detector.models:
-            terms = detector.models.evaluate(dict.fromkeys(detector.columns, np.zeros(1)))
+            terms = detector.models.evaluate(
+                dict.fromkeys(detector.models.cell_names(), np.zeros(1))
+            )
         standard_scores(detector, terms.matrix)
         reasons(rises(detector, terms), MOST_REASONS)
 
@@ -73,7 +88,7 @@ class Scorer:
             "message": _messages(rows.num_rows, scored.faults),
             "score": pa.array(scored.scores, mask=invalid),
             "flagged": pa.array(scored.scores > self.detector.threshold, mask=invalid),
-            "top_groups": self._top_groups(scored, invalid),
+            **self._reasons(rows, scored, invalid),
         }
         if self._label is not None:
             labels = read_labels(rows, self._label)
@@ -83,18 +98,30 @@ class Scorer:
     def better_of(self, old: pa.Table, new: pa.Table) -> pa.Table:
         return old if old["status"][0].as_py() == SCORED else new
 
-    def _top_groups(self, scored: Scored, invalid: Flags) -> pa.Array:
+    def _reasons(self, rows: Rows, scored: Scored, invalid: Flags) -> dict[str, pa.Array]:
         risen = rises(self.detector, scored.terms)
         if scored.breaches:
             penalties = (self.detector.breach_penalty * each for each in scored.breaches.values())
             risen = np.column_stack([risen, *penalties])
         found = reasons(risen, MOST_REASONS)
         listed = (found.groups >= 0) & ~invalid[:, None]
-        offsets = np.concatenate([[0], listed.cumsum()[MOST_REASONS - 1 :: MOST_REASONS]])
-        names = pa.array([*self.detector.groups, *scored.breaches])
-        fields = [names.take(found.groups[listed]), found.shares[listed]]
-        entries = pa.StructArray.from_arrays(fields, fields=list(REASON))
-        return pa.ListArray.from_arrays(offsets.astype(np.int32), entries, mask=pa.array(invalid))
+        offsets = np.append(0, listed.cumsum()[MOST_REASONS - 1 :: MOST_REASONS]).astype(np.int32)
+        names, groups = [*self.detector.groups, *scored.breaches], found.groups[listed]
+        fields = [pa.array(names).take(groups), found.shares[listed]]
+        positions = np.flatnonzero(listed) // MOST_REASONS
+        values = self.explainer.values(
+            rows, scored.cells, scored.terms.matrix, names, positions, groups
+        )
+        is_worded = listed[:, 0] & (scored.scores > self.detector.threshold)
+        leading = offsets[:-1][is_worded]
+        parts = (each.take(leading).to_pylist() for each in (fields[0], *values.flatten()))
+        sentences = pa.array(list(map(self.explainer.in_words, *parts)), pa.string())
+        entries, mask = pa.StructArray.from_arrays(fields, fields=list(REASON)), pa.array(invalid)
+        return {
+            "top_groups": pa.ListArray.from_arrays(offsets, entries, mask=mask),
+            "top_values": pa.ListArray.from_arrays(offsets, values, mask=mask),
+            "top_reason": sentences.take(pa.array(is_worded.cumsum() - 1, mask=~is_worded)),
+        }
 
 
 def _messages(rows: int, faults: Faults) -> pa.Array:

@@ -13,6 +13,7 @@ from optworkers.anomaly.likelihood import boosting
 from optworkers.anomaly.likelihood.columns import Cells
 from optworkers.anomaly.likelihood.fitting import fit_table_model
 from optworkers.anomaly.likelihood.table_model import TableModel, Terms
+from optworkers.anomaly.objectives.custom import CustomObjective, ScoreFunction
 from optworkers.anomaly.objectives.fitness import TIE, Fitness
 from optworkers.anomaly.objectives.labels import (
     FEWEST_LABELS,
@@ -27,6 +28,7 @@ from optworkers.anomaly.objectives.tiles import is_impossible, pass_seconds, sco
 from optworkers.anomaly.optimizers.restart import Plan, Restart, Runner, run_here
 from optworkers.anomaly.optimizers.space import TAU_RANGE, Objective, towards_equal
 from optworkers.anomaly.scoring import standard_scores, threshold_for
+from optworkers.anomaly.series.history import History
 from optworkers.anomaly.settings import Settings
 from optworkers.errors import InputError
 from optworkers.io.frames import as_doubles
@@ -62,20 +64,24 @@ class RawColumns(NamedTuple):
     cells: Cells
     models: TableModel
     out_of_fold: OutOfFold | None
+    history: History | None
 
 
 def fit_models(
-    cells: Cells, levels: Mapping[str, list[str]], labels: Floats | None
+    cells: Cells,
+    levels: Mapping[str, list[str]],
+    labels: Floats | None,
+    evidence: Sequence[str] = (),
 ) -> tuple[TableModel, OutOfFold | None]:
     """The models of raw columns, with risk curves if there are labels enough."""
-    models = fit_table_model(cells, levels)
+    columns = {name: values for name, values in cells.items() if name not in evidence}
+    models = fit_table_model(columns, levels).model_copy(update={"evidence": list(evidence)})
     if labels is None or (known := Labels(labels)).scarcer < FEWEST_LABELS:
         return models, None
     classes = known.anomalies[: boosting.MOST_ANOMALIES], known.normals[: boosting.MOST_NORMALS]
     rows = np.concatenate(classes)
-    folds = np.concatenate([np.arange(len(each)) % known.folds for each in classes])
     sample = {name: values[rows] for name, values in cells.items()}
-    models, risks = boosting.with_risk(models, sample, labels[rows] == 1, folds)
+    models, risks = boosting.with_risk(models, sample, labels[rows] == 1, known.fold_of[rows])
     return models, OutOfFold(rows, -risks) if models.risk else None
 
 
@@ -87,6 +93,7 @@ def tune_matrix(
     groups: Sequence[object] = (),
     run: Runner = run_here,
     raw: RawColumns | None = None,
+    objective: ScoreFunction | None = None,
 ) -> Tuning:
     fitness = Fitness(matrix)
     require_rows(fitness.rows)
@@ -95,10 +102,14 @@ def tune_matrix(
     known = None
     if labels is not None:  # no weights can move an impossible row
         known = Labels(checked_labels(labels, fitness.rows), rankable=~is_impossible(matrix))
-    equal = np.full(fitness.groups, 1 / fitness.groups)
+    equal = np.ones(fitness.groups)
+    equal[-1] = not (models and models.risk)  # the baseline owes nothing to labels
+    equal /= equal.sum()
     equal_tau = best_tau(fitness, equal)
-    if known and known.scarcer >= FEWEST_LABELS:
-        choice = _by_labels(matrix, fitness, known, settings, run, raw.out_of_fold if raw else None)
+    if objective:
+        choice = _by_function(CustomObjective(matrix, objective), fitness, equal, settings, run)
+    elif known and known.scarcer >= FEWEST_LABELS:
+        choice = _by_labels(matrix, fitness, known, equal, settings, run, raw and raw.out_of_fold)
     else:
         restarts = _search([fitness], settings, run)
         choice = _Choice(*nearest_to_equal(fitness, restarts, equal_tau), restarts)
@@ -113,13 +124,14 @@ def tune_matrix(
         groups=names,
         usual=np.median(spread_out, axis=0).tolist(),
         means=spread_out.mean(axis=0).tolist(),
-        objective="average_precision" if choice.held_out else "fitness",
+        objective="custom" if objective else "average_precision" if choice.held_out else "fitness",
         alert_rate=settings.alert_rate,
         rows=fitness.rows,
         equal_weights=baseline,
         shared_alerts=int((standard_scores(baseline, matrix[alerts]) > baseline.threshold).sum()),
         held_out=choice.held_out,
         models=models,
+        history=raw.history if raw else None,
     )
     tie_bonus = fitness.tie_bonus(choice.weights, choice.tau)
     terms = Terms(matrix[alerts])
@@ -173,20 +185,29 @@ def _search(objectives: Sequence[Objective], settings: Settings, run: Runner) ->
     return run(objectives, [Restart(plan, objectives[0].space, settings) for plan in plans])
 
 
+def _by_function(
+    objective: CustomObjective, fitness: Fitness, equal: Floats, settings: Settings, run: Runner
+) -> _Choice:
+    restarts = _search([objective], settings, run)
+    winner, best = max((restart.best() for restart in restarts), key=lambda found: found[1])
+    weights = objective.space.weights(winner) if best > objective.value(equal) else equal
+    return _Choice(weights, best_tau(fitness, weights), restarts)
+
+
 def _by_labels(
     matrix: Floats,
     fitness: Fitness,
     labels: Labels,
+    equal: Floats,
     settings: Settings,
     run: Runner,
     out_of_fold: OutOfFold | None,
 ) -> _Choice:
-    baseline = np.ones(fitness.groups)
     if out_of_fold:  # on the rows that it has seen, the risk would look better than it is
-        seen, baseline[-1] = matrix[out_of_fold.rows, -1], 0
+        seen = matrix[out_of_fold.rows, -1]
         matrix[out_of_fold.rows, -1] = out_of_fold.values
     restarts = _search(labels.objectives(matrix), settings, run)
-    validation = CrossValidation(matrix, labels, restarts, baseline)
+    validation = CrossValidation(matrix, labels, restarts, equal)
     if out_of_fold:
         matrix[out_of_fold.rows, -1] = seen
     weights = labels.weights(restarts)

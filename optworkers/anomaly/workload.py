@@ -1,5 +1,6 @@
 """The anomaly job as the engine sees it: tune or load a detector, then score rows in parts."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -8,21 +9,25 @@ import numpy as np
 from optworkers._util.wording import listed
 from optworkers.anomaly import drift
 from optworkers.anomaly.detector import DETECTOR_FILE, Detector
-from optworkers.anomaly.distributed import run_on_workers, write_trials
+from optworkers.anomaly.distributed import parquet_bytes, run_on_workers, write_trials
 from optworkers.anomaly.inputs.cells import read_labels
 from optworkers.anomaly.inputs.training import (
     LEFT_OUT,
     MOST_COLUMNS_LISTED,
     TrainingSet,
+    continued,
     in_words,
     label_use,
     load_detector,
     read_training_set,
+    require_room,
 )
-from optworkers.anomaly.job import AnomalyJob
-from optworkers.anomaly.results import SCORED, result_schema
+from optworkers.anomaly.job import AnomalyJob, TuningOptions
+from optworkers.anomaly.results import INCIDENTS_FILE, SCORED, result_schema
 from optworkers.anomaly.scorer import Scorer
 from optworkers.anomaly.scoring import threshold_for
+from optworkers.anomaly.series.incidents import find_incidents
+from optworkers.anomaly.series.timeline import WithPast
 from optworkers.anomaly.tuning import search_seconds
 from optworkers.engine.protocol import Preparation, Workload
 from optworkers.errors import InputError
@@ -39,13 +44,15 @@ class AnomalyWorkload(Workload):
             NewDetector(job) if job.detector is None else StoredDetector(job)
         )
         names, levels = self._source.names, self._source.levels
-        uses = {name: ColumnType.LEVEL if name in levels else ColumnType.NUMBER for name in names}
-        self.columns = self._source.watched | uses | label_use(job)
+        self.columns = self._source.watched | _uses(names, levels) | label_use(job)
+        if timeline := self._source.timeline:
+            self.copied = timeline.history.keys
+            self.columns |= dict.fromkeys(self.copied, ColumnType.COPY)
         self._details: dict[str, Any] = {}
         self.schema = result_schema(has_labels=job.label is not None)
         seconds_per_cell = 3e-8 if job.values == "log_likelihood" else 1.5e-7
         self.seconds_per_row = 5e-7 + len(names) * seconds_per_cell
-        self.bytes_per_row = 200 + 64 * len(names)
+        self.bytes_per_row = 400 + (400 if timeline else 96) * len(names)
 
     def describe(self) -> dict[str, str]:
         names, levels = self._source.names, self._source.levels
@@ -54,23 +61,32 @@ class AnomalyWorkload(Workload):
             "Categories": [f"{name} ({len(levels[name]):,} levels)" for name in levels],
         }
         lines = {kind: listed(its, most=MOST_COLUMNS_LISTED) for kind, its in kinds.items() if its}
+        if timeline := self._source.timeline:
+            lines["In time"] = timeline.in_words()
         return lines | self._source.describe()
 
     def preparation_seconds(self, rows: int) -> float:
         if self._job.detector:
             return 0.0
-        return search_seconds(rows, len(self._source.names), self._job, bool(self._job.label))
+        groups = len(self._source.names) * (5 if self._job.time else 1)
+        return search_seconds(rows, groups, self._job, bool(self._job.label))
+
+    def fed_table(self, table: InputTable) -> InputTable:
+        return WithPast(table, self._source.timeline) if self._source.timeline else table
 
     def solver(self, table: InputTable, preparation: Preparation) -> Scorer:
-        if stored := preparation.read(DETECTOR_FILE):
-            detector = Detector.from_json(stored)
-        else:
-            detector = self._source.detector(table, preparation)
+        source, table = self._source, self.fed_table(table)
+        stored = preparation.read(DETECTOR_FILE)
+        detector = Detector.from_json(stored) if stored else source.detector(table, preparation)
+        invariants = source.invariants if isinstance(source, StoredDetector) else []
+        if not stored:
+            if source.timeline:  # first, so that a run with a detector has its incidents too
+                incidents = find_incidents(Scorer(detector, invariants), source.timeline)
+                preparation.write(INCIDENTS_FILE, parquet_bytes(incidents))
             preparation.write(DETECTOR_FILE, detector.to_json())
-        if isinstance(self._source, NewDetector):
-            return Scorer(detector, label=self._job.label)
-        scorer = Scorer(detector, self._source.invariants, self._job.label)
-        self._details = drift.compare(scorer, table, self._source.unscored)
+        scorer = Scorer(detector, invariants, self._job.label)
+        if isinstance(source, StoredDetector):
+            self._details = drift.compare(scorer, table, source.unscored)
         return scorer
 
     def details(self) -> dict[str, Any]:
@@ -85,10 +101,13 @@ class NewDetector:
         self._training: TrainingSet = read_training_set(job)
         self.names, self.levels = self._training.names, self._training.levels
         self.watched: dict[str, ColumnType] = {}
+        self.timeline = self._training.timeline
 
     def describe(self) -> dict[str, str]:
         job, training = self._job, self._training
         lines = {"Left out": in_words(training.left_out)} if training.left_out else {}
+        if training.hint:
+            lines["Time"] = training.hint
         if invalid := np.count_nonzero(~training.usable):
             lines["Invalid rows"] = f"{invalid:,}"
         if training.labels is not None:
@@ -100,6 +119,8 @@ class NewDetector:
     def detector(self, table: InputTable, preparation: Preparation) -> Detector:
         tuning = self._training.tune(self._job, partial(run_on_workers, preparation))
         self._training.data = {}  # the cells are no longer needed, and scoring wants the room
+        if self.timeline:
+            self.timeline.cells = {}
         write_trials(preparation, tuning.restarts)
         return tuning.detector
 
@@ -117,8 +138,12 @@ class StoredDetector:
                 f'{job.detector} was tuned with values = "{stored.values}". Remove `values`.'
             )
         constants = [each.column for each in stored.invariants if each.constant is not None]
-        header = column_names(job.input, job.csv, [*self.names, *constants])
-        if missing := [name for name in self.names if name not in header]:
+        keys = stored.history.keys if stored.history else []
+        if not set(job.time_keys) <= set(keys):
+            tuned = f"on the columns {listed(map(repr, keys))}" if keys else "without `time`"
+            raise InputError(f"{job.detector} was tuned {tuned}. Remove `time` and `series`.")
+        header = column_names(job.input, job.csv, [*self.names, *constants, *keys])
+        if missing := [name for name in (*self.names, *keys) if name not in header]:
             raise InputError(
                 f"{job.input} lacks columns that {job.detector} scores: "
                 f"{', '.join(map(repr, missing))}. Add them, or tune a detector without them."
@@ -133,6 +158,17 @@ class StoredDetector:
             each.column: ColumnType.LEVEL if isinstance(each.constant, str) else ColumnType.NUMBER
             for each in self.invariants
         }
+        self.timeline = None
+        if keys:
+            uses = (
+                self.watched | _uses(self.names, self.levels) | dict.fromkeys(keys, ColumnType.COPY)
+            )
+            source = open_table(job.input, uses, job.csv)
+            require_room(
+                job.input, source.count_rows(), len(self.names), TuningOptions(time=keys[-1])
+            )
+            self.timeline = continued(stored, source.read(), job.day_first)
+            self._stored = stored.model_copy(update={"history": self.timeline.history})
         if job.label is not None:
             for rows in open_table(job.input, label_use(job), job.csv).batches():
                 read_labels(rows, job.label, job.input)
@@ -154,6 +190,10 @@ class StoredDetector:
             return self._stored
         changes = {"alert_rate": rate, "threshold": threshold_for(scores, rate)}
         return self._stored.model_copy(update=changes)
+
+
+def _uses(names: list[str], levels: Collection[str]) -> dict[str, ColumnType]:
+    return {name: ColumnType.LEVEL if name in levels else ColumnType.NUMBER for name in names}
 
 
 def _was_constant_in_format_1(detector: Detector, name: str) -> bool:

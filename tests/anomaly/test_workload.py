@@ -229,7 +229,7 @@ def test_a_matrix_too_large_for_the_node_is_refused(job, monkeypatch):
     ("changes", "message"),
     [
         ({"groups": ["a", "b", "z"]}, "lacks columns .*'z'"),
-        ({"format_version": 3}, "Upgrade"),
+        ({"format_version": 4}, "Upgrade"),
         ({"weights": [1]}, "do not match"),
         ({"threshold": None}, "not a detector .threshold"),
     ],
@@ -350,7 +350,7 @@ def test_show_gives_a_rows_verdict_and_reasons(run):
     score, threshold = results.table()["score"][0].as_py(), results.detector().threshold
     assert verdict == f"  Flagged: its score of {score:g} is above the threshold of {threshold:g}."
     assert label == "  It is labelled as an anomaly."
-    assert re.fullmatch(r"    b: (9\d|100)%", reason)
+    assert re.fullmatch(r"    b: (9\d|100)% \(b 9, expected about -?0\.\d+\)", reason)
     assert "Not flagged" in results.show(row=1)
 
 

@@ -17,6 +17,8 @@ from optworkers.io.tables.cells import Faults, Rows
 from optworkers.io.tables.columns import fold
 from optworkers.io.tables.numerals import MISSING, parse_numbers
 
+# Begins the names of the columns that a timeline adds. The one of just this name holds faults.
+PAST = "optworkers:past:"
 # Only a CSV file declares its decimal mark. Elsewhere a point is one only in cells such as these.
 _SHOWS_DECIMAL_POINT = r"[$£%]|\.[0-9]{2}\b"
 
@@ -27,23 +29,23 @@ def read_log_likelihood(rows: Rows, names: Sequence[str]) -> tuple[Floats, Fault
     faults: Faults = {}
     if not matrix.max(initial=0) < LARGEST:
         for name, column in zip(names, matrix.T, strict=True):
-            _complain(faults, rows, name, ~(column < LARGEST), "not a log-likelihood")
+            complain(faults, rows, name, ~(column < LARGEST), "not a log-likelihood")
     return matrix, faults | find_unreadable(rows)
 
 
 def read_raw(
-    rows: Rows, names: Sequence[str], levels: Mapping[str, list[str]]
+    rows: Rows, names: Sequence[str], levels: Mapping[str, list[str]], may_be_blank: bool = False
 ) -> tuple[dict[str, Floats], Faults]:
-    """Numbers and level codes. Cells may be empty, but not all of a row's."""
+    """Numbers and level codes. Cells may be empty, but all of a row's only if `may_be_blank`."""
     cells: dict[str, Floats] = {}
     faults: Faults = {}
-    all_empty = np.ones(rows.num_rows, bool)
+    all_empty = np.full(rows.num_rows, not may_be_blank)
     for name in names:
         if name in levels:
             cells[name] = level_codes(rows, name, levels[name])
         else:
             cells[name], unusable = _numbers(rows, name)
-            _complain(faults, rows, name, unusable, "not a finite number")
+            complain(faults, rows, name, unusable, "not a finite number")
         all_empty &= np.isnan(cells[name])
     empty_rows = dict.fromkeys(np.flatnonzero(all_empty).tolist(), "every scored column is empty")
     return cells, empty_rows | faults | find_unreadable(rows)
@@ -81,7 +83,7 @@ def read_labels(rows: Rows, name: str, source: str = "The input") -> Floats:
 
 def level_codes(rows: Rows, name: str, levels: Sequence[str]) -> Floats:
     """Each cell's position in `levels`; one past the last for any other; NaN if it is empty."""
-    distinct, indices = _distinct(rows, name)
+    distinct, indices = distinct_cells(rows, name)
     positions, _ = read_levels(pa.record_batch({name: distinct}), name, levels)
     codes = np.where(positions < 0, len(levels), positions).astype(np.float64)
     codes[[_is_missing(cell) for cell in distinct.to_pylist()]] = np.nan
@@ -90,7 +92,7 @@ def level_codes(rows: Rows, name: str, levels: Sequence[str]) -> Floats:
 
 def count_levels(rows: Rows, name: str) -> Counter[str]:
     """How often each value occurs, whatever its letter case and stray spaces."""
-    distinct, indices = _distinct(rows, name)
+    distinct, indices = distinct_cells(rows, name)
     counts: Counter[str] = Counter()
     for cell, count in zip(distinct.to_pylist(), np.bincount(indices).tolist(), strict=True):
         if not _is_missing(cell):
@@ -103,7 +105,7 @@ def numbers_in(rows: Rows, name: str) -> Floats:
     values = read_matrix(rows, [name])[:, 0]
     if pa.types.is_primitive(rows[name].type) or not np.isnan(values).any():
         return values
-    distinct, indices = _distinct(rows, name)
+    distinct, indices = distinct_cells(rows, name)
     signed = pc.if_else(pc.match_substring_regex(distinct, _SHOWS_DECIMAL_POINT), distinct, None)
     numbers, _ = parse_numbers(signed, ".", "as_written")
     return np.where(np.isnan(values), numbers.to_numpy(zero_copy_only=False)[indices], values)
@@ -119,12 +121,14 @@ def _is_missing(cell: str | None) -> bool:
     return cell is None or fold(cell) in MISSING
 
 
-def _distinct(rows: Rows, name: str) -> tuple[pa.Array, np.ndarray]:
-    text = rows[name].cast(pa.large_string())
-    if isinstance(text, pa.ChunkedArray):
-        text = text.combine_chunks()
-    encoded = text.dictionary_encode(null_encoding="encode")
-    return encoded.dictionary, np.from_dlpack(encoded.indices)
+def distinct_cells(rows: Rows, name: str) -> tuple[pa.Array, np.ndarray]:
+    column = rows[name]
+    if not pa.types.is_integer(column.type):  # of those, only the distinct ones need spelling out
+        column = column.cast(pa.large_string())
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    encoded = column.dictionary_encode(null_encoding="encode")
+    return encoded.dictionary.cast(pa.large_string()), np.from_dlpack(encoded.indices)
 
 
 def _numbers(rows: Rows, name: str) -> tuple[Floats, Flags]:
@@ -136,7 +140,7 @@ def _numbers(rows: Rows, name: str) -> tuple[Floats, Flags]:
     return np.where(unusable, np.nan, values), unusable
 
 
-def _complain(faults: Faults, rows: Rows, name: str, where: Flags, fault: str) -> None:
+def complain(faults: Faults, rows: Rows, name: str, where: Flags, fault: str) -> None:
     column = rows[name]
     for row in np.flatnonzero(where).tolist():
         if row not in faults:

@@ -1,7 +1,7 @@
 """Reads and checks the rows that a detector is tuned on."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,9 +20,13 @@ from optworkers.anomaly.inputs.cells import (
 )
 from optworkers.anomaly.inputs.roles import Role, role_of
 from optworkers.anomaly.job import AnomalyJob, TuningOptions
+from optworkers.anomaly.likelihood.columns import Cells
+from optworkers.anomaly.objectives.custom import ScoreFunction
 from optworkers.anomaly.objectives.tiles import is_impossible
 from optworkers.anomaly.optimizers.restart import Runner
 from optworkers.anomaly.scoring import standard_scores
+from optworkers.anomaly.series.stamps import ROWS_FOR_HINT, Stamps, hint_of_time, read_stamps
+from optworkers.anomaly.series.timeline import Timeline, follow_table
 from optworkers.anomaly.settings import Settings
 from optworkers.anomaly.tail_breaks import count_standing_out
 from optworkers.anomaly.tuning import RawColumns, Tuning, fit_models, require_rows, tune_matrix
@@ -38,7 +42,8 @@ MOST_COLUMNS_LISTED = 30
 MOST_LEVELS = 20_000  # rarer ones count as new
 MOST_COLUMNS = 2000
 # The table as read, the matrix, its tiles, Ray's copy of those, and room to work.
-COPIES = {"log_likelihood": 5, "raw": 10}  # a raw column can make two of the matrix
+# A raw column can make two columns of the matrix, and with `time` five.
+COPIES = {"log_likelihood": 5, "raw": 10, "time": 40}
 _MOST_TEXT = 0.1  # a numeric column with more has a cause, which a few invalid rows do not
 _FEWEST_TELLING_CELLS = 10
 
@@ -55,24 +60,40 @@ class TrainingSet:
     left_out: dict[str, str] = field(default_factory=dict)  # column -> why
     invariants: list[Invariant] = field(default_factory=list)
     labels: Floats | None = None
+    timeline: Timeline | None = None  # if set, `data` and `labels` are in its order
+    hint: str | None = None  # that the rows look like readings in time
 
-    def tune(self, settings: Settings, run: Runner) -> Tuning:
+    def set_labels(self, labels: Floats) -> None:
+        """Given one for each row of the input."""
+        self.labels = labels[self.timeline.rows if self.timeline else self.usable]
+
+    def tune(
+        self, settings: Settings, run: Runner, objective: ScoreFunction | None = None
+    ) -> Tuning:
         """Fit the models if the columns are raw, search, and add what the summary reports."""
+        history = self.timeline.history if self.timeline else None
         if isinstance(self.data, dict):
-            models, out_of_fold = fit_models(self.data, self.levels, self.labels)
+            evidence = history.groups if history else []
+            models, out_of_fold = fit_models(self.data, self.levels, self.labels, evidence)
             matrix = models.log_likelihood(self.data)
-            raw = RawColumns(self.data, models, out_of_fold)
+            raw = RawColumns(self.data, models, out_of_fold, history)
         else:
             matrix, raw = self.data, None
         detector, restarts = tune_matrix(
-            matrix, settings, labels=self.labels, groups=self.names, run=run, raw=raw
+            matrix,
+            settings,
+            labels=self.labels,
+            groups=self.names,
+            run=run,
+            raw=raw,
+            objective=objective,
         )
         scores = standard_scores(detector, matrix)
         flagged = scores > detector.threshold
         left_out = [f"{LEFT_OUT}{in_words(self.left_out)}."] if self.left_out else []
         changes = {
             "standing_out": count_standing_out(matrix, scores, flagged, detector.models),
-            "findings": detector.findings + left_out,
+            "findings": [*filter(None, [self.hint]), *detector.findings, *left_out],
             "inputs": self.inputs,
             "invariants": self.invariants,
             # Even the most ordinary row must pass the threshold with it.
@@ -84,18 +105,33 @@ class TrainingSet:
 def read_training_set(job: AnomalyJob) -> TrainingSet:
     set_aside = [name for name in (job.id, *job.keep) if name is not None]
     named = [*set_aside, *label_use(job), *job.ignore, *(job.columns or []), *job.categorical]
-    names = candidate_columns(job, column_names(job.input, job.csv, named), job.input, set_aside)
+    header = column_names(job.input, job.csv, [*named, *job.time_keys])
+    names = candidate_columns(job, header, job.input, set_aside)
     uses = {name: ColumnType.LEVEL if name in job.categorical else ColumnType.ANY for name in names}
+    unscored = [name for name in set_aside if name not in (*uses, job.label)] * (
+        job.values == "raw"
+    )
+    uses |= dict.fromkeys(job.time_keys, ColumnType.COPY)
     source = open_table(job.input, uses | label_use(job), job.csv)
-    require_room(job.input, source.count_rows(), len(names), str(job.values))
-    return training_set(source.read(), names, job, job.input)
+    require_room(job.input, source.count_rows(), len(names), job)
+    table = source.read()
+    training = training_set(table, names, job, job.input)
+    if not job.columns:
+        taken_out = (name for name in unscored if name not in (job.id, *job.ignore, *job.time_keys))
+        training.left_out = dict.fromkeys(taken_out, "named in `keep`") | training.left_out
+    if unscored and job.time is None:  # either key may be among them
+        others = open_table(job.input, dict.fromkeys(unscored, ColumnType.COPY), job.csv)
+        head, more = table.slice(0, ROWS_FOR_HINT), others.read(0, ROWS_FOR_HINT)
+        columns = {name: head[name] for name in names} | {name: more[name] for name in unscored}
+        training.hint = hint_of_time(pa.table(columns), list(columns))
+    return training
 
 
 def training_set(
     table: pa.Table, names: list[str], options: TuningOptions, source: str
 ) -> TrainingSet:
     require_rows(table.num_rows, source)
-    require_room(source, table.num_rows, len(names), str(options.values))
+    require_room(source, table.num_rows, len(names), options)
     labels = None if options.label is None else read_labels(table, options.label, source)
     roles = {
         name: Role.CATEGORY
@@ -103,10 +139,34 @@ def training_set(
         else role_of(table, name, bool(options.columns))
         for name in names
     }
-    read = _of_raw_columns if options.values == "raw" else _of_log_likelihoods
-    training = read(source, table, roles)
-    training.labels = None if labels is None else labels[training.usable]
+    if options.values != "raw":
+        training = _of_log_likelihoods(source, table, roles)
+    elif options.time is None:
+        training = _of_raw_columns(source, table, roles)
+        training.hint = hint_of_time(table, names) if Role.TIME in roles.values() else None
+    else:
+        stamps = read_stamps(table, options.time, options.series, options.day_first)
+        training = _of_raw_columns(source, table, roles, stamps)
+        keys = options.time, options.series
+        timeline = follow_table(table, stamps, training.names, training.levels, None, keys)
+        training.timeline, training.data = timeline, timeline.cells
+        _require_enough_past(source, timeline)
+    if labels is not None:
+        training.set_labels(labels)
     return training
+
+
+def _require_enough_past(source: str, timeline: Timeline) -> None:
+    for name in timeline.history.columns:
+        if clash := set(timeline.history.groups) & {name}:
+            raise InputError(
+                f"{source}: with `time`, {min(clash)!r} names a group. Rename that column."
+            )
+        if np.count_nonzero(np.nan_to_num(timeline.cells[name])) < 2:
+            raise InputError(
+                f"{source} has too few readings of {name!r} in each series to learn what to "
+                "expect. Give a longer period, `ignore` that column, or leave out `time`."
+            )
 
 
 def load_detector(location: str) -> Detector:
@@ -128,9 +188,10 @@ def candidate_columns(
 ) -> list[str]:
     unwanted = {*set_aside, options.label, *options.ignore}
     names = options.columns or [name for name in header if name not in unwanted]
+    names = [name for name in names if name not in options.time_keys]
     for key, named, known in (
         ("ignore", options.ignore, header),
-        ("categorical", options.categorical, names),
+        ("categorical", options.categorical, [*names, *options.time_keys]),
     ):
         if unknown := [name for name in named if name not in known]:
             raise InputError(
@@ -190,14 +251,20 @@ def _of_log_likelihoods(source: str, table: pa.Table, roles: dict[str, Role]) ->
     return TrainingSet(list(roles), list(roles), usable, matrix)
 
 
-def _of_raw_columns(source: str, table: pa.Table, roles: dict[str, Role]) -> TrainingSet:
+def _of_raw_columns(
+    source: str, table: pa.Table, roles: dict[str, Role], stamps: Stamps | None = None
+) -> TrainingSet:
     names = [name for name, role in roles.items() if role in (Role.NUMBER, Role.CATEGORY)]
     left_out = {name: str(role) for name, role in roles.items() if name not in names}
     levels = {name: _levels(table, name) for name in names if roles[name] == Role.CATEGORY}
-    cells, faults = read_raw(table, names, levels)
+    cells, faults = read_raw(table, names, levels, bool(stamps))
     _require_mostly_numbers(source, table.num_rows, names, faults)
     usable = usable_rows(table.num_rows, faults)
     redundant = _redundant(cells, usable)
+    if stamps:
+        redundant = (
+            dict.fromkeys(_fixed_in_series(cells, stamps), "constant in each series") | redundant
+        )
     constants = [
         _constant(name, cells[name][usable], levels.get(name))
         for name, why in redundant.items()
@@ -207,12 +274,13 @@ def _of_raw_columns(source: str, table: pa.Table, roles: dict[str, Role]) -> Tra
         left_out |= redundant
         names = [name for name in names if name not in redundant]
         levels = {name: levels[name] for name in names if name in levels}
-        cells, faults = read_raw(table, names, levels)  # as the scorer will, so the same rows fail
+        cells, faults = read_raw(table, names, levels, bool(stamps))  # as the scorer will
     if not names:
         raise InputError(
             f"{source} has no usable column: {in_words(left_out)}. Add numeric or categorical "
             "columns, or name some of these in `columns` or `categorical`."
         )
+    faults = stamps.faults | faults if stamps else faults
     usable = _enough_usable(source, table, faults)
     if faults:
         cells = {name: values[usable] for name, values in cells.items()}
@@ -250,23 +318,46 @@ def _redundant(cells: dict[str, Floats], usable: Flags) -> dict[str, str]:
     return redundant
 
 
+def _fixed_in_series(cells: Cells, stamps: Stamps) -> Iterator[str]:
+    """Such a column describes the device, and would make a new one odd on every row."""
+    for name, values in cells.items():
+        filled = ~np.isnan(values) & (stamps.series >= 0)
+        series, one_of_each = stamps.series[filled], np.empty(len(stamps.names))
+        one_of_each[series] = values[filled]
+        if (one_of_each[series] == values[filled]).all():
+            yield name
+
+
 def _enough_usable(source: str, table: pa.Table, faults: Faults) -> Flags:
     example = f" (in row {min(faults):,}, {faults[min(faults)]})" if faults else ""
     require_rows(table.num_rows - len(faults), source, example)
     return usable_rows(table.num_rows, faults)
 
 
-def require_room(source: str, rows: int, columns: int, values: str) -> None:
+def require_room(source: str, rows: int, columns: int, options: TuningOptions) -> None:
     if columns > MOST_COLUMNS:
         raise InputError(
             f"{source} has {columns:,} columns to weigh, and the limit is {MOST_COLUMNS:,}. "
             "Choose among them with `columns` or `ignore`."
         )
     memory = node_memory()
-    most_rows = memory // (8 * COPIES[values] * (columns + 1))
+    most_rows = memory // (
+        8 * COPIES["time" if options.time else str(options.values)] * (columns + 1)
+    )
     if rows > most_rows:
+        remedy = "Tune on a sample, then score everything with `detector`, which has no limit."
+        if options.time:
+            remedy = "Split it into periods, and score each with the `detector` of the one before."
         raise InputError(
-            f"{source} has {rows:,} rows of {columns:,} columns, and tuning holds them all in "
-            f"memory: this node's {memory / 2**30:.1f} GiB allow {most_rows:,} rows. Tune on a "
-            "sample, then score everything with `detector`, which has no limit."
+            f"{source} has {rows:,} rows of {columns:,} columns, and this job holds them all in "
+            f"memory: this node's {memory / 2**30:.1f} GiB allow {most_rows:,} rows. {remedy}"
         )
+
+
+def continued(detector: Detector, table: pa.Table, day_first: bool | None) -> Timeline:
+    """The timeline of new rows, which goes on from the detector's history."""
+    history, models = detector.history, detector.models
+    assert history and models
+    stamps = read_stamps(table, history.time, history.series, day_first, history)
+    keys = history.time, history.series
+    return follow_table(table, stamps, detector.columns, models.levels(), history, keys)

@@ -50,6 +50,14 @@ class LogTails(Record):
                 departures = sense * np.minimum(sense * departures, most)
         return self.centre + departures
 
+    def restore(self, transformed: Floats) -> Floats:
+        departures = transformed - self.centre
+        for sense, rate in ((-1, self.lower_rate), (1, self.upper_rate)):
+            if rate:
+                whole = np.expm1(np.minimum(rate * np.abs(departures), 200)) / rate
+                departures = np.where(sense * departures > 0, sense * whole, departures)
+        return self.centre + departures
+
 
 class Mode(Record):
     """One of several clusters of a column's values, with nearly nothing between them."""
@@ -112,17 +120,32 @@ class NumberModel(_ColumnModel):
         return np.maximum(self.alone(transformed) - plain, 0)
 
     def distances_in_context(self, cells: Cells) -> Floats:
-        if self.context is None:
-            return self.spread.distances(cells[self.name])
-        centres, scales = np.frombuffer(self._spreads).reshape(2, -1)
-        levels = positions(cells[self.context], len(centres) - 1)
-        return np.clip((cells[self.name] - centres[levels]) / scales[levels], -_FARTHEST, _FARTHEST)
+        centres, scales = self._in_context(cells)
+        return np.clip((cells[self.name] - centres) / scales, -_FARTHEST, _FARTHEST)
+
+    def expected(self, cells: Cells, distances: Cells) -> list[Floats]:
+        """By itself (the nearest mode, if it has modes), and given its parents."""
+        modes = np.array([each.centre for each in self.modes or [self.spread]])
+        found = [modes[np.searchsorted((modes[1:] + modes[:-1]) / 2, cells[self.name])]]
+        if self.parents:
+            centres, scales = self._in_context(cells)
+            explained = np.zeros(len(found[0])) + self._explained(distances) + self.residual.centre
+            found.append(centres + scales * np.nan_to_num(explained))
+        return [self.tails.restore(each) if self.tails else each for each in found]
 
     def residuals(self, distances: Cells) -> Floats:
         """The part of the distance in context that the parents do not explain."""
-        explained = sum(slope * distances[parent] for parent, slope in self.slopes.items())
-        residuals = self.residual.distances(distances[self.name] - explained)
+        residuals = self.residual.distances(distances[self.name] - self._explained(distances))
         return np.where(np.isnan(residuals), distances[self.name], residuals)
+
+    def _explained(self, distances: Cells) -> Floats | float:
+        return sum(slope * distances[parent] for parent, slope in self.slopes.items())
+
+    def _in_context(self, cells: Cells) -> tuple[Floats, Floats]:
+        """Each row's centre and scale."""
+        centres, scales = np.frombuffer(self._spreads).reshape(2, -1)
+        levels = [-1] if self.context is None else positions(cells[self.context], len(centres) - 1)
+        return centres[levels], scales[levels]
 
     @cached_property
     def _spreads(self) -> bytes:
@@ -167,6 +190,17 @@ class CategoryModel(_ColumnModel):
             {len(pairs.context_levels), len(pairs.levels), len(pairs.counts)} if pairs else {1}
         )
         return {len(row) for row in rows} == {len(self.levels) + 1} and len(lengths) == 1
+
+    def expected(self, cells: Cells, distances: Cells) -> list[Floats]:
+        """The commonest level, overall and in each row's context."""
+        table = np.array([*self.log_shares_by_level, self.log_shares])
+        commonest = table[:, :-1].argmax(axis=1).astype(float)
+        if self.pairs:
+            order = np.argsort(self.pairs.counts, stable=True)  # the greatest is written last
+            commonest = np.full(self.pairs.context_levels[-1] + 2, commonest[-1])
+            commonest[np.take(self.pairs.context_levels, order)] = np.take(self.pairs.levels, order)
+        contexts = positions(cells[self.context or self.name], len(commonest) - 1)
+        return [np.full(len(contexts), commonest[-1]), commonest[contexts]]
 
     def terms(self, cells: Cells) -> list[Floats]:
         table = np.array([*self.log_shares_by_level, self.log_shares])

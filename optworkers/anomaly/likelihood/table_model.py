@@ -20,6 +20,7 @@ from optworkers.anomaly.settings import Record
 
 NEIGHBOURS = "distance to similar rows"
 RISK = "likeness to known anomalies"
+_KNEE, _SLOPE, _SATURATION = 3.0, 12.0, 128.0  # of evidence; stored detectors depend on these
 _BLOCK_CELLS = 60_000  # with their temporaries, these stay in the second-level cache
 
 
@@ -117,10 +118,11 @@ class Terms(NamedTuple):
 
 
 class TableModel(Record):
-    """Format 1 has only `columns`."""
+    """Format 1 has only `columns`, and format 2 lacks `evidence`."""
 
     columns: list[Annotated[NumberModel | CategoryModel, Field(discriminator="type")]]
     gaps: list[GapModel] = Field(default_factory=list)
+    evidence: list[str] = Field(default_factory=list)  # cells that are in standard deviations
     balance: Balance | None = None
     neighbours: Neighbours | None = None
     risk: list[RiskCurve] = Field(default_factory=list)
@@ -138,6 +140,7 @@ class TableModel(Record):
             if not is_whole or column.context not in contexts:
                 raise ValueError(f"the model of {column.name!r} is incomplete")
         features = {*self.levels(), *(name for each in self.numbers() for name in each.term_names)}
+        features.update(self.evidence)
         terms = sum(len(each.term_names) for each in self.columns) + len(self.gaps)
         if not (
             all(gap.name in features and gap.context in contexts for gap in self.gaps)
@@ -156,9 +159,12 @@ class TableModel(Record):
     def levels(self) -> dict[str, list[str]]:
         return {each.name: each.levels for each in self.columns if isinstance(each, CategoryModel)}
 
+    def cell_names(self) -> list[str]:
+        return [*(column.name for column in self.columns), *self.evidence]
+
     def term_names(self) -> list[str]:
         names = [name for column in self.columns for name in column.term_names]
-        names += [gap.term_name for gap in self.gaps]
+        names += [*(gap.term_name for gap in self.gaps), *self.evidence]
         return names + [NEIGHBOURS] * bool(self.neighbours) + [RISK] * bool(self.risk)
 
     def places(self) -> dict[str, tuple[int, int]]:
@@ -182,7 +188,7 @@ class TableModel(Record):
         )
         size = max(4096, _BLOCK_CELLS // len(self.columns))
         for start in range(0, rows, size):
-            block = {each.name: cells[each.name][start : start + size] for each in self.columns}
+            block = {name: cells[name][start : start + size] for name in self.cell_names()}
             for whole, piece in zip(found, self._evaluate(block), strict=True):
                 if whole is not None and piece is not None:
                     whole[start : start + size] = piece
@@ -195,6 +201,19 @@ class TableModel(Record):
         distances = {each.name: each.distances_in_context(found) for each in self.numbers()}
         related = (each for each in self.numbers() if each.parents)
         return found | {each.term_names[1]: each.residuals(distances) for each in related}
+
+    def expected(self, cells: Cells) -> dict[str, Floats]:
+        """What each term of a column expects of each row: a number, or the code of a level."""
+        cells = {
+            **cells,
+            **{each.name: each.transform(cells[each.name]) for each in self.numbers()},
+        }
+        distances = {each.name: each.distances_in_context(cells) for each in self.numbers()}
+        return {
+            name: values
+            for each in self.columns
+            for name, values in zip(each.term_names, each.expected(cells, distances), strict=False)
+        }
 
     def plain_terms(self, features: Cells) -> Floats:
         """The (terms, rows) of the columns and their gaps, before the balance."""
@@ -223,15 +242,22 @@ class TableModel(Record):
         terms, farthest, risks = self.plain_terms(features), None, None
         if self.balance:
             terms = self.balance.log_likelihood(terms, self.excesses(cells, features))
-        spanning = []
+        further = [evidence_term(cells[name]) for name in self.evidence]
         if self.neighbours:
             features[NEIGHBOURS], farthest = self.neighbours.surprises(features)
-            spanning.append(-features[NEIGHBOURS])
+            further.append(-features[NEIGHBOURS])
         if self.risk:
             by_curve = [curve.at(features) for curve in self.risk]
-            spanning.append(-np.add.accumulate(by_curve)[-1])  # `sum` may reorder for a lone row
+            further.append(-np.add.accumulate(by_curve)[-1])  # `sum` may reorder for a lone row
             risks = np.transpose(by_curve)
-        return Terms(np.vstack([terms, *spanning]).T, farthest, risks)
+        return Terms(np.vstack([terms, *further]).T, farthest, risks)
+
+
+def evidence_term(distances: Floats) -> Floats:
+    """A normal log-likelihood up to the knee, and then as steep as that of a column."""
+    sizes = np.abs(distances)
+    surprises = np.minimum(sizes, _KNEE) ** 2 / 2 + _SLOPE * np.maximum(sizes - _KNEE, 0)
+    return -_saturated(surprises, _SATURATION)
 
 
 def _saturated(values: Floats, level: float) -> Floats:

@@ -1,5 +1,7 @@
 """Tunes on known anomalies, and measures the result on labels that the search did not see."""
 
+from functools import cached_property
+
 import numpy as np
 
 from optworkers._util.arrays import Flags, Floats, Ints
@@ -13,6 +15,7 @@ from optworkers.anomaly.optimizers.space import towards_equal
 FEWEST_LABELS = 3  # of each class, to tune on them at all
 FEWEST_LABELS_FOR_TAU = 20
 MOST_FOLDS = 5
+_GAPS_IN_INCIDENT = 0.02  # of the widest gap between anomalies; a narrower one lies in an incident
 _HIGHEST_TAU = 99.0
 _HALF_TRUST_LABELS = 2  # with this many, the tuned weights and equal weights count alike
 
@@ -29,14 +32,34 @@ class Labels:
         self.anomalies = shuffled(np.flatnonzero((labels == 1) & rankable))
         self.normals = shuffled(np.flatnonzero(is_normal & rankable))
         self.scarcer = min(len(self.anomalies), len(self.normals))
-        self.folds = min(MOST_FOLDS, self.scarcer)
+        self.rows = len(labels)
+
+    @cached_property
+    def fold_of(self) -> Ints:
+        """Each labelled row's fold: a stretch of rows, which ends between two incidents if it can.
+
+        Neighbouring rows are alike, so on both sides of a fold they would give each other away.
+        """
+        anomalies, normals = np.sort(self.anomalies), np.sort(self.normals)
+        gaps, count = np.diff(anomalies), min(MOST_FOLDS, self.scarcer)
+        is_wide = (gaps > gaps.min()) & (gaps > _GAPS_IN_INCIDENT * gaps.max())
+        ends = np.flatnonzero(is_wide if is_wide.any() else gaps)
+        wanted = np.arange(1, count) * len(anomalies) / count - 1
+        ends = np.unique(ends[np.abs(ends[:, None] - wanted).argmin(axis=0)])
+        folds = np.searchsorted(anomalies[ends] + gaps[ends] / 2, np.arange(self.rows))
+        if not np.bincount(folds[normals], minlength=len(ends) + 1).all():  # sorted by label
+            folds[normals] = np.arange(len(normals)) * (len(ends) + 1) // len(normals)
+        return folds
+
+    @property
+    def folds(self) -> int:
+        return int(self.fold_of[self.anomalies].max()) + 1
 
     def objectives(self, log_likelihood: Floats) -> list[AveragePrecision]:
         """One on all labels, then one without each fold."""
         classes = (self.anomalies, self.normals)
         subsets = [
-            [np.delete(rows, slice(fold, None, self.folds)) for rows in classes]
-            for fold in range(self.folds)
+            [rows[self.fold_of[rows] != fold] for rows in classes] for fold in range(self.folds)
         ]
         suspicion = suspicion_of(log_likelihood, self.normals)
         return [
@@ -68,7 +91,7 @@ class CrossValidation:
         for fold in range(labels.folds):
             scores = scores_of(log_likelihood, labels.weights(restarts, fold + 1))
             for rows, found in zip(classes, ranks, strict=True):
-                its_scores = np.sort(scores[rows[fold :: labels.folds]])
+                its_scores = np.sort(scores[rows[labels.fold_of[rows] == fold]])
                 found.append(100 * count_reaching(scores, its_scores) / len(scores))
         self._anomalies, self._normals = (np.sort(np.concatenate(each)) for each in ranks)
         equal = scores_of(log_likelihood, baseline)

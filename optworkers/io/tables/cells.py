@@ -85,14 +85,14 @@ def read_levels(
     }
 
 
-def find_unreadable(rows: Rows) -> Faults:
+def find_unreadable(rows: Rows, notes: str = UNREADABLE) -> Faults:
     """The rows of a CSV file that are broken, or hold text in place of a number.
 
     Their cells read as empty, so a job that accepts empty cells must ask for these.
     """
-    if UNREADABLE not in rows.schema.names or rows[UNREADABLE].null_count == rows.num_rows:
+    if notes not in rows.schema.names or rows[notes].null_count == rows.num_rows:
         return {}
-    return {row: note for row, note in enumerate(rows[UNREADABLE].to_pylist()) if note}
+    return {row: note for row, note in enumerate(rows[notes].to_pylist()) if note}
 
 
 def python_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:

@@ -1,0 +1,169 @@
+"""Puts a table's readings in time order, and adds to each row the evidence of its past."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from optworkers._util.arrays import Floats, Ints
+from optworkers._util.wording import counted, span_in_words
+from optworkers.anomaly.inputs.cells import PAST, read_raw, usable_rows
+from optworkers.anomaly.series import tracking
+from optworkers.anomaly.series.history import SILENCE, History, States, groups_of
+from optworkers.anomaly.series.stamps import Stamps, by_series, steps_in_time
+from optworkers.errors import InputError
+from optworkers.io.tables import InputTable
+
+MOST_PROFILE_CELLS = 50_000_000  # of all series and columns; detector.json takes 11 bytes for each
+
+
+@dataclass
+class Timeline:
+    """All arrays but `last_silences` hold the usable rows, by time and then by series."""
+
+    table: pa.Table  # the input, followed by columns whose names begin with PAST
+    rows: Ints  # the position of each in the table
+    readings: tracking.Readings
+    cells: dict[str, Floats]  # what the models take
+    history: History  # as it stands after these rows
+    last_silences: Floats  # the evidence that each series has stopped
+
+    def in_words(self) -> str:
+        history = self.history
+        states = history.unpacked().columns.ravel()
+        cycles = np.array([tracking.cycle_of(state) for state in states], int)
+        if history.spacing >= tracking.DAY:  # the daily profile is then just a second level
+            cycles[cycles == 1] = 0
+        counts = Counter(tracking.CYCLES[cycle] for cycle in cycles).most_common()
+        found = ", ".join(f"{cycle} in {count:,}" for cycle, count in counts)
+        pace = f"{len(history.names):,} series, read about every {span_in_words(history.spacing)}"
+        if len(counts) < 2:
+            return pace + "".join(f", with {cycle}" for cycle, _ in counts)
+        return f"{pace}; of their {counted(len(states), 'column')} of numbers, {found}"
+
+
+def follow_table(
+    table: pa.Table,
+    stamps: Stamps,
+    names: list[str],
+    levels: Mapping[str, list[str]],
+    history: History | None,
+    keys: tuple[str, str | None],
+) -> Timeline:
+    """Go on from a history, or begin one. `names` are the columns to score."""
+    cells, faults = read_raw(table, names, levels, may_be_blank=True)
+    rows = _in_time_order(
+        stamps, np.flatnonzero(usable_rows(len(table), faults | stamps.faults)), cells
+    )
+    readings = tracking.Readings(stamps.series[rows], stamps.times[rows], stamps.local_times[rows])
+    cells = {name: values[rows] for name, values in cells.items()}
+    history = history or History(
+        time=keys[0],
+        series=keys[1],
+        day_first=stamps.day_first,
+        utc_offset=stamps.utc_offset,
+        spacing=_spacing(readings, *keys),
+        columns=[name for name in names if name not in levels],
+    )
+    _require_room(history, len(stamps.names))
+    states = history.unpacked(new_series=len(stamps.names) - len(history.names))
+    past, last_silences = _evidence(readings, cells, history, states)
+    for name, values in past.items():
+        column = np.zeros(len(table))
+        column[rows] = values
+        table = table.append_column(PAST + name, pa.array(column))
+    problems = pa.nulls(len(table), pa.string())
+    if stamps.faults:
+        problems = pa.array(map(stamps.faults.get, range(len(table))), pa.string())
+    cells |= {name: past[name] for name in (*history.columns, *history.groups)}
+    after = history.holding(stamps.names, states)
+    return Timeline(
+        table.append_column(PAST, problems), rows, readings, cells, after, last_silences
+    )
+
+
+def _in_time_order(stamps: Stamps, rows: Ints, cells: Mapping[str, Floats]) -> Ints:
+    """By time, then series, then values, so that the order of the input changes nothing."""
+    rows = rows[by_series(stamps.series[rows])]
+    rows = rows[np.argsort(stamps.times[rows], stable=True)]
+    is_repeat = (np.diff(stamps.times[rows]) == 0) & (np.diff(stamps.series[rows]) == 0)
+    tied = np.union1d(places := np.flatnonzero(is_repeat), places + 1)
+    keys = [each[rows[tied]] for each in (*cells.values(), stamps.series, stamps.times)]
+    rows[tied] = rows[tied][np.lexsort(keys)]
+    return rows
+
+
+def _spacing(readings: tracking.Readings, time: str, series: str | None) -> float:
+    steps = steps_in_time(readings.series, readings.times)
+    if 2 * np.count_nonzero(steps) < len(steps) / 1.2 or not steps.any():
+        raise InputError(
+            f"Most rows share their {time!r} with others{' of their series' * bool(series)}, or "
+            "stand alone. Set `series` to the column that names the device, and `time` to one "
+            "that has the time of day as well as the date."
+        )
+    return float(np.median(steps[steps > 0]))
+
+
+def _require_room(history: History, series: int) -> None:
+    each = max(history.blank(1).profiles.size, 1)
+    if series * each > MOST_PROFILE_CELLS:
+        raise InputError(
+            f"There are {series:,} series, and with these columns and this spacing a detector can "
+            f"follow {MOST_PROFILE_CELLS // each:,}. Split the series among several jobs."
+        )
+
+
+def _evidence(
+    readings: tracking.Readings, cells: Mapping[str, Floats], history: History, states: States
+) -> tuple[dict[str, Floats], Floats]:
+    """Updates the states. Rows that those have seen start afresh, so that none knows its future."""
+    count, pace = len(readings.times), tracking.Pace.of(history.spacing)
+    is_new = readings.times > states.arrivals["time"][readings.series]
+    passes = [(~is_new, history.blank(len(states.arrivals))), (is_new, states)]
+    found = {name: tracking.Evidence(*np.zeros((6, count))) for name in history.columns}
+    silences, gaps, last = np.zeros(count), np.zeros(count), np.zeros(len(states.arrivals))
+    for is_taken, (arrivals, columns, profiles) in passes:
+        if not len(rows := np.flatnonzero(is_taken)):
+            continue
+        last = tracking.find_silences(rows, readings, pace.spacing, arrivals, silences, gaps)
+        for place, (name, evidence) in enumerate(found.items()):
+            filled = rows[~np.isnan(cells[name][rows])]
+            its = columns[:, place].copy(), profiles[:, place].copy()
+            tracking.follow(filled, readings, cells[name], pace, *its, evidence)
+            columns[:, place], profiles[:, place] = its
+    past = {SILENCE: silences, "gap": gaps}
+    for name, (deviation, jump, shift, frozen, expected, expected_next) in found.items():
+        deviation[np.isnan(cells[name])] = expected[np.isnan(cells[name])] = np.nan
+        past |= dict(zip(groups_of(name), (jump, shift, frozen), strict=True))
+        past |= {name: deviation, f"{name} expected": expected, f"{name} next": expected_next}
+    return past, last
+
+
+class WithPast(InputTable):
+    """A job's input with a timeline's columns, which the driver feeds to the workers."""
+
+    largest_row_group = None
+
+    def __init__(self, table: InputTable, timeline: Timeline) -> None:
+        self._table, self.location = table, table.location
+        self._past = timeline.table.select(
+            [name for name in timeline.table.column_names if name.startswith(PAST)]
+        )
+        self.schema = pa.schema([*table.schema, *self._past.schema])
+
+    def count_rows(self) -> int:
+        return self._past.num_rows
+
+    def text_bytes(self) -> int:
+        return self._table.text_bytes()
+
+    def paths(self, start: int, stop: int) -> list[str]:
+        return self._table.paths(start, stop)
+
+    def batches(self, start: int = 0, stop: int | None = None) -> Iterator[pa.RecordBatch]:
+        for batch in self._table.batches(start, stop):
+            past = [each.combine_chunks() for each in self._past.slice(start, len(batch)).columns]
+            yield pa.RecordBatch.from_arrays([*batch.columns, *past], schema=self.schema)
+            start += len(batch)

@@ -1,0 +1,321 @@
+"""Follows every series through time, and measures each reading against what came before it.
+
+This is robust exponential smoothing in the manner of Holt and Winters: a level, a daily profile on
+top of it, and a weekly profile on top of both. Stored detectors depend on the constants and on
+the layout of the states, so a change needs a new format.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from optworkers._jit.decorators import inline_ir, kernel
+from optworkers._util.arrays import Floats, Ints
+
+DAY = 86_400.0  # all times are in seconds
+CYCLES = ("no cycle", "a daily cycle", "a weekly cycle")
+PROFILE_DAYS = 9  # a profile has a day, a week, and the mean deviation at each time of day
+
+_LEVEL_DAYS, _DAILY_DAYS, _WEEKLY_WEEKS, _VARIANCE_DAYS = 2, 5, 4, 28  # how long each remembers
+_SHORT_MEAN_READINGS = 6
+_WARM_UP_DAYS = 4
+_FEWEST_READINGS = 8
+_CYCLE_GAIN = 0.9  # a cycle counts if it leaves at most this share of the squared error
+_OUTLIER, _LONE_OUTLIER = 3.0, 10.0  # in scales; no more than this is learnt of a deviation
+_MOST_COMMON_MOVE = 4.0  # in scales; a greater move is odd even if all series make it
+_FEWEST_PEERS = 3
+
+STATE = np.dtype(
+    [
+        ("time", "f8"),  # of the last reading
+        ("value", "f8"),
+        ("count", "f8"),  # of the readings learnt from
+        ("level", "f8"),
+        ("errors", "f8", 3),  # the mean squared error of the forecast with each of the CYCLES
+        ("variances", "f8", 3),  # of the deviation, its jump and its short mean
+        ("deviation", "f8"),  # the last one
+        ("short_mean", "f8"),
+        ("on_last", "f8", 2),  # the two moments of a regression on the last deviation
+        ("on_peers", "f8", 2),  # and of one on the common move of all series
+        ("outliers", "f8"),  # readings in a row that were outliers,
+        ("calm", "f8"),  # that moved far less than the variance says,
+        ("repeats", "f8"),  # and that were equal
+        ("usual", "f8", 2),  # the longest usual run of equal readings, and the runs seen
+    ]
+)
+ARRIVALS = np.dtype([("time", "f8"), ("silence", "f8"), ("usual", "f8", 2)])  # likewise, of gaps
+
+
+class Pace(NamedTuple):
+    spacing: float
+    slots: int  # into which a profile divides the day
+    day: float  # the readings that count as a day in how long things are remembered
+
+    @classmethod
+    def of(cls, spacing: float) -> "Pace":
+        per_day = DAY / spacing
+        return cls(spacing, min(max(round(per_day), 1), 288), min(max(per_day, 12.0), 1440.0))
+
+
+class Readings(NamedTuple):
+    """Sorted by time, then by series."""
+
+    series: Ints
+    times: Floats
+    local_times: Floats
+
+
+class Evidence(NamedTuple):
+    """For each reading. The first four are in standard deviations."""
+
+    deviation: Floats
+    jump: Floats
+    shift: Floats
+    frozen: Floats
+    expected: Floats
+    expected_next: Floats  # given the reading before, too
+
+
+@kernel
+def follow(
+    rows: Ints,
+    readings: Readings,
+    values: Floats,
+    pace: Pace,
+    states: np.ndarray,
+    profiles: Floats,
+    found: Evidence,
+) -> None:
+    """Fill in the evidence of these rows, and bring each series' state and profile up to date."""
+    series, times, local_times = readings
+    moves, stop = np.empty(len(rows)), 0
+    while stop < len(rows):
+        start, time, peers = stop, times[rows[stop]], 0
+        while stop < len(rows) and times[rows[stop]] == time:
+            row = rows[stop]
+            state, profile = states[series[row]], profiles[series[row]]
+            _restart_if_stale(state, profile, time, values[row], pace)
+            cycle = cycle_of(state)
+            found.expected[row] = _forecasts(state, profile, _slot(local_times[row], pace))[cycle]
+            if state.errors[cycle] > 0 and (stop == start or series[rows[stop - 1]] != series[row]):
+                moves[peers] = (values[row] - found.expected[row]) / math.sqrt(state.errors[cycle])
+                peers += 1
+            stop += 1
+        common = (
+            _clip(np.median(moves[:peers]), _MOST_COMMON_MOVE) if peers >= _FEWEST_PEERS else 0.0
+        )
+        for row in rows[start:stop]:
+            _measure(states[series[row]], values[row], common, pace, found, row)
+        for row in rows[start:stop]:
+            state, profile, value = states[series[row]], profiles[series[row]], values[row]
+            if state.time == time:  # a repeated time is learnt from once
+                continue
+            if not found.frozen[row]:
+                slot, expected = _slot(local_times[row], pace), found.expected[row]
+                _learn_spread(state, value, value - expected, pace)
+                _learn_forecast(state, profile, slot, value, expected, common, pace)
+            if state.repeats and value != state.value:
+                _note_length(state.usual, state.repeats)
+                state.repeats = 0
+            state.time, state.value, state.repeats = time, value, state.repeats + 1
+
+
+@kernel
+def find_silences(
+    rows: Ints,
+    readings: Readings,
+    spacing: float,
+    arrivals: np.ndarray,
+    evidence: Floats,
+    gaps: Floats,
+) -> Floats:
+    """Fill in the gap before each row, and its evidence. Returns that of each series' last gap.
+
+    A stretch in which none of several series reports is a gap in the table, and does not count.
+    """
+    clock, known = 0.0, np.sum(arrivals["time"] > -np.inf)
+    heard = -arrivals["silence"]
+    for position, row in enumerate(rows):
+        series, time = readings.series[row], readings.times[row]
+        step = time - readings.times[rows[position - 1]] if position else spacing
+        clock += min(step, spacing) if known > 1 else step
+        arrival = arrivals[series]
+        if arrival.time == -np.inf:
+            known += 1
+        elif time > arrival.time:
+            gaps[row] = time - arrival.time
+            evidence[row] = _silence(arrival.usual, clock - heard[series])
+            _note_length(arrival.usual, clock - heard[series])
+        arrival.time, heard[series] = time, clock
+    last = np.zeros(len(arrivals))
+    for series, arrival in enumerate(arrivals):
+        if arrival.time > -np.inf:
+            arrival.silence = clock - heard[series]
+            last[series] = _silence(arrival.usual, arrival.silence)
+    return last
+
+
+@kernel
+def cycle_of(state: np.record) -> int:
+    """The position in CYCLES of the simplest forecast that has not been clearly beaten."""
+    cycle = 1 if state.errors[1] < _CYCLE_GAIN * state.errors[0] else 0
+    return 2 if state.errors[2] < _CYCLE_GAIN * state.errors[cycle] else cycle
+
+
+@inline_ir
+def _slot(local_time: float, pace: Pace) -> int:
+    """In the week. Slots begin off any round time, or jitter would move readings between them."""
+    return math.floor(local_time * pace.slots / DAY + 0.45) % (7 * pace.slots)
+
+
+@inline_ir
+def _forecasts(state: np.record, profile: Floats, slot: int) -> tuple[float, float, float]:
+    slots = len(profile) // PROFILE_DAYS
+    daily = state.level + profile[slot % slots]
+    return state.level, daily, daily + profile[slots + slot]
+
+
+@kernel
+def _restart_if_stale(
+    state: np.record, profile: Floats, time: float, value: float, pace: Pace
+) -> None:
+    if state.calm > max(pace.day, state.count / 2):  # a wild first reading has spoilt everything
+        profile[:], state.variances[:], state.calm, state.count = 0.0, 0.0, 0, 0
+    if time - state.time > max(7 * DAY, 50 * pace.spacing):  # the profiles may still be right
+        state.count = 0
+    if not state.count:
+        state.level, state.deviation, state.short_mean, state.errors[:] = value, 0.0, 0.0, 0.0
+
+
+@kernel
+def _measure(
+    state: np.record, value: float, common: float, pace: Pace, found: Evidence, row: int
+) -> None:
+    cycle = cycle_of(state)
+    found.expected[row] += _slope(state.on_peers) * common * math.sqrt(state.errors[cycle])
+    deviation = value - found.expected[row]
+    jump, short_mean = _jump_and_short_mean(state, deviation)
+    found.expected_next[row] = value - jump
+    trust = math.sqrt(min(1.0, state.count / (_WARM_UP_DAYS * min(pace.day, 288))))
+    if state.count < _FEWEST_READINGS:
+        trust = 0.0
+    elif cycle and state.count < 7 * pace.day:  # its first weekend may be yet to come
+        trust *= 0.6
+    # Both are capped by the deviation, so that the return to normal is no anomaly.
+    jump, short_mean = _clip(jump, 1.5 * abs(deviation)), _clip(short_mean, abs(deviation))
+    found.deviation[row] = trust * _standardised(deviation, state.variances[0])
+    found.jump[row] = trust * _standardised(jump, state.variances[1])
+    found.shift[row] = trust * _standardised(short_mean, state.variances[2])
+    if value == state.value:
+        found.frozen[row] = min(5 * _doublings(state.usual, state.repeats + 1), 18.0)
+
+
+@kernel
+def _learn_spread(state: np.record, value: float, deviation: float, pace: Pace) -> None:
+    """A lone spike widens the scales more than each reading of a long fault does."""
+    state.count += 1
+    rate, reach = _rate(state.count, _VARIANCE_DAYS * pace.day), _reach(state, pace)
+    state.outliers = state.outliers + 1 if abs(deviation) > reach else 0
+    if value != state.value:
+        is_calm = 100 * (value - state.value) ** 2 < state.variances[1]
+        state.calm = state.calm + 1 if is_calm else 0
+    limit = _OUTLIER + (_LONE_OUTLIER - _OUTLIER) / max(state.outliers, 1)
+    jump, state.short_mean = _jump_and_short_mean(state, deviation)
+    for which, each in enumerate((deviation, jump, state.short_mean)):
+        variance = state.variances[which]
+        square = min(each**2, limit**2 * variance) if variance else each**2
+        state.variances[which] += rate * (square - variance)
+    _regress(state.on_last, _clip(state.deviation, reach), _clip(deviation, reach), rate)
+    state.deviation = deviation
+
+
+@kernel
+def _learn_forecast(
+    state: np.record,
+    profile: Floats,
+    slot: int,
+    value: float,
+    expected: float,
+    common: float,
+    pace: Pace,
+) -> None:
+    forecasts, cycle = _forecasts(state, profile, slot), cycle_of(state)
+    rate = _rate(state.count, _VARIANCE_DAYS * pace.day)
+    if not state.outliers and state.errors[cycle] > 0:
+        move = (value - forecasts[cycle]) / math.sqrt(state.errors[cycle])
+        _regress(state.on_peers, common, _clip(move, _MOST_COMMON_MOVE), rate)
+    in_day, in_week = slot % pace.slots, pace.slots + slot
+    share = min(1.0, pace.spacing * pace.slots / DAY)  # of its slot
+    # An outlier is learnt only as far as it has come back at this time of day.
+    recurring = 8 * pace.slots + in_day
+    reach = max(_reach(state, pace), profile[recurring] * np.sign(value - expected))
+    profile[recurring] += share / _DAILY_DAYS * (value - expected - profile[recurring])
+    value = expected + _clip(value - expected, reach)
+    for which, forecast in enumerate(forecasts):
+        state.errors[which] += rate * ((value - forecast) ** 2 - state.errors[which])
+    days = (state.count - 1) * pace.spacing // DAY
+    state.level += (value - forecasts[0]) * _rate(state.count, _LEVEL_DAYS * pace.day)
+    profile[in_day] += (value - forecasts[1]) * share * _rate(1 + days, _DAILY_DAYS)
+    if days:
+        profile[in_week] += (value - forecasts[2]) * share * _rate(1 + days // 7, _WEEKLY_WEEKS)
+
+
+@inline_ir
+def _jump_and_short_mean(state: np.record, deviation: float) -> tuple[float, float]:
+    jump = deviation - _slope(state.on_last) * state.deviation
+    return jump, state.short_mean + (deviation - state.short_mean) / _SHORT_MEAN_READINGS
+
+
+@inline_ir
+def _rate(count: float, memory: float) -> float:
+    """That of a plain mean at first, and of an exponential one once the memory is full."""
+    return 1 / min(count, memory)
+
+
+@inline_ir
+def _reach(state: np.record, pace: Pace) -> float:
+    scales = _OUTLIER if state.count > pace.day else _LONE_OUTLIER
+    return scales * math.sqrt(state.variances[0]) if state.variances[0] else np.inf
+
+
+@inline_ir
+def _standardised(value: float, variance: float) -> float:
+    """The first move of a series that never moved is clearly odd, but has no size to go by."""
+    return _clip(value / math.sqrt(variance), 1e6) if variance > 0 else 5.0 * np.sign(value)
+
+
+@inline_ir
+def _regress(moments: Floats, x: float, y: float, rate: float) -> None:
+    moments[0] += rate * (x * y - moments[0])
+    moments[1] += rate * (x * x - moments[1])
+
+
+@inline_ir
+def _slope(moments: Floats) -> float:
+    return min(max(moments[0] / moments[1], 0.0), 1.0) if moments[1] > 0 else 0.0
+
+
+@inline_ir
+def _note_length(usual: Floats, length: float) -> None:
+    """The longest usual run or gap shrinks slowly. Once it is known, a fault can only double it."""
+    longest, seen = usual[0], usual[1]
+    usual[0] = max(0.998 * longest, length if seen < 20 else min(length, 2 * longest))
+    usual[1] += 1
+
+
+@inline_ir
+def _doublings(usual: Floats, length: float) -> float:
+    """From the longest usual run or gap to this one, with a margin while few have been seen."""
+    longest, seen = usual[0], usual[1]
+    return math.log2(max(1.0, length / (longest * (1 + 50 / seen)))) if seen else 0.0
+
+
+@inline_ir
+def _silence(usual: Floats, length: float) -> float:
+    return 1.5 * _doublings(usual, length)
+
+
+@inline_ir
+def _clip(value: float, limit: float) -> float:
+    return min(max(value, -limit), limit)
