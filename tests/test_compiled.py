@@ -97,3 +97,45 @@ def test_damaged_files_are_compiled_again(start, tmp_path):
         os.truncate(file, length)
         assert start(suffix).communicate()[0] == "42 compiled\n"
     assert start("b").communicate()[0] == "42 loaded\n"
+
+
+FIRST_CALL = """
+import numpy as np, psutil
+from optworkers._jit.first_call import without_waiting
+from sums import STATE, mix
+
+state, cells = np.zeros(1, STATE)[0], np.array([200, 100], np.uint8)
+result = without_waiting(lambda: mix(state, cells, np.float32([0.1]), 1))
+print(result, state, cells, "compiled" if mix.signatures else "interpreted")
+psutil.wait_procs(psutil.Process().children())
+"""
+SUMS = """
+import numpy as np
+from optworkers._jit.decorators import inline, kernel
+
+STATE = np.dtype([("size", np.int64), ("seed", np.uint64)])
+
+@inline
+def twice(number):
+    return number + number
+
+@kernel
+def mix(state, cells, singles, divisor):
+    state.size += twice(cells[0]) - cells[1] * 5 + 1 // divisor
+    state.seed = (state.seed + np.uint64(7)) * np.uint64(6364136223846793005)
+    cells[1] += 200
+    return float(singles[0] + 1e-9)
+"""
+
+
+def test_a_first_call_is_interpreted_and_the_next_finds_it_compiled(start):
+    first, notices = start("a", FIRST_CALL, {"sums": SUMS}).communicate()
+    assert (first.split()[-1], notices) == ("interpreted", "")
+    second = first.replace("interpreted", "compiled")
+    assert start("b", FIRST_CALL, {"sums": SUMS}).communicate() == (second, "")
+    assert "(-99, " in first
+
+
+def test_what_python_cannot_interpret_is_compiled(start):
+    script = FIRST_CALL.replace("[0.1]), 1)", "[0.1]), 0)")
+    assert start("a", script, {"sums": SUMS}).communicate()[0].endswith(" compiled\n")

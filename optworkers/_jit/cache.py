@@ -25,7 +25,8 @@ import platformdirs
 
 from optworkers._util.wording import counted
 
-_PLUMBING = {__name__, "optworkers._jit.numba_internals"}  # these shape no compiled code
+# These shape no compiled code.
+_PLUMBING = {__name__, "optworkers._jit.numba_internals", "optworkers._jit.interpreter"}
 _log = logging.getLogger(__name__)
 
 

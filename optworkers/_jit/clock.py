@@ -6,12 +6,14 @@ from typing import Any
 from numba import types
 
 from optworkers._jit.decorators import inline
+from optworkers._jit.interpreter import interpreted_as, stopped_clock
 from optworkers._util.arrays import Ints
 
 _clock_gettime: Any = types.ExternalFunction("clock_gettime", types.intc(types.intc, types.uintp))
 _MONOTONIC = time.CLOCK_MONOTONIC
 
 
+@interpreted_as(stopped_clock)
 @inline
 def now(clock: Ints) -> float:
     """Monotonic seconds. `clock` is room for two integers, where the system writes them."""

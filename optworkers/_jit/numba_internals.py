@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -13,17 +14,39 @@ from numba.core.typeconv import Conversion
 
 from optworkers._jit.cache import cache_folder, compile_notices, source_digest
 
-__all__ = ["NO_ALLOCATION", "NO_WRAPPERS", "Conversion", "attach_cache", "cgutils"]
+__all__ = ["Conversion", "cgutils"]  # besides what is defined here
 
 NO_ALLOCATION = {"_nrt": False}
 NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # they are slow to compile
+
+# While this is set, it gives what to call for a kernel and a signature that are not in the cache.
+instead_of_compiling: ContextVar[Callable[[Any, Any], Any]] = ContextVar("instead_of_compiling")
 
 
 def attach_cache(dispatcher: Any) -> Any:
     if hasattr(dispatcher, "compile"):  # not under NUMBA_DISABLE_JIT
         dispatcher._cache = _SharedCache(dispatcher.py_func)
         dispatcher.compile = partial(dispatcher._cache.compile_once, dispatcher.compile)
+        dispatcher._compile_for_args = partial(
+            _on_new_types, dispatcher, dispatcher._compile_for_args
+        )
     return dispatcher
+
+
+def is_loaded(dispatcher: Any) -> bool:
+    return bool(getattr(dispatcher, "overloads", True))
+
+
+class _NotCachedError(BaseException):
+    """With the signature."""
+
+
+def _on_new_types(dispatcher: Any, load_or_compile: Callable[..., Any], *arguments: Any) -> Any:
+    """numba calls whatever this returns, and asks again for as long as nothing is compiled."""
+    try:
+        return load_or_compile(*arguments)
+    except _NotCachedError as missing:
+        return instead_of_compiling.get()(dispatcher, *missing.args)
 
 
 class _DigestLocator(UserProvidedCacheLocator):
@@ -64,6 +87,8 @@ class _SharedCache(FunctionCache):
         with suppress(Exception):
             if found := self._load_overload(sig, target_context):
                 return found
+        if instead_of_compiling.get(None):
+            raise _NotCachedError(sig)
         from filelock import FileLock
 
         self._turns[-1].enter_context(compile_notices.kernel())

@@ -15,6 +15,7 @@ from llvmlite import ir
 from numba import extending, types
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
+from optworkers._jit.interpreter import interpreted_as
 from optworkers._jit.numba_internals import Conversion, cgutils
 
 CACHE_LINE = 64  # bytes
@@ -27,6 +28,29 @@ Emit = Callable[..., Any]  # given LLVM's builder and the operands, writes an op
 
 # numba supplies an intrinsic's first parameter, which its type hints would demand of callers.
 intrinsic: Callable[[Any], Any] = extending.intrinsic
+
+
+class Lanes(np.ndarray):
+    """A vector or a mask in the interpreter. It is a value, so `+=` makes a new one."""
+
+    __iadd__, __isub__ = np.ndarray.__add__, np.ndarray.__sub__
+    __iand__, __ior__ = np.ndarray.__and__, np.ndarray.__or__
+
+
+def as_lanes(numbers: Any) -> Vector:
+    return numbers.astype(np.float64).view(Lanes)
+
+
+def _chosen(mask: Mask, chosen: Vector, otherwise: Vector) -> Vector:
+    return np.where(mask, chosen, otherwise).view(Lanes)[()]
+
+
+def _lesser(first: Vector, second: Vector) -> Vector:
+    return _chosen(first < second, first, second)
+
+
+def _greater(first: Vector, second: Vector) -> Vector:
+    return _chosen(first > second, first, second)
 
 
 class _SimdType(types.Type):
@@ -117,6 +141,7 @@ _overload_operator(MaskType, _TWO_MASKS, ir.IRBuilder.or_, operator.or_, operato
 _overload_operator(MaskType, [MaskType], ir.IRBuilder.not_, operator.invert)
 
 
+@interpreted_as(_chosen)
 @intrinsic
 def where(context: Any, mask: Mask, chosen: Vector, otherwise: Vector) -> Vector:
     vector = VectorType(mask.lanes)
@@ -127,6 +152,11 @@ def _packed(builder: Any, mask: Any) -> Any:
     return builder.bitcast(mask, ir.IntType(mask.type.count))
 
 
+@interpreted_as(
+    lambda mask: int.from_bytes(
+        np.packbits(mask, bitorder="little"), "little", signed=len(mask) == 64
+    )
+)
 @intrinsic
 def pack(context: Any, mask: Mask) -> Any:
     """A mask as an integer, with the first lane in its lowest bit."""
@@ -135,6 +165,7 @@ def pack(context: Any, mask: Mask) -> Any:
     return instruction(integer(mask), _packed)
 
 
+@interpreted_as(np.any)
 @intrinsic
 def any_true(context: Any, mask: Mask) -> Any:
     return instruction(
@@ -156,18 +187,21 @@ def _maximum(builder: Any, first: Any, second: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", first, second), first, second)
 
 
+@interpreted_as(_lesser)
 @intrinsic
 def minimum(context: Any, first: Vector, second: Vector) -> Vector:
     """The second where the first is NaN."""
     return instruction(_as_wide_as_the_widest(first, second), _minimum)
 
 
+@interpreted_as(_greater)
 @intrinsic
 def maximum(context: Any, first: Vector, second: Vector) -> Vector:
     """The second where the first is NaN."""
     return instruction(_as_wide_as_the_widest(first, second), _maximum)
 
 
+@interpreted_as(lambda value, low, high: _lesser(_greater(value, low), high))
 @intrinsic
 def clip(context: Any, value: Vector, low: Vector, high: Vector) -> Vector:
     def emit(builder: Any, value: Any, low: Any, high: Any) -> Any:
@@ -176,6 +210,7 @@ def clip(context: Any, value: Vector, low: Vector, high: Vector) -> Vector:
     return instruction(_as_wide_as_the_widest(value, low, high), emit)
 
 
+@interpreted_as(lambda factor, value, addend: factor * value + addend)
 @intrinsic
 def multiply_add(context: Any, factor: Vector, value: Vector, addend: Vector) -> Vector:
     """`factor * value + addend`, in one instruction where the processor has one."""
@@ -188,6 +223,7 @@ def element_address(context: Any, builder: Any, signature: Any, operands: Any) -
     return builder.gep(array.data, [operands[1]])
 
 
+@interpreted_as(lambda array, at, lanes: as_lanes(array.ravel()[at : at + lanes]))
 @intrinsic
 def load_vector(context: Any, array: Any, position: Any, lanes: Any) -> Vector:
     """The number of lanes must be a constant."""
@@ -202,6 +238,7 @@ def load_vector(context: Any, array: Any, position: Any, lanes: Any) -> Vector:
     return vector(array, types.intp, lanes), emit
 
 
+@interpreted_as(lambda lanes: as_lanes(np.zeros(lanes)))
 @intrinsic
 def zeros(context: Any, lanes: Any) -> Vector:
     if not isinstance(lanes, types.IntegerLiteral):
@@ -210,6 +247,7 @@ def zeros(context: Any, lanes: Any) -> Vector:
     return instruction(vector(lanes), lambda builder, _: vector.llvm([0.0] * vector.lanes))
 
 
+@interpreted_as(lambda array, at, vector: np.copyto(array.ravel()[at : at + len(vector)], vector))
 @intrinsic
 def store(context: Any, array: Any, position: Any, vector: Vector) -> Any:
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> None:
@@ -219,6 +257,7 @@ def store(context: Any, array: Any, position: Any, vector: Vector) -> Any:
     return types.void(array, types.intp, vector), emit
 
 
+@interpreted_as(lambda array, at: None)
 @intrinsic
 def prefetch(context: Any, array: Any, position: Any) -> Any:
     """Start to load the cache line at a position. One beyond the array's end does no harm."""
@@ -243,23 +282,27 @@ def _reduction(vector: Any, combine: Emit) -> Any:
     return instruction(types.float64(vector), emit)
 
 
+@interpreted_as(lambda vector: np.asarray(vector).sum())
 @intrinsic
 def total(context: Any, vector: Vector) -> Any:
     """The sum over the lanes."""
     return _reduction(vector, ir.IRBuilder.fadd)
 
 
+@interpreted_as(lambda vector: np.asarray(vector).min())
 @intrinsic
 def lowest(context: Any, vector: Vector) -> Any:
     """The least of the lanes, none of which is NaN."""
     return _reduction(vector, _minimum)
 
 
+@interpreted_as(lambda bits: (int(bits) % 2**64).bit_count())
 @intrinsic
 def count_bits(context: Any, bits: Any) -> Any:
     return instruction(types.int64(types.int64), ir.IRBuilder.ctpop)
 
 
+@interpreted_as(lambda bits: (int(bits) & -int(bits) or 2**64).bit_length() - 1)
 @intrinsic
 def lowest_bit(context: Any, bits: Any) -> Any:
     """Its position; 64 if no bit is set."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from optworkers._jit.first_call import extra_seconds
 from optworkers._util.arrays import Floats, Ints
 
 # A retry may take a row past its time limit, since an answer is otherwise lost: each by this share
@@ -14,7 +15,7 @@ class Clock:
 
     def __init__(self, n_rows: int, time_limit: float, deadline: float) -> None:
         self.deadline = deadline
-        self.spent, self._limits = np.zeros(n_rows), np.full(n_rows, float(time_limit))
+        self.spent, self._limits = np.zeros(n_rows), np.full(n_rows, time_limit + extra_seconds())
         self.n_kept = n_rows
 
     def allowance(self, rows: Ints, share: float, is_retry: bool) -> Floats:
@@ -27,7 +28,9 @@ class Clock:
 
     def shorten(self, rows: Ints, seconds: float) -> None:
         """Give these rows at most so much more time."""
-        self._limits[rows] = np.minimum(self._limits[rows], self.spent[rows] + seconds)
+        self._limits[rows] = np.minimum(
+            self._limits[rows], self.spent[rows] + seconds + extra_seconds()
+        )
 
     def charge(self, rows: Ints, seconds: Floats) -> Ints:
         """Book the time of the leading rows that a backend got to, and return those."""

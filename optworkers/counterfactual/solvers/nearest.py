@@ -36,7 +36,9 @@ class NearestChanges:
         is_given = np.isfinite(shortfalls[self._rows])
         rows = self._rows[is_given]
         chunk = self._loosened(shortfalls + PRECISION / 2 * abs(self._own))
-        instances = Schedule(chunk).instances(chunk.limits, rows, 0 * shortfalls, 0.0 * rows)
+        instances = Schedule(chunk).instances(
+            chunk.limits, rows, np.zeros(len(shortfalls)), np.zeros(len(rows))
+        )
         verdicts = check(chunk.problem, instances, chunk.targets.take(rows), answers[is_given])
         fits = verdicts.obeys & verdicts.is_affordable
         self._keep(rows[fits], verdicts.answers[fits], verdicts.scores[fits])
