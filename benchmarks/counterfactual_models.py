@@ -30,7 +30,7 @@ from xgboost import XGBClassifier
 from benchmarks.counterfactual_jobs import Job, statuses
 from benchmarks.measure import SHARED_DATA, duration, print_table, run_command
 from optworkers.counterfactual import explain, load_model, save_model
-from optworkers.counterfactual.models.network_model import GraphModel
+from optworkers.counterfactual.models import Model
 
 ESTIMATORS = (
     LogisticRegression(),
@@ -85,7 +85,7 @@ def confirmation(count: int) -> None:
             keys = job.settings | {"features": job.feature_table(job.reference)}
             explain(job.model, job.rows[:1], **keys)
             spent: list[float] = []
-            with patch.object(GraphModel, "run", _timed(GraphModel.run, spent)):
+            with patch.object(Model, "run", _timed(Model.run, spent)):
                 _timed(explain, spent)(job.model, job.rows, **keys)
             *inside, whole = np.array(spent) / len(job.rows)
             yield [name, duration(whole), duration(sum(inside)), f"{sum(inside) / whole:.1%}"]

@@ -185,7 +185,7 @@ def large(options: Options) -> Rows:
         save_model(fitted, job.model)
         job = replace(job, rows=job.rows[job.predict(job.rows) < 0.5][: options.rows])
         run = job.run(*IN_PROCESS)
-        n_nodes = len(load_model(job.model, output=1).trees.splits.left)
+        n_nodes = len(load_model(job.model, output=1).structure.terms.trees.splits.left)
         cells = [statuses(run.records), job.count_invalid(run.records)]
         times = map(duration, (run.records["seconds"].max(), run.usage.cpu_seconds))
         yield [name, f"{n_nodes:,}", *cells, *times, f"{run.usage.peak_megabytes:,.0f} MB"]

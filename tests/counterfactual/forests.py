@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from optworkers.counterfactual.models.column import Column
 from optworkers.counterfactual.models.ensembles.binning import bin_trees
-from optworkers.counterfactual.models.ensembles.native import NativeColumn
-from optworkers.counterfactual.models.ensembles.trees import LEAF, Splits, Trees, Votes
-from optworkers.counterfactual.models.model import ModelInput
+from optworkers.counterfactual.models.ensembles.trees import LEAF, Splits, Trees, TreeSum, Votes
+from optworkers.counterfactual.models.inputs import ModelInput
 
 
 def random_trees(rng, thresholds, n_trees=4, depth=3, n_outputs=1):
@@ -52,9 +52,9 @@ def walk(trees, inputs):
 def ensemble_of(trees, space, inputs=None, weights=None):
     """A float32 predictor. By default each feature fills one input, and each output is a score."""
     inputs = inputs or [ModelInput(levels=feature.levels) for feature in space.features]
-    columns = [NativeColumn(at, np.float32, None, False) for at in range(len(inputs))]
+    columns = [Column.of(at, np.float32) for at in range(len(inputs))]
     weights = np.eye(trees.n_outputs) if weights is None else weights
-    return bin_trees(trees, weights, np.zeros(len(weights)), inputs, columns, space, 1e-16)
+    return bin_trees(TreeSum(trees, columns, weights, np.zeros(len(weights))), inputs, space, 1e-16)
 
 
 def random_ensemble(rng, space, n_outputs=1, **sizes):

@@ -127,7 +127,7 @@ def test_a_lazy_frame_must_be_collected():
 
 
 def test_a_model_must_be_exported_first():
-    with pytest.raises(InputError, match=r"is of type object.*Export other models"):
+    with pytest.raises(InputError, match=r"is of type object.*a fitted object with"):
         explain(object(), loans.applicant(), **loans.settings())
 
 

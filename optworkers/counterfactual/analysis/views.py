@@ -119,7 +119,14 @@ def _in_type_of_input(names: pa.Array, levels: Sequence[str], kind: pa.DataType)
 
 
 def _typed(values: pa.Array, feature: Described) -> pa.Array:
-    return values.cast(pa.int64()) if feature.get("integer") else values
+    """In the model's narrow type, if it has one: a scaler computes in the type that it is given."""
+    if feature.get("dtype") == "float32" and not feature.get("integer"):
+        return values.cast(pa.float32())
+    if not feature.get("integer"):
+        return values
+    whole = values.cast(pa.int64())
+    narrow = whole.cast(pa.from_numpy_dtype(feature.get("dtype", "int64")), safe=False)
+    return narrow if narrow.cast(pa.int64()) == whole else whole
 
 
 def _beside(leading: pa.RecordBatch, columns: Mapping[str, pa.Array]) -> pa.RecordBatch:

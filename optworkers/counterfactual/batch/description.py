@@ -11,6 +11,7 @@ from optworkers.counterfactual.batch.messages import output_range
 from optworkers.counterfactual.batch.targets import is_beyond_model
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.definition.settings import SCALE_NAMES, TargetSettings
+from optworkers.counterfactual.models.inputs import fill_inputs
 from optworkers.counterfactual.problem import ActionSpace, Feature, Targets
 from optworkers.counterfactual.problem.features import Share
 
@@ -24,6 +25,7 @@ def describe(explainer: Explainer, sample: Targets, faults: dict[int, str]) -> d
     lines = {
         "Model": "\n".join(f"{m.describe()}; output: {m.output_name}" for m in definition.models),
         "Target": f"a prediction {_target_in_words(settings.target)}",
+        "Prediction": definition.models[0].choice.meaning,
         "Features": _features_in_words(problem.space),
         "Cost": (
             f"each change {SCALE_NAMES[settings.cost.scale]}, plus "
@@ -47,12 +49,13 @@ def details(explainer: Explainer, sample: Targets) -> dict[str, Any]:
     return {
         "target": _target_in_words(definition.settings.target),
         "output": definition.models[0].output_name,
+        "prediction": definition.models[0].choice.meaning,
         "rules": [*_rules_in_words(space), *_limits_in_words(definition)],
         "method": _method(explainer),
         "gap": definition.problem.gap,
         "margin": float(np.median(margins)) if len(margins) else None,
         "features": [feature.name for feature in space.features],
-        "resolved_features": described_features(space),
+        "resolved_features": _with_types(described_features(space), definition),
         "relations": definition.relation_names[:MOST_RELATIONS_LISTED],
     }
 
@@ -68,6 +71,16 @@ def described_features(space: ActionSpace) -> list[dict[str, Any]]:
         if not isinstance(feature.weight, str):
             own["price"] = feature.weight / feature.scale
         described.append(own | {"immutable": feature.immutable})
+    return described
+
+
+def _with_types(described: list[dict[str, Any]], definition: Definition) -> list[dict[str, Any]]:
+    """Whole answers are given in the types that the models were asked in."""
+    for model in definition.models:
+        fills = fill_inputs(model.inputs, definition.problem.space)
+        for own, (at, table, _) in zip(model.inputs, fills, strict=True):
+            if own.dtype and table is None:
+                described[at]["dtype"] = own.dtype
     return described
 
 

@@ -12,7 +12,7 @@ from optworkers.counterfactual.definition.settings import (
     ProblemSettings,
     share_in,
 )
-from optworkers.counterfactual.models.model import ModelInput
+from optworkers.counterfactual.models.inputs import ModelInput
 from optworkers.counterfactual.problem import Feature, Share
 from optworkers.counterfactual.problem.steps import multiple_from, step_ratio
 from optworkers.errors import InputError, did_you_mean
@@ -35,7 +35,7 @@ def declared_feature(name: str, own: FeatureSettings, taken_as: Sequence[ModelIn
         may_be_empty=all(each.accepts_empty for each in taken_as),
     )
     if levels := tuple(own.levels or _shared_levels(name, taken_as)):
-        return _category(feature, own, levels)
+        return _keeping_blanks(_category(feature, own, levels), taken_as)
     if keys := own.given("drop_first", "allowed", "ordered"):
         raise _misplaced(name, f"should have `levels`, since `{keys[0]}` is for categories")
     is_usual = own.integer is None and not own.step
@@ -123,6 +123,15 @@ def _category(feature: Feature, own: FeatureSettings, levels: tuple[str, ...]) -
         drop_first=own.drop_first,
         allowed=allowed or None,
     )
+
+
+def _keeping_blanks(feature: Feature, taken_as: Sequence[ModelInput]) -> Feature:
+    """A level such as "?" stands for an empty cell, so it is kept and is no one's answer."""
+    blanks = {level for each in taken_as for level in each.blanks}
+    if not (codes := tuple(float(at) for at, x in enumerate(feature.levels) if x in blanks)):
+        return feature
+    allowed = tuple(level for level in feature.allowed or feature.levels if level not in blanks)
+    return replace(feature, missing=codes, allowed=allowed)
 
 
 def _spelt_as_level(name: str, text: str, levels: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from optworkers._util.wording import counted, listed
 from optworkers.counterfactual.definition.settings import ProblemSettings
-from optworkers.counterfactual.models.model import ModelInput, as_exported
+from optworkers.counterfactual.models.inputs import ModelInput, as_exported
 from optworkers.errors import InputError, did_you_mean
 
 Inputs = Sequence[ModelInput]

@@ -19,6 +19,7 @@ from optworkers.counterfactual.definition.order import Inputs, order_of_table
 from optworkers.counterfactual.definition.settings import Keys, ProblemSettings, validated_settings
 from optworkers.counterfactual.in_memory.explanations import Explanations
 from optworkers.counterfactual.models import load_models
+from optworkers.counterfactual.models.fitted.table import Example
 from optworkers.counterfactual.models.load import is_fitted_object
 from optworkers.errors import InputError
 from optworkers.io.frames import as_batch, column_labels
@@ -72,7 +73,8 @@ def explain(
     first = model[0] if isinstance(model, list | tuple) and model else model
     if isinstance(settings.features.order, list) and hasattr(first, "forward"):
         example = np.empty((0, len(settings.features.order)))  # tells a module's number of inputs
-    models = load_models(model, settings.target.output, settings.target.wanted_class, example)
+    output, wanted_class = settings.target.output, settings.target.wanted_class
+    models = load_models(model, output, wanted_class, Example(example, rows))
     inputs = models[0].inputs
     order = _order(settings, tables.get("order"), id, copied, inputs)
     stored = [each.inputs[0].name for each in models]

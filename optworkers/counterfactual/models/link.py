@@ -1,7 +1,7 @@
-"""The increasing map from a network's score to the model's output."""
+"""The increasing map from a model's score to its output."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,44 +15,101 @@ CURVE_ERROR = 6
 
 
 class Curve(NamedTuple):
-    forward: Callable[[Floats], Floats]
-    inverse: Callable[[Floats], Floats]
-    lowest: float
-    highest: float
+    """Each function takes the link's `knots` after the values; the inverse takes its side too."""
+
+    forward: Callable[..., Floats]
+    inverse: Callable[..., Floats]
+    lowest: float = -np.inf
+    highest: float = np.inf
+    operator: str = ""  # of ONNX
+
+
+def _knots_inverse(outputs: Floats, knots: Any, side: int) -> Floats:
+    x, y = np.array(knots)
+    above = np.searchsorted(y, outputs, "left" if side > 0 else "right")
+    high, low = above.clip(0, len(x) - 1), (above - 1).clip(0)
+    between = x[low] + (outputs - y[low]) / (y[high] - y[low]) * (x[high] - x[low])
+    return np.select([above == 0, above == len(x)], [-np.inf, np.inf], between)
+
+
+def _sigmoid(x: Floats, *_: Any) -> Floats:
+    return np.exp(-np.logaddexp(0, -x))
 
 
 CURVES = {
-    "identity": Curve(lambda x: x, lambda y: y, -np.inf, np.inf),
-    "sigmoid": Curve(
-        lambda x: np.exp(-np.logaddexp(0, -x)), lambda y: np.log(y) - np.log1p(-y), 0, 1
+    "identity": Curve(lambda x, *_: x, lambda y, *_: y, operator="Identity"),
+    "sigmoid": Curve(_sigmoid, lambda y, *_: np.log(y) - np.log1p(-y), 0, 1, "Sigmoid"),
+    "softplus": Curve(
+        lambda x, *_: np.logaddexp(0, x),
+        lambda y, *_: y + np.log(-np.expm1(-y)),
+        lowest=0,
+        operator="Softplus",
     ),
-    "softplus": Curve(lambda x: np.logaddexp(0, x), lambda y: y + np.log(-np.expm1(-y)), 0, np.inf),
-    "exp": Curve(np.exp, np.log, 0, np.inf),
+    "exp": Curve(lambda x, *_: np.exp(x), lambda y, *_: np.log(y), lowest=0, operator="Exp"),
+    # Straight between points, and level outside them, as isotonic calibration is.
+    "knots": Curve(lambda x, knots: np.interp(x, *knots), _knots_inverse),
 }
 
 
 class Link(NamedTuple):
-    """`scale * curve(score) + offset`; the score is negated first where `scale` is negative."""
+    """`scale * curve(score) + offset`; the score is negated first where `scale` is negative.
+
+    The curve "softmax" has no line in `CURVES`, as it takes all of a model's sums. Choosing a
+    class replaces it.
+    """
 
     curve: str = "identity"
     scale: float = 1.0
     offset: float = 0.0
+    knots: tuple[tuple[float, ...], ...] = ()  # the curve's own parameters
+    before: "Link | None" = None  # takes the score first
+
+    def then(self, outer: "Link") -> "Link":
+        inner = self.then(outer.before) if outer.before else self
+        if outer.curve == "identity":
+            factor = abs(outer.scale)
+            return inner._replace(
+                scale=factor * inner.scale, offset=factor * inner.offset + outer.offset
+            )
+        return outer._replace(before=None if inner == Link() else inner)
+
+    def mirrored(self) -> "Link":
+        """From minus the score to minus the output."""
+        scale = self.scale if self.curve == "identity" else -self.scale
+        before = self.before and self.before.mirrored()
+        return self._replace(scale=scale, offset=0 - self.offset, before=before)
+
+    def complement(self) -> "Link":
+        """From minus the score to the probability of the other class."""
+        if self[:3] == ("sigmoid", 1, 0):  # the same, but with all digits near 0
+            return self._replace(before=self.before and self.before.mirrored())
+        return self.mirrored().then(Link("identity", 1, 1))
 
     def to_output(self, scores: ArrayLike) -> Floats:
+        scores = self.before.to_output(scores) if self.before else np.asarray(scores)
         with np.errstate(all="ignore"):
-            curved = CURVES[self.curve].forward(np.sign(self.scale) * np.asarray(scores))
+            curved = CURVES[self.curve].forward(np.sign(self.scale) * scores, self.knots)
         return self.scale * curved + self.offset
 
-    def to_score(self, outputs: ArrayLike) -> Floats:
-        """Infinite for outputs at or beyond an end of the curve's range."""
-        curve = CURVES[self.curve]
+    def to_score(self, outputs: ArrayLike, side: int = 1) -> Floats:
+        """The least score with each output or more; for side -1, the greatest with it or less.
+
+        Infinite for outputs at or beyond an end of the curve's range.
+        """
+        curve, sign = CURVES[self.curve], int(np.sign(self.scale))
         curved = (np.asarray(outputs, np.float64) - self.offset) / self.scale
         with np.errstate(all="ignore"):
-            return np.sign(self.scale) * curve.inverse(np.clip(curved, curve.lowest, curve.highest))
+            curved = np.clip(curved, curve.lowest, curve.highest)
+            scores = sign * curve.inverse(curved, self.knots, sign * side)
+        return self.before.to_score(scores, side) if self.before else scores
 
     def error(self, scores: Floats, roundoff: float) -> Floats:
         """How far a runtime's output can be from the true one, given the exact score."""
-        if self.curve == "identity":
+        if self.before:
+            own, inner = self._replace(before=None), self.before.to_output(scores)
+            moved = own.to_output(inner + self.before.error(scores, roundoff))
+            return own.error(inner, roundoff) + moved - own.to_output(inner)
+        if self.curve in ("identity", "knots"):  # the level parts of knots are exact
             return np.zeros_like(scores)
         outputs = self.to_output(scores)
         size = np.abs(outputs - self.offset)
@@ -62,9 +119,14 @@ class Link(NamedTuple):
 
     def allowance(self, edges: Floats, inward: int, roundoff: float) -> Floats:
         """How far from each edge a score must be for the rounded output to be on its side."""
-        if self.curve == "identity":
-            return np.zeros_like(edges)
+        if self.curve in ("identity", "knots"):
+            return (
+                self.before.allowance(edges, inward, roundoff)
+                if self.before
+                else np.zeros_like(edges)
+            )
         with np.errstate(invalid="ignore"):
-            safe = self.to_score(self.to_output(edges) + inward * self.error(edges, roundoff))
+            safe = self.to_output(edges) + inward * self.error(edges, roundoff)
+            safe = self.to_score(safe, inward)
             safe = np.where(np.isinf(safe), inward * SATURATED, safe)
             return np.where(np.isfinite(edges), np.maximum(inward * (safe - edges), 0), 0)

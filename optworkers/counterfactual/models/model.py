@@ -1,32 +1,31 @@
-"""What every kind of loaded model offers."""
+"""A loaded model: its own `predict`, which is the judge, and a structure if one could be read."""
 
-import re
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from optworkers._util.arrays import Floats
-from optworkers._util.wording import listed
+from optworkers._util.wording import counted
+from optworkers.counterfactual.models.black_box import BlackBox
+from optworkers.counterfactual.models.choice import Choice
+from optworkers.counterfactual.models.ensembles.trees import TreeSum
+from optworkers.counterfactual.models.inputs import ModelInput, cells_of, cells_of_table
 from optworkers.counterfactual.models.link import Link
-from optworkers.counterfactual.problem import ActionSpace, Feature, Predictor
-from optworkers.errors import InputError, did_you_mean
-from optworkers.io.frames import as_batch, as_doubles
-from optworkers.io.tables.columns import fold
+from optworkers.counterfactual.models.network import Network
+from optworkers.counterfactual.models.network_model import NetworkSum
+from optworkers.counterfactual.models.reading import Judge, JudgeError
+from optworkers.counterfactual.models.structure import Structure
+from optworkers.counterfactual.problem import ActionSpace, Predictor
+from optworkers.errors import InputError
+
+FLOAT32_ROUNDOFF = 2.0**-24
 
 
-class ModelInput(NamedTuple):
-    """One column that a model takes."""
-
-    name: str | None = None  # if the model stores it
-    levels: tuple[str, ...] = ()  # of text or a category that the model encodes itself
-    integer: bool = False  # its type can hold nothing else
-    accepts_empty: bool = False
-    seen_whole: bool = False  # the training table holds integers there, so answers do by default
-
-
-class Model(ABC):
+@dataclass(frozen=True, eq=False)
+class Model:
     """One output of a trained model, or its choice of one class. It must pickle.
 
     The features of an action space fill its inputs in order. A number fills one. A category fills
@@ -34,156 +33,130 @@ class Model(ABC):
     """
 
     inputs: tuple[ModelInput, ...]
-    output_name: str
-    roundoff: float  # the unit roundoff of its runtime
-    link: Link  # from its one score to its output, unless it is for a class
-    wanted_class: str | None = None  # if set, the target is that every score is above 0
-    # Its name, if a class or a bare index picked a logit, which is no probability.
-    logit_by_index: str | None = None
-    # Trees after a scaler can send a value one way as a float32, and the other way as a double.
-    minds_column_types = False
+    choice: Choice
+    structure: Structure | None  # of the scores: the chosen number, or the class's leads
+    why_no_proofs: str = ""  # a clause that names the step, if there is no structure
+    _binned: dict[Any, Predictor] = field(default_factory=dict, repr=False)
 
-    @abstractmethod
-    def predictor(self, space: ActionSpace) -> Predictor: ...
+    @property
+    def judge(self) -> Judge:
+        return self.choice.output.judge
 
-    @abstractmethod
-    def describe(self) -> str:
-        """Its kind and size, for `optworkers check`."""
+    @property
+    def wanted_class(self) -> str | None:
+        """If set, the target is that every score is above 0."""
+        return self.choice.label if self.choice.is_class else None
 
-    def to_output(self, scores: Floats) -> Floats:
-        """The prediction for each line of (rows, scores); for a class, that class's probability."""
-        return self.link.to_output(scores[:, 0])
+    @property
+    def output_name(self) -> str:
+        return self.choice.name if self.choice.label is None else f"class {self.choice.label}"
 
-    @abstractmethod
-    def run(self, space: ActionSpace, rows: Floats) -> Floats:
-        """The output of each row at the model's own precision, from its own runtime if it has one.
+    @property
+    def logit_by_index(self) -> str | None:
+        """Its name, if a class or a bare index picked a logit, which is no probability."""
+        return self.choice.name if self.choice.is_bare_logit else None
 
-        For a class, it is 1 where that class is the one predicted, and 0 elsewhere.
-        """
+    @property
+    def minds_column_types(self) -> bool:
+        """Trees after a scaler can send a value one way as a float32, and the other as a double."""
+        return self.structure is None or isinstance(self.structure.terms, TreeSum)
 
     @property
     def input_names(self) -> tuple[str, ...] | None:
         names = tuple(own.name for own in self.inputs if own.name is not None)
         return names if len(names) == len(self.inputs) else None
 
+    @property
+    def roundoff(self) -> float:
+        return self.structure.roundoff if self.structure else FLOAT32_ROUNDOFF
+
+    @property
+    def link(self) -> Link:
+        if self.structure:
+            return self.structure.links[0]
+        shift = (2 * self.choice.column - 1) * self.choice.threshold_in_log_odds
+        return Link("identity", 1, shift).then(Link("sigmoid")) if self.choice.is_class else Link()
+
+    @property
+    def curves(self) -> dict[int, str]:
+        """For the inputs that a network takes only after a curve, that as a formula in `x`."""
+        bends = self.structure.bends if self.structure else {}
+        return {at: bend.formula for at, bend in bends.items()}
+
+    @property
+    def network(self) -> Network:
+        if not (self.structure and isinstance(self.structure.terms, NetworkSum)):
+            raise AttributeError("The model is no linear model or ReLU network.")
+        return self.structure.terms.network
+
+    def describe(self) -> str:
+        """Its kind and size, for `optworkers check`."""
+        terms = (
+            self.structure.terms.describe() if self.structure else "known by its `predict` alone"
+        )
+        return f"{counted(len(self.inputs), 'input')}, {terms}"
+
+    def predictor(self, space: ActionSpace) -> Predictor:
+        if self.structure is None:
+            is_class, width = self.choice.is_class, self.choice.output.width
+            n_scores = max(width - 1, 1) if is_class else 1
+            return BlackBox(
+                partial(self._scores, space), len(space.features), n_scores, float(is_class)
+            )
+        if not isinstance(self.structure.terms, TreeSum):
+            return self.structure.predictor(self.inputs, space)
+        # Binning is slow, and depends only on how the features fill the inputs.
+        layout = tuple((f.levels and f.name, f.levels, f.drop_first) for f in space.features)
+        if (predictor := self._binned.get(layout)) is None:
+            predictor = self.structure.predictor(self.inputs, space)
+            self._binned.clear()
+            self._binned[layout] = predictor
+        return predictor
+
+    def to_output(self, scores: Floats) -> Floats:
+        """The prediction for each line of (rows, scores); for a class, that class's probability."""
+        if scores.shape[1] == 1:
+            return self.link.to_output(scores[:, 0])
+        if self.link.curve == "identity":  # a share of the votes, given its lead over each other
+            return self.link.to_output(scores.sum(axis=1))
+        with np.errstate(invalid="ignore"):
+            return self.link.to_output(-np.logaddexp.reduce(-scores, axis=1))
+
+    def numbers(self, cells: Floats) -> Floats:
+        """All that the judge gives for each row; NaN for a row on which it fails."""
+        return _row_by_row_if_needed(self.judge.predict, cells, self.choice.output.width)
+
+    def verdicts(self, cells: Floats) -> Floats:
+        """The judge's prediction; for a class, 1 where it predicts that class and 0 elsewhere."""
+        if not self.choice.is_class:
+            return self.choice.prediction(self.numbers(cells))
+        if self.judge.decides:
+            predicted = _row_by_row_if_needed(self.judge.classify, cells, 1)[:, 0]
+            return np.where(np.isnan(predicted), np.nan, predicted == self.choice.column)
+        return (self.choice.leads(self.numbers(cells)) > 0).all(axis=1) * 1.0
+
+    def run(self, space: ActionSpace, rows: Floats) -> Floats:
+        """`verdicts` on the rows of an action space."""
+        return self.verdicts(cells_of(self.inputs, space, rows))
+
     def predict(self, rows: Any) -> Floats:
         """The prediction for each row of a table, or of an array with a column for each input."""
-        space = space_of(self.inputs)
-        cells = _cells_of_table(rows, self.inputs, [feature.name for feature in space.features])
-        if self.wanted_class is None:
-            return self.run(space, cells)
-        return self.to_output(self.predictor(space).measure(cells)[0])
+        cells, faults = cells_of_table(rows, self.inputs)
+        for row, fault in faults.items():
+            raise InputError(f"In row {row}, {fault}.")
+        return self.choice.prediction(self.judge.predict(cells)) if len(cells) else np.empty(0)
+
+    def _scores(self, space: ActionSpace, rows: Floats) -> Floats:
+        """From one call of the judge."""
+        choice, numbers = self.choice, self.numbers(cells_of(self.inputs, space, rows))
+        return choice.leads(numbers) if choice.is_class else choice.prediction(numbers)[:, None]
 
 
-def space_of(inputs: Sequence[ModelInput]) -> ActionSpace:
-    """The action space that has a feature for each input."""
-    return ActionSpace(
-        tuple(
-            Feature(own.name or f"x{at}", levels=own.levels, may_be_empty=own.accepts_empty)
-            for at, own in enumerate(inputs)
-        )
-    )
-
-
-def empty_flags(space: ActionSpace) -> dict[int, int]:
-    """For each feature that may be empty, the column of an encoded row that says so."""
-    return {at: space.first_inputs[-1] + k for k, at in enumerate(space.may_be_empty.tolist())}
-
-
-def fill_inputs(
-    inputs: Sequence[ModelInput], space: ActionSpace
-) -> list[tuple[int, Floats | None, float]]:
-    """For each input: its feature, its cell at each level of a category, and its cell if empty."""
-    fills: list[tuple[int, Floats | None, float]] = []
-    for at, feature in enumerate(space.features):
-        if known := inputs[len(fills)].levels:
-            fills.append((at, _positions(feature, known), np.nan))
-        elif feature.levels:
-            one_hot = np.eye(len(feature.levels))[_one_hot_levels(feature, inputs[len(fills) :])]
-            fills.extend((at, cells, 0.0) for cells in one_hot)
-        else:
-            fills.append((at, None, np.nan))
-    return fills
-
-
-def cells_of(inputs: Sequence[ModelInput], space: ActionSpace, rows: Floats) -> Floats:
-    """Rows of a space, with a cell for each input: a number, or the position of a level."""
-    if not space.is_category.any():
-        return rows
-    cells = np.empty((len(rows), len(inputs)), order="F")
-    positions = np.where(np.isnan(rows) | ~space.is_category, -1, rows).astype(np.int64, order="F")
-    for column, (at, table, if_empty) in zip(cells.T, fill_inputs(inputs, space), strict=True):
-        column[:] = rows[:, at] if table is None else np.append(table, if_empty)[positions[:, at]]
-    return cells
-
-
-def _cells_of_table(rows: Any, inputs: Sequence[ModelInput], names: list[str]) -> Floats:
-    if not any(own.levels for own in inputs):
-        is_named = all(own.name for own in inputs) and hasattr(rows, "keys")
-        return as_doubles(rows, "rows", names if is_named else None).reshape(-1, len(inputs))
-    from optworkers.io.tables.cells import read_levels, read_matrix
-
-    batch = as_batch(rows, "rows", names, names)
-    cells = np.empty((batch.num_rows, len(inputs)))
-    for column, own, name in zip(cells.T, inputs, names, strict=True):
-        if own.levels:
-            positions, faults = read_levels(batch, name, own.levels, [name] * own.accepts_empty)
-            for row, fault in faults.items():
-                raise InputError(f"In row {row}, {fault}.")
-            column[:] = np.where(positions < 0, np.nan, positions)
-        else:
-            column[:] = read_matrix(batch, [name])[:, 0]
-    return cells
-
-
-def as_exported(name: str) -> str:
-    """What is left of a name after skl2onnx or LightGBM has made an identifier of it."""
-    return re.sub(r"^_(?=\d)", "", re.sub(r"\W", "_", fold(name)))
-
-
-def _one_hot_levels(feature: Feature, inputs: Sequence[ModelInput]) -> list[int]:
-    """The level of each input that a category fills: by names such as `job_cook`, or in order."""
-    in_order = list(range(feature.drop_first, len(feature.levels)))
-    known = {as_exported(f"{feature.name}_{level}"): at for at, level in enumerate(feature.levels)}
-    named = [known.get(as_exported(own.name or ""), -1) for own in inputs[: len(in_order)]]
-    return named if len(set(named) - {-1}) == len(in_order) else in_order
-
-
-def _positions(feature: Feature, levels: Sequence[str]) -> Floats:
-    known = {level: position for position, level in enumerate(levels)}
-    are_codes = list(levels) == list(map(str, range(len(feature.levels))))
-    if are_codes and known.keys().isdisjoint(feature.levels):  # names for an embedding's rows
-        return np.arange(float(len(levels)))
-    for level in feature.levels or [None]:
-        if level not in known:
-            raise InputError(
-                f"The model knows {feature.name!r} as a category with the levels "
-                f"{listed(map(repr, levels))}{'' if level is None else f', but not {level!r}'}. "
-                "Remove `levels` to take them from the model."
-            )
-    return np.array([known[level] for level in feature.levels], float)
-
-
-def find_class(wanted: str | float, labels: Sequence[str]) -> int:
-    """The position of a class: as it is spelt, or else the one that means the same."""
-    for key in (str, _plain_label):
-        matches = [at for at, label in enumerate(labels) if key(label) == key(wanted)]
-        if len(matches) == 1:
-            return matches[0]
-    raise InputError(
-        f"it has no class {wanted!r}.{did_you_mean(str(wanted), labels)} Its classes are "
-        f"{listed(map(repr, labels))}."
-    )
-
-
-def is_same_class(one: str | None, other: str | None) -> bool:
-    return (one is None) == (other is None) and _plain_label(one) == _plain_label(other)
-
-
-def _plain_label(label: object) -> object:
-    """`1`, `1.0` and `true` are one class, as exporters make them."""
-    text = str(label).strip().casefold()
+def _row_by_row_if_needed(ask: Callable[[Floats], Any], cells: Floats, width: int) -> Floats:
+    """Halves the rows on which the judge fails, so that one bad row spoils no other."""
     try:
-        return float({"true": 1, "false": 0}.get(text, text))
-    except ValueError:
-        return text
+        return np.reshape(ask(cells), (-1, width)) if len(cells) else np.empty((0, width))
+    except JudgeError:
+        if len(cells) == 1:
+            return np.full((1, width), np.nan)
+    return np.vstack([_row_by_row_if_needed(ask, half, width) for half in np.array_split(cells, 2)])

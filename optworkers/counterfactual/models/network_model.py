@@ -1,115 +1,69 @@
-"""Models that were read from a graph: ReLU networks and linear models, and trees in ONNX."""
+"""Sums of ReLU neurons, which take in linear models: over a model's inputs, and over features."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from optworkers._util.arrays import Floats
 from optworkers._util.wording import counted
-from optworkers.counterfactual.models.ensembles.binning import bin_trees
-from optworkers.counterfactual.models.ensembles.trees import Trees
-from optworkers.counterfactual.models.link import Link
-from optworkers.counterfactual.models.model import (
-    Model,
-    ModelInput,
-    cells_of,
-    empty_flags,
-    fill_inputs,
-    space_of,
-)
+from optworkers.counterfactual.models.inputs import ModelInput, empty_flags, fill_inputs, space_of
 from optworkers.counterfactual.models.network import Layer, Network
-from optworkers.counterfactual.models.preprocessing import Column
 from optworkers.counterfactual.models.rounding import Rounding, Sums, analyse_rounding
-from optworkers.counterfactual.models.runtime import Runtime
-from optworkers.counterfactual.problem import ActionSpace, Predictor
+from optworkers.counterfactual.problem import ActionSpace
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class GraphModel(Model):
-    inputs: tuple[ModelInput, ...]
-    output_name: str
-    roundoff: float
-    link: Link
-    wanted_class: str | None
-    logit_by_index: str | None
-    runtime: Runtime | None  # an .npz file has none
-    column: int  # of the runtime's output, or the wanted class's position
-    column_link: Link  # from a logit to that column
-
-    def to_output(self, scores: Floats) -> Floats:
-        if scores.shape[1] == 1:
-            return self.link.to_output(scores[:, 0])
-        if self.link.curve == "identity":  # a share of the votes, given its lead over each other
-            return self.link.to_output(scores.sum(axis=1))
-        with np.errstate(invalid="ignore"):
-            return self.link.to_output(-np.logaddexp.reduce(-scores, axis=1))
-
-    def run(self, space: ActionSpace, rows: Floats) -> Floats:
-        if len(rows) == 0:
-            return np.empty(0)
-        cells = cells_of(self.inputs, space, rows)
-        if self.runtime is not None:
-            return self.verdicts(self.runtime.run(cells))
-        # With no runtime, at least the inputs and the output are in the model's own type.
-        dtype = next(
-            t for t in (np.float64, np.float32, np.float16) if np.finfo(t).eps > self.roundoff
-        )
-        scores = self.own_predictor.measure(cells.astype(dtype).astype(float))[0]
-        if self.wanted_class is None:
-            return self.to_output(scores).astype(dtype).astype(float)
-        return np.where((scores > 0).all(axis=1), 1.0, 0.0)
-
-    @cached_property
-    def own_predictor(self) -> Predictor:
-        """For rows with a cell for each input."""
-        return self.predictor(space_of(self.inputs))
-
-    def verdicts(self, outputs: Floats) -> Floats:
-        """What `run` makes of all the numbers that the runtime gives for each row."""
-        if self.wanted_class is None:
-            return outputs[:, self.column]
-        if outputs.shape[1] == 1:
-            outputs = np.insert(outputs, 0, self.column_link.to_output(0.0), axis=1)
-        rivals = np.delete(outputs, self.column, axis=1)
-        return (outputs[:, self.column] > rivals.max(axis=1)) * 1.0
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class OnnxTreeModel(GraphModel):
-    trees: Trees
-    columns: tuple[Column, ...]  # what the trees test
-    scores: Layer  # of the trees' outputs
-
-    minds_column_types = True
-
-    def predictor(self, space: ActionSpace) -> Predictor:
-        return bin_trees(self.trees, *self.scores, self.inputs, self.columns, space, self.roundoff)
-
-    def describe(self) -> str:
-        return f"{counted(len(self.inputs), 'input')}, {self.trees.describe()}"
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class NetworkModel(GraphModel):
-    network: Network  # over the inputs as `space_of(inputs)` encodes them, an output for each score
+class NetworkSum(NamedTuple):
+    network: Network  # over the inputs as `space_of(inputs)` encodes them, an output for each sum
     sums: Sums
 
-    def predictor(self, space: ActionSpace) -> "NetworkPredictor":
-        own = space_of(self.inputs)
+    @classmethod
+    def dense(cls, layers: Sequence[tuple[Floats, Floats]]) -> "NetworkSum":
+        """From weights of (outputs, inputs) and biases, with a ReLU between any two layers."""
+        skipping, passed = [], 0
+        for weights, bias in layers:
+            wide = np.pad(np.asarray(weights, float), ((0, 0), (passed, 0)))
+            skipping.append(Layer(wide, np.asarray(bias, float)))
+            passed += weights.shape[1]
+        network = Network(tuple(skipping[:-1]), skipping[-1])
+        bias = np.concatenate([layer.bias for layer in skipping])
+        return cls(network, Sums(np.zeros(network.n_inputs), bias**2, np.zeros_like(bias)))
+
+    def combined(self, weights: Floats, offset: float) -> "NetworkSum":
+        """The sums `weights @ sums + offset`, with only the neurons that they depend on."""
+        network, (centre, bulk, shift), n_neurons = self.network, self.sums, self.network.n_neurons
+        layers = [Layer(weights @ network.output.weights, weights @ network.output.bias + offset)]
+        is_used = layers[0].weights.any(axis=0)
+        is_used[: network.n_inputs] = True
+        for own, bias in reversed(network.hidden):
+            if (kept := is_used[own.shape[1] :][: len(bias)]).any():
+                layers.insert(0, Layer(own[kept], bias[kept]))
+                is_used[: own.shape[1]] |= own[kept].any(axis=0)
+        *hidden, output = (Layer(w.compress(is_used[: w.shape[1]], axis=1), b) for w, b in layers)
+        kept = is_used[network.n_inputs :]
+        bulk = np.append(bulk[:n_neurons][kept], weights**2 @ bulk[n_neurons:] + offset**2)
+        shift = np.append(shift[:n_neurons][kept], np.zeros(len(weights)))
+        return NetworkSum(Network(tuple(hidden), output), Sums(centre, bulk, shift))
+
+    def predictor(
+        self, inputs: Sequence[ModelInput], space: ActionSpace, roundoff: float
+    ) -> "NetworkPredictor":
+        own = space_of(inputs)
         flags, own_flags = empty_flags(space), empty_flags(own)
         # The column of the space's encoded rows that each of the network's inputs is, if any.
         columns = np.full(own.n_inputs, -1)
-        for position, (at, table, if_empty) in enumerate(fill_inputs(self.inputs, space)):
+        for position, (at, table, if_empty) in enumerate(fill_inputs(inputs, space)):
             first, own_first = space.first_inputs[at], own.first_inputs[position]
-            if table is None or not self.inputs[position].levels:
+            if table is None or not inputs[position].levels:
                 columns[own_first] = first + (0 if table is None else table.argmax())
             else:
                 columns[own_first + table.astype(np.int64)] = first + np.arange(len(table))
             if position in own_flags and np.isnan(if_empty):
                 columns[own_flags[position]] = flags.get(at, -1)
         if np.array_equal(columns, np.arange(space.n_inputs)):
-            return NetworkPredictor(space, self.network, self.sums, self.roundoff)
+            return NetworkPredictor(space, self.network, self.sums, roundoff)
 
         def moved(values: Floats) -> Floats:
             direct = np.zeros((space.n_inputs + 1, *values.shape[1:]))
@@ -121,15 +75,15 @@ class NetworkModel(GraphModel):
             for weights, bias in (*self.network.hidden, self.network.output)
         )
         sums = self.sums._replace(centre=moved(self.sums.centre))
-        return NetworkPredictor(space, Network(tuple(hidden), output), sums, self.roundoff)
+        return NetworkPredictor(space, Network(tuple(hidden), output), sums, roundoff)
 
     def describe(self) -> str:
-        network, inputs = self.network, counted(len(self.inputs), "input")
+        network = self.network
         if not network.hidden:
-            return f"{inputs}, linear"
+            return "linear"
         is_concave = network.negated().is_convex
         shape = "convex" if network.is_convex else "concave" if is_concave else "non-convex"
-        return f"{inputs}, {counted(network.n_neurons, 'neuron')}, {shape}"
+        return f"{counted(network.n_neurons, 'neuron')}, {shape}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optworkers._util.arrays import Floats
-from optworkers.counterfactual.models.preprocessing import Column
+from optworkers.counterfactual.models.column import Column
+from optworkers.counterfactual.models.reading import Judge, JudgeError
 
 # More rows at once are no faster, and a wide layer's values for all of them are held in memory.
 BATCH_ROWS = 1024
@@ -32,21 +33,24 @@ class Feed(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Runtime:
+class Runtime(Judge):
     content: bytes
     output: str  # the only one of that graph
     feeds: tuple[Feed, ...]
+    position: int  # of the output, in the file
     fixed_rows: int = 0  # the size of batch that the graph insists on, if any
 
-    def run(self, cells: Floats) -> Floats:
-        """All the output's numbers, for one or more rows with a cell for each model input."""
+    def predict(self, cells: Floats) -> Floats:
         size, outputs = self.fixed_rows or BATCH_ROWS, []
         for start in range(0, len(cells), size):
             batch = cells[start : start + size]
             if len(batch) < self.fixed_rows:
                 batch = np.resize(batch, (size, cells.shape[1]))
-            (output,) = self._session.run(None, {f.name: f.tensor(batch) for f in self.feeds})
-            outputs.append(output.reshape(len(batch), -1))
+            try:
+                (output,) = self._session.run(None, {f.name: f.tensor(batch) for f in self.feeds})
+                outputs.append(output.reshape(len(batch), -1))
+            except Exception as error:  # onnxruntime's errors have no base of their own
+                raise JudgeError(f"onnxruntime cannot run it: {error}") from error
         return np.concatenate(outputs, dtype=np.float64)[: len(cells)]
 
     @cached_property

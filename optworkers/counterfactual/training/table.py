@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from optworkers._util.arrays import Floats
 from optworkers._util.wording import counted, listed
-from optworkers.counterfactual.models.model import find_class
+from optworkers.counterfactual.models.choice import find_class
 from optworkers.errors import InputError
 from optworkers.io.frames import as_batch, column_labels
 from optworkers.io.tables import (

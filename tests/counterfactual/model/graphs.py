@@ -5,7 +5,9 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from optworkers.counterfactual.models.model import space_of
+from optworkers.counterfactual import load_model
+from optworkers.counterfactual.models.inputs import space_of
+from optworkers.errors import InputError
 
 
 def save_graph(path, nodes, weights, width=4, outputs=("y",), metadata=None, opset=18):
@@ -57,3 +59,11 @@ def answers_of(records, rows):
         for change in record["changes"] or ():
             answers[record["row"], int(change["feature"][1:])] = change["after"]
     return answers
+
+
+def why_no_proofs(*arguments):
+    """What `load_model` gives as the reason, whether it refuses the model or only its structure."""
+    try:
+        return load_model(*arguments).why_no_proofs
+    except InputError as error:
+        return str(error)

@@ -49,8 +49,7 @@ def test_classes_have_their_stored_names(tmp_path):
     np.testing.assert_allclose(load_model(path, None, "mid").predict(ROWS), expected, rtol=1e-4)
     with pytest.raises(InputError, match=r"no class 'hihg'. Did you mean 'high'"):
         load_model(path, wanted_class="hihg")
-    with pytest.raises(InputError, match=r"softmax over 3 classes.*Set `class`"):
-        load_model(path, "high")
+    assert "one probability among 3" in load_model(path, "high").why_no_proofs
 
 
 def test_a_logit_picked_by_index_is_not_taken_for_a_probability(tmp_path):

@@ -20,7 +20,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.feature_selection import RFE, SelectKBest
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import KNNImputer, SimpleImputer
-from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
+from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
@@ -296,8 +296,7 @@ def test_catboost_takes_empty_cells_but_not_its_own_categories():
     rows = numbers[numbers["debt-ratio"].isna()][:8]
     assert_answers_hold(CatBoostClassifier(8, **options).fit(numbers, YES_NO), rows, "yes")
     fitted = CatBoostClassifier(2, cat_features=["home"], **options).fit(TABLE[["home"]], YES_NO)
-    with pytest.raises(InputError, match="in place of `cat_features`"):
-        load_model(fitted, wanted_class="yes")
+    assert "categories" in load_model(fitted, wanted_class="yes", example=TABLE).why_no_proofs
 
 
 def test_an_object_fitted_on_an_array_takes_a_tables_columns_by_position():
@@ -342,23 +341,25 @@ def test_a_booster_is_saved_with_its_classes(tmp_path, file):
 @pytest.mark.parametrize(
     ("steps", "message"),
     [
-        ((pre.FunctionTransformer(np.log1p), logistic()), "FunctionTransformer step.*beforehand"),
+        ((pre.FunctionTransformer(np.sin), logistic()), "FunctionTransformer step"),
+        ((pre.QuantileTransformer(), logistic()), "QuantileTransformer step is not linear"),
         ((pre.PolynomialFeatures(), logistic()), "PolynomialFeatures step"),
         ((KNNImputer(), logistic()), "KNNImputer step"),
         ((Ratios(), logistic()), "Ratios step"),
         ((PCA(), XGBClassifier(**FEW, n_jobs=1)), "PCA step"),
         ((SimpleImputer(missing_values=0.5), logistic()), "number for a missing value"),
-        ((MLPClassifier((3,), activation="tanh", max_iter=2),), 'Tanh.*activation="relu"'),
+        ((MLPClassifier((3,), activation="tanh", max_iter=2),), "activation tanh"),
         ((SVC(),), "kernel machine"),
-        ((FixedThresholdClassifier(logistic(), threshold=0.9),), "threshold of 0.9 decides"),
-        ((make_column_transformer((pre.KBinsDiscretizer(), [0])), logistic()), "KBins.*ordered"),
-        ((CalibratedClassifierCV(logistic(), cv=2),), "ensemble=False"),
-        ((ensemble.AdaBoostClassifier(n_estimators=2),), "through its AdaBoostClassifier"),
+        ((CalibratedClassifierCV(logistic(), cv=2),), "probabilities of 2 models"),
+        ((ensemble.AdaBoostClassifier(n_estimators=2),), "its AdaBoostClassifier"),
     ],
 )
-def test_refusals_name_the_step(steps, message):
-    with pytest.raises(InputError, match=message):
-        load_model(make_pipeline(*steps).fit(FULL, FLAGS), wanted_class=1)
+def test_a_model_with_no_structure_names_the_step_and_keeps_its_judge(steps, message):
+    fitted = make_pipeline(*steps).fit(FULL, FLAGS)
+    model = load_model(fitted, wanted_class=1, example=FULL)
+    assert model.structure is None
+    assert message in model.why_no_proofs
+    np.testing.assert_array_equal(model.verdicts(FULL.to_numpy()), fitted.predict(FULL))
 
 
 def test_what_is_not_a_fitted_model_is_refused():
@@ -368,8 +369,10 @@ def test_what_is_not_a_fitted_model_is_refused():
         load_model({})
 
 
-def test_a_conversion_that_differs_from_its_object_is_refused():
+def test_a_conversion_that_differs_from_its_object_proves_nothing():
     fitted = linear_model.LinearRegression().fit(FULL, SCORES)
     fitted.predict = lambda rows: linear_model.LinearRegression.predict(fitted, rows) * 1.1
-    with pytest.raises(InputError, match=r"on a test row it gives .* after its conversion"):
-        load_model(fitted)
+    model = load_model(fitted)
+    assert model.structure is None
+    assert "on a test row it gives" in model.why_no_proofs
+    np.testing.assert_array_equal(model.predict(FULL), fitted.predict(FULL))

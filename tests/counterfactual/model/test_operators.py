@@ -1,9 +1,11 @@
+import re
+
 import numpy as np
 import pytest
 
 from optworkers.counterfactual.models import load_model
 from optworkers.errors import InputError
-from tests.counterfactual.model.graphs import assert_matches, run_onnx, save_graph
+from tests.counterfactual.model.graphs import assert_matches, run_onnx, save_graph, why_no_proofs
 
 RNG = np.random.default_rng(0)
 ROWS = RNG.normal(size=(20, 4)) * 2
@@ -110,23 +112,22 @@ def test_leaky_layers_stay_convex_and_their_mirror_concave(tmp_path):
 @pytest.mark.parametrize(
     ("middle", "message"),
     [
-        ([("Elu", "h", "z")], r"'z' \(Elu\) is not supported"),
-        ([("Tanh", "h", "z")], r"'z' .Tanh.*only as the last step"),
+        ([("Elu", "h", "z")], r"'z' \(Elu\) belongs to ELU"),
+        ([("Tanh", "h", "z")], r"'z' .Tanh.*not the last step"),
         ([("Mul", "h h", "z")], r"'z' .Mul.*multiplies"),
         ([("Div", "two h", "z")], r"'z' .Div.*divides"),
         ([("Pow", "h two", "z")], r"'z' .Pow.*not piecewise linear"),
-        ([("Softmax", "h", "z")], "Softmax.*only as the last step"),
-        ([("Cast", "h", "z", {"to": 7})], "'z' .Cast.*rounds"),
-        ([("Relu", "h", "z", {"novelty": 1})], "'z' .Relu.*novelty"),
+        ([("Softmax", "h", "z")], "Softmax.*not the last step"),
+        ([("Cast", "h", "z", {"to": 7})], "onnxruntime cannot run it"),
+        ([("Relu", "h", "z", {"novelty": 1})], "onnxruntime cannot run it.*novelty"),
         ([("Relu", "nowhere", "z")], "nothing in it computes 'nowhere'"),
-        ([("MatMul", "h pair", "z")], "MatMul.*do not fit"),
+        ([("MatMul", "h pair", "z")], "onnxruntime cannot run it.*MatMul"),
         ([("Log", "low", "nan"), ("Mul", "h nan", "z")], "NaN or infinite"),
         ([("ReduceMean", "h axis0", "m"), ("Sub", "h m", "z")], "other rows of its batch"),
     ],
 )
-def test_what_is_not_a_relu_network_is_refused_by_name(tmp_path, middle, message):
-    with pytest.raises(InputError, match=message):
-        load_model(around(tmp_path, middle))
+def test_what_is_not_a_relu_network_is_named(tmp_path, middle, message):
+    assert re.search(message, why_no_proofs(around(tmp_path, middle)))
 
 
 def test_output_is_chosen_by_name_or_index_and_other_heads_are_dropped(tmp_path):
@@ -137,11 +138,11 @@ def test_output_is_chosen_by_name_or_index_and_other_heads_are_dropped(tmp_path)
     assert_matches(load_model(path, "two_heads[0]"), ROWS, pair[:, 0])
     assert_matches(load_model(path, 3), ROWS, pair[:, 1])
     assert load_model(path, 3).network.n_neurons == 4
+    assert "'odd' (Elu)" in load_model(path, "odd").why_no_proofs
     for output, message in {
         None: r"gives 4 numbers. Set `output`.*'two_heads\[1\]'",
         "two_heads": "gives 2 numbers",
         "od": "Did you mean 'odd'",
-        "odd": r"'odd' \(Elu\)",
         4: "no output 4",
     }.items():
         with pytest.raises(InputError, match=message):

@@ -1,6 +1,7 @@
 """onnxruntime is the judge: a model predicts what it does, or is refused."""
 
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,13 @@ import pytest
 from optworkers.counterfactual import explain, load_model
 from optworkers.counterfactual.models.readers import operators
 from optworkers.errors import InputError
-from tests.counterfactual.model.graphs import assert_matches, measure, run_onnx, save_graph
+from tests.counterfactual.model.graphs import (
+    assert_matches,
+    measure,
+    run_onnx,
+    save_graph,
+    why_no_proofs,
+)
 
 CASES = Path(__file__).with_name("cases")
 RNG = np.random.default_rng(0)
@@ -34,15 +41,14 @@ def test_fine_points_of_onnx_are_read_as_the_runtime_reads_them(name):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("softmax11_3d_default", "softmax over 4 classes"),
+        ("softmax11_3d_default", "one probability among 4"),
         ("castlike_int", "Cast.*rounds"),
         ("intdiv_input", "(Cast|Div).*rounds"),
-        ("bn9_training", "BatchNormalization.*training mode"),
+        ("bn9_training", "training mode"),
     ],
 )
-def test_fine_points_that_no_network_has_are_refused_by_name(name, message):
-    with pytest.raises(InputError, match=message):
-        load_model(CASES / f"{name}.onnx", 0)
+def test_fine_points_that_no_network_has_are_named(name, message):
+    assert re.search(message, why_no_proofs(CASES / f"{name}.onnx", 0))
 
 
 def test_whole_numbers_among_the_weights_are_divided_as_the_runtime_does(tmp_path):
@@ -65,15 +71,14 @@ def test_a_far_clamp_costs_no_margin_and_still_clamps(tmp_path, operator, limit)
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
-def test_a_misreading_is_refused_whatever_the_units_of_the_inputs(tmp_path, monkeypatch, scale):
+def test_a_misreading_is_noticed_whatever_the_units_of_the_inputs(tmp_path, monkeypatch, scale):
     nodes = [("Sub", "x mean", "c"), ("Div", "c scale", "s"), ("MatMul", "s a", "h")]
     nodes += [("LeakyRelu", "h", "z"), ("MatMul", "z b", "l"), ("Sigmoid", "l", "y")]
     weights = WEIGHTS | {"mean": 50.0 * scale, "scale": float(scale)}
     path = save_graph(tmp_path / "model.onnx", nodes, weights)
-    load_model(path)
+    assert load_model(path).structure
     monkeypatch.setitem(operators.OPERATORS, "LeakyRelu", operators.OPERATORS["Relu"])
-    with pytest.raises(InputError, match=r"onnxruntime gives .*, but "):
-        load_model(path)
+    assert "on a test row it gives" in load_model(path).why_no_proofs
 
 
 def test_a_graph_that_the_runtime_rejects_is_refused(tmp_path):
@@ -96,7 +101,7 @@ def test_a_fixed_batch_size_takes_any_number_of_rows(tmp_path, size, middle, is_
     proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value = size
     model = load_model(proto.SerializeToString())
     assert_matches(model, ROWS, ROWS @ WEIGHTS["a"] @ WEIGHTS["b"])
-    assert (model.runtime.fixed_rows == 0) == is_freed
+    assert (model.judge.fixed_rows == 0) == is_freed
 
 
 def test_a_model_that_has_run_still_pickles(tmp_path):
@@ -123,8 +128,7 @@ def test_a_convolution_is_dense_only_if_it_covers_its_input(tmp_path):
 
     path = saved(RNG.normal(size=(3, 2, 1, 2)))
     assert_matches(load_model(path), ROWS, run_onnx(path, ROWS)[0])
-    with pytest.raises(InputError, match=r"Conv.*slides its kernel"):
-        load_model(saved(RNG.normal(size=(3, 2, 1, 1))))
+    assert "slides its kernel" in why_no_proofs(saved(RNG.normal(size=(3, 2, 1, 1))), 0)
 
 
 def test_bytes_and_a_question_mark_in_a_path(tmp_path):

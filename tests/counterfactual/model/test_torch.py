@@ -6,7 +6,6 @@ from torch import nn
 from torch.nn import functional
 
 from optworkers.counterfactual import explain, load_model, save_model
-from optworkers.errors import InputError
 from tests.counterfactual.model.graphs import assert_matches
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -49,7 +48,7 @@ def test_normalized_weights_and_a_final_softplus(tmp_path, dynamo):
     module, rows = Normalized(), torch.from_numpy(ROWS)
     model = load_model(exported(module, rows[:1], tmp_path, dynamo=dynamo))
     assert_matches(model, ROWS, module(rows).detach().numpy())
-    assert model.runtime.fixed_rows == 0
+    assert model.judge.fixed_rows == 0
 
 
 @pytest.mark.parametrize("way", ["exported", "exported by default", "saved", "in memory"])
@@ -93,20 +92,19 @@ def test_a_module_in_training_mode_is_read_as_it_predicts_and_left_as_it_is():
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        (nn.GELU(), "GELU.*with ReLU"),
-        (nn.GELU("tanh"), "GELU.*with ReLU"),
-        (nn.SiLU(), "SiLU.*with ReLU"),
-        (nn.Mish(), "Mish.*with ReLU"),
-        (nn.ELU(), "ELU.*with ReLU"),
-        (nn.LayerNorm(3), "LayerNorm.*with BatchNorm"),
-        (nn.Tanh(), "Tanh.*with ReLU"),
+        (nn.GELU(), "GELU"),
+        (nn.GELU("tanh"), "GELU"),
+        (nn.SiLU(), "SiLU"),
+        (nn.Mish(), "Mish"),
+        (nn.ELU(), "ELU"),
+        (nn.LayerNorm(3), "LayerNorm"),
+        (nn.Tanh(), "Tanh"),
     ],
 )
-def test_refusals_name_the_layer(tmp_path, layer, message, opset):
+def test_a_layer_that_rules_out_proofs_is_named(tmp_path, layer, message, opset):
     module = nn.Sequential(nn.Linear(4, 3), layer, nn.Linear(3, 2), nn.Softmax(1))
     path = exported(module, torch.zeros(1, 4), tmp_path, dynamo=False, opset_version=opset)
-    with pytest.raises(InputError, match=message):
-        load_model(path, 1)
+    assert message in load_model(path, 1).why_no_proofs
 
 
 def test_a_module_that_takes_its_categories_and_numbers_apart(tmp_path):

@@ -7,20 +7,24 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers._util.arrays import Flags, Floats, Ints
+from optworkers.counterfactual.models.column import Column
 from optworkers.counterfactual.models.ensembles.bins import Bins, find_cuts, make_bins
-from optworkers.counterfactual.models.ensembles.ensemble import Ensemble, Forest, Subsets
+from optworkers.counterfactual.models.ensembles.ensemble import (
+    ColumnSource,
+    Ensemble,
+    Forest,
+    Subsets,
+)
 from optworkers.counterfactual.models.ensembles.trees import (
     LEAF,
-    ColumnSource,
-    Recipe,
     Splits,
-    TreeColumn,
     Trees,
+    TreeSum,
     Unfolded,
     check_nodes,
     just_below,
 )
-from optworkers.counterfactual.models.model import ModelInput, fill_inputs
+from optworkers.counterfactual.models.inputs import ModelInput, fill_inputs
 from optworkers.counterfactual.problem import ActionSpace
 from optworkers.errors import InputError
 
@@ -36,17 +40,11 @@ class Tests(NamedTuple):
 
 
 def bin_trees(
-    trees: Trees,
-    weights: Floats,
-    offsets: Floats,
-    inputs: Sequence[ModelInput],
-    columns: Sequence[TreeColumn],
-    space: ActionSpace,
-    roundoff: float,
+    sums: TreeSum[Column], inputs: Sequence[ModelInput], space: ActionSpace, roundoff: float
 ) -> Ensemble:
-    """The predictor whose scores are `weights @ outputs + offsets`."""
-    feeds = _feeds(inputs, columns, space)
-    return _assemble(Recipe(trees, feeds, np.asarray(weights, float), offsets), space, roundoff)
+    """The predictor that has these sums for its scores."""
+    feeds = _feeds(inputs, sums.columns, space)
+    return _assemble(TreeSum(sums.trees, feeds, sums.weights, sums.offsets), space, roundoff)
 
 
 def join(ensembles: Sequence[Ensemble], space: ActionSpace) -> Ensemble:
@@ -54,10 +52,10 @@ def join(ensembles: Sequence[Ensemble], space: ActionSpace) -> Ensemble:
     if len(ensembles) == 1:
         return ensembles[0]
     roundoff = max(ensemble.roundoff for ensemble in ensembles)
-    return _assemble(reduce(Recipe.beside, (each.recipe for each in ensembles)), space, roundoff)
+    return _assemble(reduce(TreeSum.beside, (each.recipe for each in ensembles)), space, roundoff)
 
 
-def _assemble(recipe: Recipe, space: ActionSpace, roundoff: float) -> Ensemble:
+def _assemble(recipe: TreeSum[ColumnSource], space: ActionSpace, roundoff: float) -> Ensemble:
     trees, feeds, weights, offsets = recipe
     tests, cuts = _restate(trees.splits, feeds, space)
     bins = make_bins(cuts)
@@ -90,7 +88,7 @@ def _assemble(recipe: Recipe, space: ActionSpace, roundoff: float) -> Ensemble:
 
 
 def _feeds(
-    inputs: Sequence[ModelInput], columns: Sequence[TreeColumn], space: ActionSpace
+    inputs: Sequence[ModelInput], columns: Sequence[Column], space: ActionSpace
 ) -> list[ColumnSource]:
     fills = fill_inputs(inputs, space)
     constant = 0, np.zeros(len(space.features[0].levels)) if space.is_category[0] else None, 0.0
@@ -128,12 +126,12 @@ def _restate(
     has_subsets = space.is_category.copy()
     for feed, nodes in groups:
         tests.feature[nodes] = feed.feature
-        tests.empty_passes[nodes] = _goes_left(
+        tests.empty_passes[nodes] = goes_left(
             splits, nodes, feed.column(np.array([feed.if_empty]))
         )[0]
         if feed.cells is None:
             members = [v for node in nodes[is_member_test[nodes]] for v in splits.categories[node]]
-            members += [0.0] * feed.column.zero_is_empty
+            members += feed.column.blank or ()
             has_subsets[feed.feature] |= bool(members)
             points = np.concatenate(
                 [splits.threshold[nodes], members, just_below(np.array(members))]
@@ -157,7 +155,7 @@ def _restate(
     return tests, cuts
 
 
-def _goes_left(splits: Splits, nodes: Ints, seen: Floats) -> Flags:
+def goes_left(splits: Splits, nodes: Ints, seen: Floats) -> Flags:
     """As (values, nodes)."""
     left = seen[:, None] <= splits.threshold[nodes]
     if splits.categories:
@@ -170,7 +168,7 @@ def _goes_left(splits: Splits, nodes: Ints, seen: Floats) -> Flags:
 def _subsets(splits: Splits, nodes: Ints, seen: Floats) -> dict[int, int]:
     subsets: dict[int, int] = {}
     for some in np.array_split(nodes, 1 + len(nodes) * len(seen) // 2**24):
-        bits = np.packbits(_goes_left(splits, some, seen).T, axis=1, bitorder="little")
+        bits = np.packbits(goes_left(splits, some, seen).T, axis=1, bitorder="little")
         subsets |= {
             n: int.from_bytes(b, "little") for n, b in zip(some.tolist(), bits, strict=True)
         }

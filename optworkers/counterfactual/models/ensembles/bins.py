@@ -5,12 +5,13 @@ that a value has got to some bin of a side, or past it. Literals are numbered si
 a larger number always means further.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from optworkers._util.arrays import Floats, Ints
+from optworkers.counterfactual.models.column import Column
 
 # No feature gets near this, and float32 has room above it.
 LARGEST = 1e38
@@ -68,19 +69,24 @@ def make_bins(cuts: Sequence[Floats]) -> Bins:
     return Bins(side_start, start, *np.where(has_float32 | is_point, [safe, edge], start))
 
 
-def find_cuts(column: Callable[[Floats], Floats], thresholds: Floats) -> tuple[Floats, bool]:
+def find_cuts(column: Column, thresholds: Floats) -> tuple[Floats, bool]:
     """For each threshold, the last double on its near side; and whether the column falls.
 
     Bisection finds it whatever the rounding. If all numbers are on one side, it is out of reach.
-    A zero that the column turns into NaN counts as zero.
+    A value that the column turns into NaN counts as the first of its blank range.
     """
-    at_lowest, at_highest = column(np.array([-LARGEST, LARGEST]))
+
+    def values(doubles: Floats) -> Floats:
+        seen = column(doubles)
+        return np.where(np.isnan(seen), column.blank[0], seen) if column.blank else seen
+
+    at_lowest, at_highest = values(np.array([-LARGEST, LARGEST]))
     falls = bool(at_lowest > at_highest)
     low = np.full(len(thresholds), _ranks(np.array([-LARGEST])))
     high = np.full(len(thresholds), _ranks(np.array([LARGEST])))
     for _ in range(64):
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        is_near = (np.nan_to_num(column(_doubles(middle))) <= thresholds) != falls
+        is_near = (values(_doubles(middle)) <= thresholds) != falls
         low, high = np.where(is_near, middle, low), np.where(is_near, high, middle)
     return _doubles(low), falls
 

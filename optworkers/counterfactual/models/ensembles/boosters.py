@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from optworkers.counterfactual.models.ensembles import ubjson
-from optworkers.counterfactual.models.model import ModelInput
+from optworkers.counterfactual.models.inputs import ModelInput
 from optworkers.errors import InputError
 
 # Two bits of LightGBM's `decision_type` say what a split takes for a missing value.

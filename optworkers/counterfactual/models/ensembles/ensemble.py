@@ -9,10 +9,20 @@ from numpy.typing import NDArray
 
 from optworkers._jit.decorators import inline, noalloc_kernel
 from optworkers._util.arrays import Flags, Floats, Ints
+from optworkers.counterfactual.models.column import Column
 from optworkers.counterfactual.models.ensembles.bins import Bins
-from optworkers.counterfactual.models.ensembles.trees import Recipe
+from optworkers.counterfactual.models.ensembles.trees import TreeSum
 
 Indices = NDArray[np.uint32]  # unsigned, so that compiled code need not look for negative ones
+
+
+class ColumnSource(NamedTuple):
+    """How a feature fills a column of the trees."""
+
+    feature: int
+    column: Column
+    cells: Floats | None  # the model's input for each level of a category
+    if_empty: float = np.nan
 
 
 class Forest(NamedTuple):
@@ -54,7 +64,7 @@ class Ensemble:
     subsets: Subsets
     base: Floats
     roundoff: float
-    recipe: Recipe  # from which it can be binned again, beside other ensembles
+    recipe: TreeSum[ColumnSource]  # from which it can be binned again, beside other ensembles
 
     @property
     def n_scores(self) -> int:

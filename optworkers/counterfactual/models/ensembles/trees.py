@@ -1,8 +1,8 @@
 """Decision trees as a model's file has them, in one form for every library."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,23 +15,7 @@ MAX_NODES = 20_000_000
 MAX_DEPTH = 1_000
 LEAF = -1
 
-
-class TreeColumn(Protocol):
-    """How one column that the trees test comes from one input of the model."""
-
-    @property
-    def source(self) -> int | None:
-        """The input's position, or None for a constant."""
-
-    @property
-    def zero_is_empty(self) -> bool:
-        """Whether it gives NaN where it would give 0."""
-
-    def __call__(self, cells: Floats) -> Floats:
-        """Exactly what the trees see of numbers, of positions of levels, and of NaN for empty.
-
-        On numbers it is monotone, but for `zero_is_empty`.
-        """
+Tested = TypeVar("Tested")
 
 
 class Splits(NamedTuple):
@@ -104,29 +88,33 @@ class Trees:
         return Unfolded(origin, parent, tree, levels)
 
 
-class ColumnSource(NamedTuple):
-    """How a feature fills a column of the trees."""
-
-    feature: int
-    column: TreeColumn
-    cells: Floats | None  # the model's input for each level of a category
-    if_empty: float = np.nan
-
-
-class Recipe(NamedTuple):
-    """Scores as a function of features: `weights @ outputs + offsets`."""
+class TreeSum(NamedTuple, Generic[Tested]):
+    """Sums of trees: `weights @ outputs + offsets`."""
 
     trees: Trees
-    feeds: list[ColumnSource]  # for each column
+    columns: list[Tested]  # what the trees test: each a `Column`, or later a `ColumnSource`
     weights: Floats
     offsets: Floats
 
-    def beside(self, other: "Recipe") -> "Recipe":
-        """The scores of both."""
+    @staticmethod
+    def of(trees: Trees, columns: Sequence[Tested]) -> "TreeSum[Tested]":
+        """With a sum for each output."""
+        return TreeSum(trees, list(columns), np.eye(trees.n_outputs), np.zeros(trees.n_outputs))
+
+    def combined(self, weights: Floats, offset: float | Floats) -> "TreeSum[Tested]":
+        """The sums `weights @ sums + offset`."""
+        offsets = weights @ self.offsets + offset
+        return TreeSum(self.trees, self.columns, weights @ self.weights, offsets)
+
+    def describe(self) -> str:
+        return self.trees.describe()
+
+    def beside(self, other: "TreeSum[Tested]") -> "TreeSum[Tested]":
+        """The sums of both."""
         mine, theirs, n_nodes = self.trees, other.trees, len(self.trees.splits.left)
         left, right, column, threshold, empty_left, categories = theirs.splits
         left, right = np.where(left == LEAF, LEAF, [left + n_nodes, right + n_nodes])
-        shifted = left, right, column + len(self.feeds), threshold, empty_left
+        shifted = left, right, column + len(self.columns), threshold, empty_left
         splits: list[Any] = [
             np.append(*pair) for pair in zip(mine.splits[:5], shifted, strict=True)
         ]
@@ -144,8 +132,8 @@ class Recipe(NamedTuple):
         )
         weights = np.pad(self.weights, [(0, size) for size in other.weights.shape])
         weights[len(self.weights) :, mine.n_outputs :] = other.weights
-        return Recipe(
-            trees, self.feeds + other.feeds, weights, np.append(self.offsets, other.offsets)
+        return TreeSum(
+            trees, self.columns + other.columns, weights, np.append(self.offsets, other.offsets)
         )
 
 

@@ -1,1 +1,1 @@
-"""Turns an object of scikit-learn, XGBoost, LightGBM or PyTorch into a model file."""
+"""Reads fitted objects by their attributes, so that none of their libraries is imported here."""

@@ -5,11 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from optworkers.counterfactual.models.fitted.judges import libraries_of
 from optworkers.errors import InputError
-
-
-def libraries_of(fitted: Any) -> set[str]:
-    return {kind.__module__.partition(".")[0] for kind in type(fitted).__mro__}
 
 
 def is_booster(fitted: Any) -> bool:

@@ -1,213 +1,159 @@
-"""The last step of a pipeline, as ONNX nodes that follow the preprocessing."""
+"""The last step of a pipeline, as a structure over its own columns."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from copy import copy
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 from scipy import sparse, special
-from sklearn import ensemble, linear_model, neural_network
-from sklearn.base import is_classifier
-from sklearn.multiclass import OneVsRestClassifier
-from sklearn.tree import BaseDecisionTree
 
-from optworkers._util.lazy import needs_extra
-from optworkers.counterfactual.models.ensembles.native import READERS, trees_of
-from optworkers.counterfactual.models.fitted.boosters import (
-    booster_file,
-    catboost_file,
-    is_booster,
-    libraries_of,
-)
-from optworkers.counterfactual.models.fitted.wrappers import FORESTS, HISTOGRAMS
-from optworkers.counterfactual.models.fitted.writing import ML_OPSET, OPSET, GraphWriter
-from optworkers.errors import InputError
-
-OLD_ML_OPSET = 3  # the last with the tree operators that skl2onnx and CatBoost write
-BOOSTED = (ensemble.GradientBoostingClassifier, ensemble.GradientBoostingRegressor)
-GENERALIZED = (
-    linear_model.PoissonRegressor,
-    linear_model.GammaRegressor,
-    linear_model.TweedieRegressor,
-)
-NETWORKS = (neural_network.MLPClassifier, neural_network.MLPRegressor)
-# By treelite's names for them.
-LINKS = {
-    **{"identity": "Identity", "identity_multiclass": "Identity", "softmax": "Softmax"},
-    **{"sigmoid": "Sigmoid", "exponential": "Exp", "logarithm_one_plus_exp": "Softplus"},
-}
-OUTPUTS = {"predict_proba": "probabilities", "decision_function": "logits", "predict": "prediction"}
+from optworkers.counterfactual.models.column import Column
+from optworkers.counterfactual.models.ensembles.native import LINKS, read_native, trees_of
+from optworkers.counterfactual.models.ensembles.trees import TreeSum
+from optworkers.counterfactual.models.fitted.boosters import booster_file, catboost_file
+from optworkers.counterfactual.models.fitted.judges import in_words, kind_of, kinds_of
+from optworkers.counterfactual.models.inputs import ModelInput
+from optworkers.counterfactual.models.link import Link
+from optworkers.counterfactual.models.network_model import NetworkSum
+from optworkers.counterfactual.models.readers.assembly import onnx_reading
+from optworkers.counterfactual.models.reading import Reading
+from optworkers.counterfactual.models.structure import Structure, Unreadable
 
 
-class Estimator(ABC):
-    """Scores, and the operator that links them to what one method of the estimator returns."""
+class Final(NamedTuple):
+    structure: Structure
+    inputs: tuple[ModelInput, ...] = ()  # if it names its columns, or takes categories itself
+    method: str | None = None  # whose numbers the links give, if not `predict_proba` or `predict`
+    threshold: float | None = None  # as in `Output`
+    classes: tuple[str, ...] = ()  # if it has no `classes_`
+    reads_sparse_zero_as_empty: bool = False
 
-    link, slope = "Identity", 1.0  # the slope comes before the link
-    is_one_sided = False  # it has a score for each class but the first
-    ml_opset = OLD_ML_OPSET
-    takes_nan = is_given_sparse = False
-    categories: Mapping[int, tuple[str, ...]] = {}  # the columns that it splits as categories
-    takes_pandas_categories = False
-
-    def __init__(self, last: Any) -> None:
-        self.last, self.method = last, "predict_proba" if is_classifier(last) else "predict"
-
-    @abstractmethod
-    def scores(self, writer: GraphWriter, columns: str) -> str: ...
-
-    def write(
-        self, writer: GraphWriter, columns: str, calibration: tuple[float, float] | None
-    ) -> onnx.ModelProto:
-        slope, intercept = calibration or (self.slope, 0.0)
-        scores = writer.node(
-            "Mul", writer.cast(self.scores(writer, columns), float), np.array(slope)
-        )
-        scores = writer.cast(writer.node("Add", scores, np.array(intercept)), np.float32)
-        output = writer.node("Sigmoid" if calibration else self.link, scores)
-        if calibration or self.is_one_sided:
-            # The first class has what the others leave, so that the shares add up exactly.
-            others = writer.node("ReduceSum", output, np.array([1]))
-            first = writer.node("Sub", np.ones(1, np.float32), others)
-            output = writer.node("Concat", first, output, axis=1)
-        return writer.model(output, OUTPUTS[self.method], self.ml_opset)
+    @classmethod
+    def of(cls, reading: Reading) -> "Final":
+        """From the file that its library writes."""
+        output = reading.outputs[-1]
+        if isinstance(output.structure, str):
+            raise Unreadable(output.structure)
+        return cls(output.structure, reading.inputs, None, output.threshold, output.classes)
 
 
-class LinearEstimator(Estimator):
-    """Not left to skl2onnx, which gets discriminant analysis and one-vs-rest wrong."""
+def read_final(last: Any) -> Final:
+    name = type(last).__name__
+    kinds = (key for kind in kinds_of(last) for key in (kind, kind.partition(".")[0]))
+    reader = next((READERS[kind] for kind in kinds if kind in READERS), _linear)
+    try:
+        return reader(last)
+    except Unreadable:
+        raise
+    except Exception as error:  # a limit on size, or attributes that are not as we know them
+        raise Unreadable(f"its {name} cannot be read ({in_words(error)})") from error
 
-    def __init__(self, last: Any) -> None:
-        super().__init__(last)
-        parts = (each.coef_ for each in _one_vs_rest(last))
-        self.weights = np.vstack([x.toarray() if sparse.issparse(x) else x for x in parts]).T
-        score = last.decision_function if is_classifier(last) else last.predict
-        at_zero = np.ravel(score(np.zeros((1, len(self.weights))))).astype(float)
-        self.intercepts = at_zero
-        if isinstance(last, GENERALIZED) and not np.allclose(at_zero, last.intercept_):
-            self.link, self.intercepts = "Exp", np.ravel(last.intercept_).astype(float)
-        if not is_classifier(last):
-            return
+
+def _linear(last: Any) -> Final:
+    name, is_classifier = type(last).__name__, hasattr(last, "classes_")
+    parts = last.estimators_ if kind_of(last) == "sklearn.OneVsRestClassifier" else [last]
+    is_one_vs_one = hasattr(last, "support_vectors_") and len(getattr(last, "classes_", ())) > 2
+    if is_one_vs_one or not all(hasattr(each, "coef_") for each in parts):
+        kind = "a kernel machine" if hasattr(last, "support_vectors_") else ""
+        raise Unreadable(f"its {name} is {kind or 'no linear model, ReLU network or sum of trees'}")
+    weights = np.vstack([x.coef_.toarray() if sparse.issparse(x.coef_) else x.coef_ for x in parts])
+    score = last.decision_function if is_classifier else last.predict
+    bias, link, method = np.ravel(score(np.zeros((1, weights.shape[1])))), Link(), None
+    if is_classifier:
         # The link is told by the estimator's output at a row whose first score is 1.
-        row = np.linalg.pinv(self.weights[:, :1]) * (1 - self.intercepts[0])
-        scores = np.ravel(row @ self.weights + self.intercepts)
-        is_binary = len(scores) == 1
-        shares = special.softmax(np.append(0, scores) if is_binary else scores)
+        row = np.linalg.pinv(weights[:1].T.astype(float)) * (1 - bias[0])
+        scores = np.ravel(row @ weights.T + bias)
+        shares = special.softmax(np.append(0, scores) if len(scores) == 1 else scores)
         if hasattr(last, "predict_proba") and np.allclose(
             last.predict_proba(row), shares, atol=1e-5
         ):
-            self.link, self.is_one_sided = "Sigmoid" if is_binary else "Softmax", is_binary
+            link = Link("sigmoid" if len(scores) == 1 else "softmax")
         else:
-            self.method = "decision_function"
-
-    def scores(self, writer: GraphWriter, columns: str) -> str:
-        products = writer.node("MatMul", writer.cast(columns, float), self.weights.astype(float))
-        return writer.node("Add", products, self.intercepts)
-
-
-class ExportedEstimator(Estimator):
-    """A network as skl2onnx writes it, or CatBoost as it writes itself, link and all."""
-
-    def __init__(self, last: Any) -> None:
-        super().__init__(last)
-        if isinstance(last, NETWORKS):
-            self.graph = skl2onnx_graph(last)
-        else:
-            self.graph = onnx.load_model_from_string(catboost_file(last)).graph
-            self.takes_nan = True
-
-    def scores(self, writer: GraphWriter, columns: str) -> str:
-        return writer.embed(self.graph, columns)
+            method = "decision_function"
+    elif "sklearn._GeneralizedLinearRegressor" in kinds_of(last) and bias != last.intercept_:
+        link, bias = Link("exp"), np.ravel(last.intercept_)
+    return Final(Structure(NetworkSum.dense([(weights, bias)]), (link,) * len(bias)), (), method)
 
 
-class TreeEstimator(Estimator):
-    """Its thresholds are written in double precision, which the usual converters do not do."""
-
-    takes_nan, ml_opset = True, ML_OPSET
-    zero_is_empty: frozenset[int] = frozenset()
-
-    def __init__(self, last: Any) -> None:
-        super().__init__(last)
-        if is_booster(last):
-            content, suffix = booster_file(last)
-            booster = READERS[suffix](content)
-            model, self.slope = booster.model, float(booster.slope)
-            self.zero_is_empty = booster.zero_is_empty
-            self.categories = {at: x.levels for at, x in enumerate(booster.inputs) if x.levels}
-            self.takes_pandas_categories = not booster.codes
-        else:
-            model = _imported(last)
-            self.slope = 2.0 if getattr(last, "loss", "") == "exponential" else 1.0
-        self.trees = trees_of(model)
-        if (link := model.get_header_accessor().get_field("postprocessor")) not in LINKS:
-            raise InputError(f"its link, {link}, is not supported. Train it without one.")
-        self.link, votes = LINKS[link], isinstance(last, (*FORESTS, BaseDecisionTree))
-        self.is_one_sided = is_classifier(last) and (self.trees.n_outputs == 1 or votes)
-
-    def scores(self, writer: GraphWriter, columns: str) -> str:
-        libraries = libraries_of(self.last)
-        compares_doubles = isinstance(self.last, HISTOGRAMS) or "lightgbm" in libraries
-        dtype = np.float64 if compares_doubles else np.float32
-        columns = writer.cast(columns, dtype)
-        # To XGBoost, whatever a sparse matrix leaves out is missing.
-        is_sparse = self.is_given_sparse and "xgboost" in libraries
-        if is_sparse or self.zero_is_empty:
-            positions = range(self.last.n_features_in_)
-            blanks = [0 if is_sparse or at in self.zero_is_empty else np.nan for at in positions]
-            is_blank = writer.node("Equal", columns, np.array(blanks, dtype))
-            columns = writer.node("Where", is_blank, np.array(np.nan, dtype), columns)
-        sums = writer.trees(columns, self.trees)
-        if not self.is_one_sided:
-            return sums
-        return writer.node("Gather", sums, np.arange(1 - len(self.last.classes_), 0), axis=1)
+def _perceptron(last: Any) -> Final:
+    layers = [
+        (weights.T, bias) for weights, bias in zip(last.coefs_, last.intercepts_, strict=True)
+    ]
+    if last.activation == "identity":
+        layers = [reduce(lambda a, b: (b[0] @ a[0], b[0] @ a[1] + b[1]), layers)]
+    elif last.activation != "relu":
+        name = type(last).__name__
+        raise Unreadable(
+            f"its {name} has the activation {last.activation}, which is not piecewise linear"
+        )
+    link = Link(last.out_activation_.replace("logistic", "sigmoid"))
+    return Final(Structure(NetworkSum.dense(layers), (link,) * last.n_outputs_))
 
 
-def final_estimator(last: Any) -> Estimator:
-    if is_booster(last) or isinstance(last, (*FORESTS, *BOOSTED, *HISTOGRAMS, BaseDecisionTree)):
-        return TreeEstimator(last)
-    if isinstance(last, NETWORKS) or "catboost" in libraries_of(last):
-        return ExportedEstimator(last)
-    is_one_vs_one = hasattr(last, "support_vectors_") and len(getattr(last, "classes_", ())) > 2
-    if all(hasattr(each, "coef_") for each in _one_vs_rest(last)) and not is_one_vs_one:
-        return LinearEstimator(last)
-    name = type(last).__name__
-    if not hasattr(last, "predict"):
-        raise InputError(f"it ends in a {name}, which predicts nothing.")
-    remedy = "Use a linear model, a ReLU network, a forest or gradient boosting."
-    if hasattr(last, "support_vectors_"):
-        raise InputError(f"its {name} is a kernel machine. {remedy} LinearSVC works too.")
-    if hasattr(last, "regressor_"):
-        remedy = "Pass its `.regressor_`, and give the target in the transformed units."
-    elif hasattr(last, "named_estimators_"):
-        remedy = "Pass its members as a list, for answers that hold on each of them."
-    raise InputError(f"answers cannot be proved through its {name}. {remedy}")
+def _trees(last: Any) -> Final:
+    from treelite import sklearn
+
+    is_classifier, name = hasattr(last, "classes_"), type(last).__name__
+    votes, model = "Gradient" not in name, copy(last)
+    if hasattr(last, "tree_"):  # treelite reads one tree only as a forest
+        from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+
+        model = (RandomForestClassifier if is_classifier else RandomForestRegressor)()
+        learned = {key: value for key, value in vars(last).items() if key.endswith("_")}
+        vars(model).update(learned, estimators_=[last])
+    if hasattr(model, "estimators_"):  # early stopping leaves fewer, and treelite would crash
+        model.n_estimators = len(model.estimators_)
+    imported = sklearn.import_model(model)
+    dtype = np.float64 if name.startswith("Hist") else np.float32
+    terms = TreeSum.of(
+        trees_of(imported), [Column.of(k, dtype) for k in range(last.n_features_in_)]
+    )
+    link = LINKS[imported.get_header_accessor().get_field("postprocessor")]
+    if getattr(last, "loss", "") == "exponential":
+        link = Link("identity", 2).then(link)
+    if votes and is_classifier and len(last.classes_) == 2:
+        terms = terms.combined(np.array([[0.0, 1.0]]), 0)
+    return Final(Structure(terms, (link,) * len(terms.weights)))
 
 
-def skl2onnx_graph(step: Any) -> onnx.GraphProto:
-    with needs_extra("convert", "A fitted scikit-learn model"):
-        from skl2onnx import convert_sklearn
-        from skl2onnx.common.data_types import FloatTensorType
-    try:
-        types = [("columns", FloatTensorType([None, step.n_features_in_]))]
-        opsets = {"": OPSET, "ai.onnx.ml": OLD_ML_OPSET}
-        return convert_sklearn(step, initial_types=types, target_opset=opsets).graph
-    except Exception as error:  # its converters raise all kinds
-        cause = str(error).strip().partition("\n")[0][:200]
-        raise InputError(f"skl2onnx cannot convert its {type(step).__name__}: {cause}") from error
+def _bagged(last: Any) -> Final:
+    """An average of trees, each on some of the columns."""
+    parts = []
+    for member, positions in zip(last.estimators_, last.estimators_features_, strict=True):
+        terms, links, *_ = read_final(member).structure
+        is_whole = len(getattr(member, "classes_", ())) == len(getattr(last, "classes_", ()))
+        if not isinstance(terms, TreeSum) or set(links) != {Link()} or not is_whole:
+            raise Unreadable(f"its {type(last).__name__} averages more than the votes of trees")
+        columns = [x.after(Column.of(int(positions[x.source]))) for x in terms.columns]
+        parts.append(terms._replace(columns=columns))
+    mean = np.tile(np.eye(len(links)), len(parts)) / len(parts)
+    return Final(Structure(reduce(TreeSum.beside, parts).combined(mean, 0), links))
 
 
-def _one_vs_rest(last: Any) -> list[Any]:
-    return last.estimators_ if isinstance(last, OneVsRestClassifier) else [last]
+def _booster(last: Any) -> Final:
+    final = Final.of(read_native(*booster_file(last)))
+    structure = final.structure._replace(roundoff=2.0**-24)
+    is_xgboost = any(kind.startswith("xgboost.") for kind in kinds_of(last))
+    return final._replace(structure=structure, reads_sparse_zero_as_empty=is_xgboost)
 
 
-def _imported(estimator: Any) -> Any:
-    from treelite import TreeliteError, sklearn
+def _module(last: Any) -> Final:
+    from optworkers.counterfactual.models.fitted.modules import Names, read_module
 
-    name = type(estimator).__name__
-    if isinstance(tree := estimator, BaseDecisionTree):  # treelite reads it only as a forest
-        estimator = FORESTS[not is_classifier(tree)](n_estimators=1)
-        learned = {key: value for key, value in vars(tree).items() if key.endswith("_")}
-        vars(estimator).update(learned, estimators_=[tree])
-    try:
-        return sklearn.import_model(estimator)
-    except (TreeliteError, NotImplementedError) as error:
-        raise InputError(f"treelite cannot read its {name}: {error}") from error
+    final = Final.of(read_module(last, None, Names()))
+    if any(own.levels for own in final.inputs):
+        raise Unreadable("its module embeds what the steps before it give")
+    return final._replace(inputs=())
+
+
+# By a class that the estimator has or inherits from, or by that class's library.
+READERS: dict[str, Callable[[Any], Final]] = {
+    "sklearn.BaseMultilayerPerceptron": _perceptron,
+    **dict.fromkeys(["sklearn.BaseDecisionTree", "sklearn.BaseForest"], _trees),
+    **dict.fromkeys(["sklearn.BaseGradientBoosting", "sklearn.BaseHistGradientBoosting"], _trees),
+    **dict.fromkeys(["sklearn.BaggingClassifier", "sklearn.BaggingRegressor"], _bagged),
+    **dict.fromkeys(["xgboost", "lightgbm"], _booster),
+    "catboost": lambda last: Final.of(onnx_reading(catboost_file(last), None))._replace(inputs=()),
+    "torch": _module,
+}

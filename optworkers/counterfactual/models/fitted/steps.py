@@ -1,174 +1,389 @@
-"""Follows the columns of a table through the preprocessing steps of a scikit-learn pipeline.
+"""Follows the columns of a table through the steps of a pipeline.
 
 Numbers get the arithmetic that the steps do. Categories only get their levels: what becomes of
 each level is asked of the pipeline itself, so every option of every encoder holds.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from copy import copy
+from dataclasses import replace
+from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pandas as pd
-from sklearn import compose, impute, pipeline, preprocessing, utils
 
+from optworkers.counterfactual.models.column import Column, impute
+from optworkers.counterfactual.models.fitted.judges import in_words, kind_of, kinds_of
+from optworkers.counterfactual.models.fitted.table import DOUBLE, TableColumn, is_empty
+from optworkers.counterfactual.models.structure import Unreadable
 from optworkers.errors import InputError
 
-DOUBLE = np.dtype(np.float64)
+Columns = list[Column]
+Step = Callable[[Any, Columns], Columns]
+
+# A column that an encoder made. It has no origin, and its values are asked of the pipeline.
+ENCODED = Column(None, fixed=np.float64(0))
+TINY = float(np.finfo(np.float32).tiny)
+# Increasing functions, each with its formula if it has one, and the least value that it takes.
+FUNCTIONS: dict[Any, tuple[str, float]] = {
+    np.log1p: ("log1p({x})", -1 + 2.0**-24),
+    np.log: ("log({x})", TINY),
+    np.log2: (f"log({{x}}) / {np.log(2)}", TINY),
+    np.log10: (f"log({{x}}) / {np.log(10)}", TINY),
+    np.sqrt: ("sqrt({x})", 0),
+    np.exp: ("exp({x})", -np.inf),
+    np.expm1: ("exp({x}) - 1", -np.inf),
+    **dict.fromkeys([np.cbrt, np.arcsinh, np.tanh, np.arctan], ("", -np.inf)),
+}
 
 
-@dataclass(eq=False)
-class TableColumn:
-    """A column of the table that the pipeline was fitted on."""
-
-    position: int
-    dtype: np.dtype
-    empty: Any  # how the pipeline takes an empty cell of a category
-    levels: list[Any] = field(default_factory=list)  # as the pipeline takes them
-    is_pandas_category: bool = False
-
-    @property
-    def is_short_integer(self) -> bool:
-        """Beside float32 columns, these leave a scaler computing in float32."""
-        return not self.levels and self.dtype.kind != "f" and self.dtype.itemsize < 4
+class UnreadableStep(Unreadable):
+    def __init__(self, reason: str, columns: Columns) -> None:
+        super().__init__(reason)
+        self.columns = columns  # those that the model may still read
 
 
-class Flow(NamedTuple):
-    """One column between two steps. One that an encoder made has no source."""
-
-    source: TableColumn | None
-    dtype: np.dtype = DOUBLE
-    is_polars: bool = False  # most steps read a Polars column as doubles
-    arithmetic: tuple[tuple[str, Any], ...] = ()  # operators, each with a constant of its precision
-    placeholder: Any = None  # the made-up level that an imputer gave to empty cells
-
-    def then(self, operator: str, constant: Any = 0.0) -> "Flow":
-        """As NumPy computes in place: in the wider type of the two, and then rounded."""
-        wider = np.result_type(self.dtype, constant)
-        rounding = [("Cast", self.dtype.type())] if wider != self.dtype else []
-        steps = (*self.arithmetic, (operator, wider.type(constant)), *rounding)
-        return self._replace(arithmetic=steps)
-
-
-class UnknownStepError(InputError):
-    def __init__(self, step: Any) -> None:
-        remedy = (
-            "Bin the table beforehand, and let the job list each column's bins as `ordered` levels."
-            if isinstance(step, preprocessing.KBinsDiscretizer | preprocessing.Binarizer)
-            else "Apply that step to the table beforehand, or train without it: trees need no "
-            "transform of a single column."
-        )
-        super().__init__(
-            f"its {type(step).__name__} step is not a scaler, an imputer, an encoder or a choice "
-            f"of columns, so answers cannot be proved through it. {remedy}"
-        )
-
-
-def follow(step: Any, flows: list[Flow]) -> list[Flow]:
+def follow(step: Any, columns: Columns) -> Columns:
     """The columns that a fitted step returns, given those that it takes."""
-    kind = type(step)
-    if step is None or isinstance(step, str):
-        return [] if step == "drop" else flows
-    if isinstance(step, pipeline.Pipeline):
-        for _, inner in step.steps:
-            flows = follow(inner, flows)
-        return flows
-    if kind is compose.ColumnTransformer and not step.transformer_weights:
-        parts = [(inner, _selected(step, keys, flows)) for _, inner, keys in step.transformers_]
-        stacked = [flow for inner, own in parts if own for flow in follow(inner, own)]
-        return [flow._replace(is_polars=False) for flow in stacked]
-    if kind is pipeline.FeatureUnion and not step.transformer_weights:
-        return [flow for _, inner in step.transformer_list for flow in follow(inner, flows)]
-    if kind is preprocessing.FunctionTransformer and _only_checks(step.func):
-        return flows
-    if hasattr(step, "get_support"):
-        return [flows[at] for at in step.get_support(indices=True)]
-    flows = _in_precision_of(step, flows)
-    if kind is impute.SimpleImputer:
-        return _imputed(step, flows)
-    if kind is impute.MissingIndicator and pd.isna(step.missing_values):
-        return [flows[at].then("IsNaN") for at in step.features_]
-    if hasattr(step, "categories_"):
-        for flow, categories in zip(flows, step.categories_, strict=True):
-            note_levels(flow, categories)
-        return [Flow(None, np.dtype(getattr(step, "dtype", DOUBLE)))] * len(
-            step.get_feature_names_out()
+    if step is None or isinstance(step, str) or hasattr(step, "fit_resample"):
+        return [] if step == "drop" else columns
+    try:
+        return _reader_of(step)(step, columns)
+    except (UnreadableStep, InputError):
+        raise
+    except Exception as error:  # a library's attributes are not as we know them
+        fault = (
+            str(error) if isinstance(error, Unreadable) else f"cannot be read ({in_words(error)})"
         )
-    for operator, constants in _arithmetic(step, flows[0].dtype):
-        if constants is not None:
-            each = np.broadcast_to(constants, len(flows))
-            flows = [flow.then(operator, c) for flow, c in zip(flows, each, strict=True)]
-    return flows
+        raise UnreadableStep(f"its {type(step).__name__} step {fault}", columns) from error
 
 
-def note_levels(flow: Flow, categories: Any) -> None:
-    if flow.source is None:
+def follow_all(steps: Iterable[Any], columns: Columns) -> Columns:
+    for step in steps:
+        columns = follow(step, columns)
+    return columns
+
+
+def side_by_side(branches: Iterable[tuple[list[Any], Columns]]) -> list[Columns]:
+    """Follows every branch even if one cannot be read, since each may tell levels."""
+    results, reasons = [], []
+    for steps, columns in branches:
+        try:
+            results.append(follow_all(steps, columns))
+        except UnreadableStep as error:
+            results.append(error.columns)
+            reasons.append(str(error))
+    if reasons:
+        raise UnreadableStep(reasons[0], [column for own in results for column in own])
+    return results
+
+
+def table_column(column: Column) -> TableColumn | None:
+    return column.origin if isinstance(column.origin, TableColumn) else None
+
+
+def is_asked(column: Column) -> bool:
+    """Whether its values are to be asked of the pipeline."""
+    own = table_column(column)
+    return own is None or bool(own.values or own.seen)
+
+
+def note_levels(column: Column, levels: Iterable[Any]) -> None:
+    if (own := table_column(column)) is None:
+        if column.cause:
+            raise Unreadable("encodes a mixture of columns")
         return
-    if any(operator not in ("Impute", "Replace", "Cast") for operator, _ in flow.arithmetic):
-        raise InputError("it scales a column before it encodes it. Encode the column first.")
-    for level in np.asarray(categories, object).tolist():
-        if is_blank(level):
+    if not column.is_cell:
+        raise Unreadable("encodes a number that was computed")
+    levels = [level.item() if isinstance(level, np.generic) else level for level in levels]
+    if len({level is None for level in levels if is_empty(level)}) > 1:
+        raise InputError(
+            f"it takes None and NaN for two levels of {own.name!r}, which results cannot tell "
+            "apart. Give one of them a name, and fit it again."
+        )
+    known = {*own.values, *{own.made_up}.difference(own.seen)}
+    for level in levels:
+        if is_empty(level):
             # An imputer of NaN lets None through, and the encoder takes that for a level.
-            flow.source.empty = (
-                flow.source.empty if flow.arithmetic and level is not None else level
+            own.empty = own.empty if own.is_imputed and level is not None else level
+        elif level not in known:
+            own.values.append(level)
+
+
+def curved(column: Column, function: Any, name: str, formula: str, lowest: float) -> Column:
+    """After an increasing function that is defined from `lowest` on."""
+    own, line = table_column(column), column.line
+    if own and lowest > -np.inf:
+        if line is None or column.bend or line.slope <= 0:
+            raise Unreadable("follows another curve, and is not defined for all numbers")
+        if line.low < lowest:
+            own.lowest = max(own.lowest, float((lowest - line.intercept) / line.slope))
+    return column.curved(partial(_within_domain, function, lowest), name, formula)
+
+
+def by_name(
+    step: Any, columns: Columns, made: dict[str, Column], default: Column = ENCODED
+) -> Columns:
+    """For a step that keeps the names of the columns which it leaves alone."""
+    known = dict(zip(map(str, step.feature_names_in_), columns, strict=True)) | made
+    return [known.get(str(name), default) for name in step.get_feature_names_out()]
+
+
+def _reader_of(step: Any) -> Step:
+    kinds = kinds_of(step)
+    if kinds[0] in STEPS:
+        return STEPS[kinds[0]]
+    if "sklearn.Pipeline" in kinds:
+        return STEPS["sklearn.Pipeline"]
+    if (
+        kinds[0].startswith("category_encoders.")
+        or "feature_engine.CategoricalMethodsMixin" in kinds
+    ):
+        return _named_encoder
+    if hasattr(step, "get_support"):
+        return lambda _, columns: [columns[at] for at in step.get_support(indices=True)]
+    return _encoder if hasattr(step, "categories_") else _unknown
+
+
+def _unknown(step: Any, columns: Columns) -> Columns:
+    """Whatever it does to one category is a table."""
+    if len(columns) > 1 or not (own := table_column(columns[0])) or not (own.values or own.seen):
+        raise Unreadable("is no scaler, imputer, encoder or monotone function that we know")
+    own.values = own.values or own.seen
+    return [ENCODED] * len(step.get_feature_names_out())
+
+
+def _stacked(step: Any, columns: Columns) -> Columns:
+    if kind_of(step) == "sklearn.FeatureUnion":
+        branches = [(name, inner, columns) for name, inner in step.transformer_list]
+    else:
+        branches = [
+            (name, x, _selected(step, keys, columns)) for name, x, keys in step.transformers_
+        ]
+    parts, stacked = side_by_side(([inner] * bool(own), own) for _, inner, own in branches), []
+    for (name, *_), own in zip(branches, parts, strict=True):
+        if (weight := (step.transformer_weights or {}).get(name)) is not None:
+            own = _applied(np.multiply, own, weight)
+        stacked += [x.cast(x.dtype) if _is_polars(x) else x for x in own]
+    return stacked
+
+
+def _selected(step: Any, keys: Any, columns: Columns) -> Columns:
+    places = {name: at for at, name in enumerate(getattr(step, "feature_names_in_", ()))}
+    if isinstance(keys, slice):
+        stop = places[keys.stop] + 1 if isinstance(keys.stop, str) else keys.stop
+        return columns[places.get(keys.start, keys.start) : stop : keys.step]
+    keys = [places[key] if isinstance(key, str) else key for key in np.ravel(keys).tolist()]
+    return [columns[at] for at in np.arange(len(columns))[keys]]
+
+
+def _encoder(step: Any, columns: Columns) -> Columns:
+    for column, levels in zip(columns, step.categories_, strict=True):
+        note_levels(column, levels)
+    encoded = replace(ENCODED, fixed=np.dtype(getattr(step, "dtype", DOUBLE)).type(0))
+    return [encoded] * len(step.get_feature_names_out())
+
+
+def _named_encoder(step: Any, columns: Columns) -> Columns:
+    """Those of category_encoders and feature-engine take a whole table, and encode part of it."""
+    known = getattr(getattr(step, "ordinal_encoder", step), "mapping", None)
+    known = known or getattr(step, "encoder_dict_", {})
+    known = {x["col"]: x["mapping"] for x in known} if isinstance(known, list) else known
+    places, made = list(step.feature_names_in_), {}
+    for name in step.cols if hasattr(step, "cols") else step.variables_:
+        column, levels = columns[places.index(name)], known.get(name, ())
+        own = table_column(column)
+        # These list only the levels that get a column or keep their name.
+        if own and (isinstance(levels, list | tuple) or kind_of(step).endswith("CountEncoder")):
+            levels = own.seen or levels
+        note_levels(column, levels.index if hasattr(levels, "iloc") else levels)
+        if own and not own.values:
+            raise Unreadable(f"does not keep the levels of {name!r}, and no example shows them")
+        made[str(name)] = ENCODED
+    return by_name(step, columns, made)
+
+
+def _imputed(step: Any, columns: Columns) -> Columns:
+    columns, filled, marker = _in_precision_of(step, columns), [], step.missing_values
+    for column, fill in zip(columns, step.statistics_, strict=True):
+        if own := table_column(column):
+            if is_empty(marker) and marker is not np.nan and not own.is_imputed:
+                own.empty = marker
+            if isinstance(marker, str) and marker not in own.values:
+                own.values.append(marker)
+            own.is_imputed = is_empty(marker)
+            own.made_up = fill if step.strategy == "constant" and isinstance(fill, str) else None
+        if not is_empty(marker):
+            cause = "its imputer takes a number for a missing value"
+            column = replace(column, line=None, is_monotone=False, cause=cause) if own else column
+        elif isinstance(fill, Real):
+            (column,) = _applied(impute, [column], fill)
+        if not is_empty(fill):  # the imputer drops a column that was all empty
+            filled.append(column)
+    return filled + (_indicated(step.indicator_, columns) if step.add_indicator else [])
+
+
+def _indicated(step: Any, columns: Columns) -> Columns:
+    flagged = [columns[at] for at in step.features_]
+    if not is_empty(step.missing_values) and not all(map(is_asked, flagged)):
+        raise Unreadable("takes a number for a missing value")
+    return [x if is_asked(x) else x.then(np.isnan).cast(x.dtype) for x in flagged]
+
+
+def _scaled(step: Any, columns: Columns) -> Columns:
+    """In the order in which the step computes, so that thresholds fall on the same side."""
+    columns, clips = _in_precision_of(step, columns), getattr(step, "clip", False)
+    low, high = getattr(step, "feature_range", (-1, 1)) if clips else (None, None)
+    match type(step).__name__:
+        case "StandardScaler":
+            given = {np.subtract: step.mean_ if step.with_mean else None, np.divide: step.scale_}
+            dtype = next((column.dtype for column in columns if not is_asked(column)), DOUBLE)
+            operations = {f: x.astype(dtype) for f, x in given.items() if x is not None}
+        case "MinMaxScaler":
+            operations = {np.multiply: step.scale_, np.add: step.min_}
+        case _:
+            operations = {np.subtract: getattr(step, "center_", None), np.divide: step.scale_}
+    if clips and any(column.cause for column in columns if column.origin is None):
+        raise Unreadable("clips a mixture of columns")
+    for function, constants in (*operations.items(), (np.maximum, low), (np.minimum, high)):
+        columns = columns if constants is None else _applied(function, columns, constants)
+    return columns
+
+
+def _function(step: Any, columns: Columns) -> Columns:
+    function = step.func
+    if (
+        function is None
+        or getattr(getattr(function, "func", None), "__name__", "") == "check_array"
+    ):
+        return columns
+    if function not in FUNCTIONS or step.kw_args:
+        return _unknown(step, columns)
+    return _each_curved(
+        columns, lambda _, x: curved(x, function, function.__name__, *FUNCTIONS[function])
+    )
+
+
+def _powered(step: Any, columns: Columns) -> Columns:
+    from scipy import special, stats
+
+    def one(at: int, column: Column) -> Column:
+        power, name = step.lambdas_[at], type(step).__name__
+        if step.method == "box-cox":
+            function = partial(_with_power, special.boxcox, power)
+            return curved(column, function, name, _power_formula("{x}", power), TINY).cast(
+                column.dtype
             )
-        elif level != flow.placeholder and level not in flow.source.levels:
-            flow.source.levels.append(level)
-    if not is_blank(flow.source.empty) and flow.source.empty not in flow.source.levels:
-        flow.source.levels.append(flow.source.empty)  # tables hold such a marker as it is
+        rising = _power_formula("(1 + max({x}, 0))", power)
+        formula = f"{rising} - {_power_formula('(1 - min({x}, 0))', 2 - power)}"
+        function = partial(_with_power, stats.yeojohnson, power)
+        return curved(column, function, name, formula, -np.inf).cast(column.dtype)
+
+    columns = _each_curved(_in_precision_of(step, columns), one)
+    return _scaled(step._scaler, columns) if step.standardize else columns
 
 
-def is_blank(level: Any) -> bool:
-    return pd.isna(level) or level in ("", "?")
+def _quantiles(step: Any, columns: Columns) -> Columns:
+    def one(at: int, column: Column) -> Column:
+        alone = copy(step)
+        vars(alone).pop("feature_names_in_", None)
+        alone.quantiles_, alone.n_features_in_ = step.quantiles_[:, [at]], 1
+        return column.curved(partial(_transformed, alone), type(step).__name__)
+
+    return _each_curved(_in_precision_of(step, columns), one)
 
 
-def _in_precision_of(step: Any, flows: list[Flow]) -> list[Flow]:
+def _mixed(step: Any, columns: Columns) -> Columns:
+    """A linear map, whose weights are asked of the pipeline."""
+    for column in columns:
+        is_plain = column.line and not column.bend and column.line[3:] == (-np.inf, np.inf)
+        if not is_plain and not is_asked(column):
+            raise Unreadable("mixes columns that are clipped or curved")
+        if own := table_column(column):
+            own.is_mixed_in = True
+    mixed = replace(ENCODED, cause=f"its {type(step).__name__} step mixes the columns")
+    return [mixed] * len(step.get_feature_names_out())
+
+
+def _each_curved(columns: Columns, one: Callable[[int, Column], Column]) -> Columns:
+    if any(column.origin is None and column.cause for column in columns):
+        raise Unreadable("bends a mixture of columns")
+    return [x if is_asked(x) else one(at, x) for at, x in enumerate(columns)]
+
+
+def _applied(function: Callable[..., Any], columns: Columns, constants: Any) -> Columns:
+    """As NumPy computes in place: in the wider type of the two, and then rounded."""
+    results = []
+    for column, constant in zip(columns, np.broadcast_to(constants, len(columns)), strict=True):
+        if not is_asked(column):
+            dtype = column.dtype
+            wider = np.result_type(dtype, constant if np.ndim(constants) else constants)
+            column = column.then(function, wider.type(constant))
+            column = column if wider == dtype else column.cast(dtype)
+        results.append(column)
+    return results
+
+
+def _in_precision_of(step: Any, columns: Columns) -> Columns:
     """A step computes in the type that holds all its columns, which decides sides of thresholds."""
     keeps_type = getattr(step, "strategy", "") in ("constant", "most_frequent")
-    is_widened = flows[0].is_polars and not keeps_type
-    is_single = np.result_type(*{flow.dtype for flow in flows}) == np.float32 and not is_widened
+    given = {
+        own.stored if (own := table_column(x)) and not x.function else x.dtype for x in columns
+    }
+    is_single = np.result_type(*given) == np.float32 and (keeps_type or not _is_polars(columns[0]))
     dtype = np.dtype(np.float32) if is_single else DOUBLE
-    return [flow._replace(dtype=dtype, is_polars=False) for flow in flows]
+    return [replace(x, fixed=dtype.type(0)) if x.origin is None else x.cast(dtype) for x in columns]
 
 
-def _only_checks(function: Any) -> bool:
-    return function is None or getattr(function, "func", None) is utils.check_array
+def _is_polars(column: Column) -> bool:
+    """Most steps read a column that is still in a Polars frame as doubles."""
+    own = table_column(column)
+    return bool(own and own.is_polars and not column.function)
 
 
-def _selected(step: Any, keys: Any, flows: list[Flow]) -> list[Flow]:
-    positions = pd.Series(range(len(flows)), getattr(step, "feature_names_in_", None))
-    ends = [keys.start, keys.stop] if isinstance(keys, slice) else np.ravel(keys).tolist()
-    by_name = any(isinstance(key, str) for key in ends)
-    keys = keys if isinstance(keys, slice) else ends
-    return [flows[at] for at in (positions.loc if by_name else positions.iloc)[keys]]
+def _power_formula(base: str, power: float) -> str:
+    return (
+        f"({base} ** ({float(power)!r}) - 1) / ({float(power)!r})"
+        if abs(power) > 1e-9
+        else f"log({base})"
+    )
 
 
-def _imputed(step: Any, flows: list[Flow]) -> list[Flow]:
-    filled = []
-    for flow, fill in zip(flows, step.statistics_, strict=True):
-        if flow.source and not flow.arithmetic and step.missing_values is not np.nan:
-            flow.source.empty = step.missing_values
-        operator = "Impute" if pd.isna(step.missing_values) else "Replace"
-        flow = flow.then(operator, fill if isinstance(fill, Real) else np.nan)
-        is_made_up = step.strategy == "constant" and isinstance(fill, str)
-        if not pd.isna(fill):  # the imputer drops a column that was all empty
-            filled.append(flow._replace(placeholder=fill) if is_made_up else flow)
-    flags = step.indicator_.features_ if step.add_indicator else ()
-    return filled + [flows[at].then("IsNaN") for at in flags]
+# The functions that columns are made of. They are here so that they pickle.
 
 
-def _arithmetic(step: Any, dtype: np.dtype) -> list[tuple[str, Any]]:
-    """In the order in which the step computes, so that thresholds fall on the same side."""
-    match type(step):
-        case preprocessing.StandardScaler:
-            given = {"Sub": step.mean_ if step.with_mean else None, "Div": step.scale_}
-            return [(name, own.astype(dtype)) for name, own in given.items() if own is not None]
-        case preprocessing.RobustScaler:
-            return [("Sub", step.center_), ("Div", step.scale_)]
-        case preprocessing.MaxAbsScaler:
-            low, high = (-1, 1) if getattr(step, "clip", False) else (None, None)
-            return [("Div", step.scale_), ("Max", low), ("Min", high)]
-        case preprocessing.MinMaxScaler:
-            low, high = step.feature_range if step.clip else (None, None)
-            return [("Mul", step.scale_), ("Add", step.min_), ("Max", low), ("Min", high)]
-    raise UnknownStepError(step)
+def _within_domain(function: Callable[..., Any], lowest: float, values: Any) -> Any:
+    return function(np.maximum(values, lowest))
+
+
+def _with_power(function: Callable[..., Any], power: Any, values: Any) -> Any:
+    return function(values, power)
+
+
+def _transformed(step: Any, values: Any) -> Any:
+    largest = np.finfo(values.dtype).max
+    return np.ravel(step.transform(values.clip(-largest, largest)[:, None]))
+
+
+def _of_scikit(step: Step, names: str) -> dict[str, Step]:
+    return {f"sklearn.{name}": step for name in names.split()}
+
+
+# By the library and the name of a step's own class: a subclass may do anything.
+STEPS: dict[str, Step] = {
+    "sklearn.Pipeline": lambda step, columns: follow_all((x for _, x in step.steps), columns),
+    "sklearn.FrozenEstimator": lambda step, columns: follow(step.estimator, columns),
+    **_of_scikit(_stacked, "ColumnTransformer FeatureUnion"),
+    **_of_scikit(_scaled, "StandardScaler RobustScaler MinMaxScaler MaxAbsScaler"),
+    "sklearn.SimpleImputer": _imputed,
+    "sklearn.MissingIndicator": _indicated,
+    "sklearn.FunctionTransformer": _function,
+    "sklearn.PowerTransformer": _powered,
+    "sklearn.QuantileTransformer": _quantiles,
+    **_of_scikit(_mixed, "PCA IncrementalPCA TruncatedSVD FactorAnalysis FastICA PLSRegression"),
+    **_of_scikit(
+        _mixed, "LinearDiscriminantAnalysis GaussianRandomProjection SparseRandomProjection"
+    ),
+    "feature_engine.DropFeatures": lambda step, columns: by_name(step, columns, {}),
+}

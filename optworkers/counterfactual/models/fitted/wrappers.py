@@ -1,103 +1,193 @@
-"""Opens the estimators that wrap others, down to a list of steps that ends in a predictor."""
+"""Opens estimators that wrap others: pipelines, searches, averages, and those that add a link."""
 
+from collections.abc import Callable
 from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq
-from sklearn import ensemble, feature_selection, model_selection
-from sklearn.calibration import CalibratedClassifierCV
-from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import Pipeline
-from sklearn.tree import BaseDecisionTree
 
+from optworkers.counterfactual.models.fitted.estimators import Final, read_final
+from optworkers.counterfactual.models.fitted.judges import in_words, kind_of, kinds_of
+from optworkers.counterfactual.models.link import Link
+from optworkers.counterfactual.models.structure import Unreadable
 from optworkers.errors import InputError
 
-FORESTS = (
-    *(ensemble.RandomForestClassifier, ensemble.RandomForestRegressor),
-    *(ensemble.ExtraTreesClassifier, ensemble.ExtraTreesRegressor),
-)
-HISTOGRAMS = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor)
-THRESHOLDS = (model_selection.FixedThresholdClassifier, model_selection.TunedThresholdClassifierCV)
+# Where a target's inverse transform is tried, to tell which curve it is.
+TRIED_SCORES = np.linspace(-12, 12, 97)
+
+
+class Member(NamedTuple):
+    steps: list[Any]  # those that act before the last at prediction time
+    last: Any
+    final: Final | None  # None if the last cannot be read
+    weight: float = 1.0
 
 
 class Opened(NamedTuple):
-    steps: list[Any]  # those that act at prediction time
-    # Platt scaling: the slope and the intercept from the last step's score to the log-odds.
-    calibration: tuple[float, float] | None = None
-    threshold: Any = None  # if one decides the class, in place of the highest probability
+    """The weighted sum of the members' sums, and then a link for each."""
+
+    members: list[Member]
+    links: tuple[Link, ...] = ()
+    method: str | None = None  # as in `Final`
+    threshold: float | None = None
+    reason: str = ""  # why it has no structure
 
 
 def opened(fitted: Any) -> Opened:
+    kinds = kinds_of(fitted)
     if hasattr(fitted, "best_estimator_"):
         return opened(fitted.best_estimator_)
-    if isinstance(fitted, FrozenEstimator):
+    if kinds[0] == "sklearn.FrozenEstimator":
         return opened(fitted.estimator)
-    if isinstance(fitted, Pipeline):
-        *earlier, last = _acting(fitted)
+    if "sklearn.Pipeline" in kinds:
+        *earlier, last = (step for _, step in fitted.steps)
         return _after(earlier, opened(last))
-    if isinstance(fitted, THRESHOLDS):
-        threshold = getattr(fitted, "best_threshold_", getattr(fitted, "threshold", "auto"))
-        inner = opened(getattr(fitted, "estimator_", fitted.estimator))
-        return inner if threshold == "auto" else inner._replace(threshold=threshold)
-    if not getattr(fitted, "n_features_in_", 0):
+    is_known = kinds[0].partition(".")[0] in ("sklearn", "xgboost", "lightgbm")
+    if is_known and hasattr(fitted, "fit") and not _has_width(fitted):
         raise InputError(f"its {type(fitted).__name__} is not fitted. Call `fit` first.")
-    if isinstance(fitted, CalibratedClassifierCV):
-        return _calibrated(fitted)
-    if isinstance(fitted, feature_selection.RFE):
+    if kinds[0] in ("sklearn.RFE", "sklearn.RFECV"):
         return _after([fitted], opened(fitted.estimator_))
-    if isinstance(fitted, HISTOGRAMS) and fitted.is_categorical_ is not None:
+    if "sklearn.BaseHistGradientBoosting" in kinds and getattr(fitted, "_preprocessor", None):
         # It keeps its categories only in a private encoder, whose text treelite cannot read.
         trees = copy(fitted)
         trees._preprocessor = None
-        return Opened([fitted._preprocessor, trees])
-    return Opened([fitted])
+        return _after([fitted._preprocessor], opened(trees))
+    if kinds[0] in WRAPPERS:
+        return _wrapped(fitted, *WRAPPERS[kinds[0]])
+    try:
+        final = read_final(fitted)
+    except Unreadable as error:
+        return Opened([Member([], fitted, None)], reason=str(error))
+    return Opened([Member([], fitted, final)], final.structure.links, final.method, final.threshold)
 
 
-def _acting(step: Any) -> list[Any]:
-    """Nested pipelines are flattened. Samplers act only in training."""
-    if isinstance(step, Pipeline):
-        return [own for _, inner in step.steps for own in _acting(inner)]
-    return [] if step is None or isinstance(step, str) or hasattr(step, "fit_resample") else [step]
+def _has_width(fitted: Any) -> bool:
+    inner = fitted.estimator if kind_of(fitted) == "sklearn.FixedThresholdClassifier" else None
+    return any(hasattr(x, key) for x in (fitted, inner) for key in ("n_features_in_", "classes_"))
 
 
 def _after(earlier: list[Any], last: Opened) -> Opened:
-    return last._replace(steps=[*earlier, *last.steps])
+    return last._replace(members=[x._replace(steps=[*earlier, *x.steps]) for x in last.members])
 
 
-def _calibrated(fitted: Any) -> Opened:
-    first, *others = fitted.calibrated_classifiers_
-    if others:
-        raise InputError(
-            f"its CalibratedClassifierCV averages the probabilities of {len(others) + 1} models, "
-            "and no answer can be proved through that. Fit it with `ensemble=False`, or around a "
-            "FrozenEstimator."
+def _wrapped(
+    fitted: Any, inside: Callable[[Any], list[Any]], join: Callable[..., Opened]
+) -> Opened:
+    """The members are kept even with no structure, since their steps tell the levels."""
+    parts = list(map(opened, inside(fitted)))
+    reason = next((part.reason for part in parts if part.reason), "")
+    try:
+        if not reason:
+            return join(fitted, *parts)
+    except Exception as error:
+        fault = (
+            str(error) if isinstance(error, Unreadable) else f"cannot be read ({in_words(error)})"
         )
-    if len(fitted.classes_) > 2 or fitted.method not in ("sigmoid", "isotonic"):
-        raise InputError(
-            "only sigmoid calibration of two classes is supported. Pass the model that its "
-            "CalibratedClassifierCV wraps."
-        )
-    inner, (curve,) = opened(first.estimator), first.calibrators
-    has_score = hasattr(inner.steps[-1], "decision_function")
-    votes = isinstance(inner.steps[-1], (*FORESTS, BaseDecisionTree))
-    if fitted.method == "sigmoid" and (has_score or votes) and not inner.calibration:
-        return Opened(inner.steps, (-curve.a_, -curve.b_))
-    raise InputError(
-        f"{fitted.method} calibration of its {type(inner.steps[-1]).__name__} is not supported. "
-        "Calibration only moves the threshold, so pass `.calibrated_classifiers_[0].estimator` and "
-        f"set `at_least` to match{_half(curve, has_score)}."
+        reason = f"its {type(fitted).__name__} {fault}"
+    return Opened([member for part in parts for member in part.members], reason=reason)
+
+
+def _thresholded(fitted: Any, inner: Opened) -> Opened:
+    threshold = getattr(fitted, "best_threshold_", getattr(fitted, "threshold", "auto"))
+    on_scores = fitted.response_method == "decision_function" or not hasattr(
+        fitted, "predict_proba"
     )
+    threshold = (0.0 if on_scores else 0.5) if threshold == "auto" else float(threshold)
+    is_fixed = hasattr(fitted, "pos_label")
+    positive = fitted.pos_label if is_fixed else fitted._curve_scorer._get_pos_label()
+    if positive is not None and positive == fitted.classes_[0]:
+        threshold = float(np.nextafter((0 if on_scores else 1) - threshold, np.inf))
+    (link,) = inner.links
+    if on_scores:
+        return inner._replace(threshold=float(link.to_output(threshold)))
+    if inner.method:
+        raise Unreadable("decides by probabilities that are no curve of the score")
+    return inner._replace(threshold=threshold)
 
 
-def _half(curve: Any, has_score: bool) -> str:
-    """Where the calibrated probability passes 0.5, in words, if it does."""
+def _calibrated(fitted: Any, inner: Opened, *others: Opened) -> Opened:
+    if others:
+        raise Unreadable(f"averages the probabilities of {len(others) + 1} models")
+    if len(fitted.classes_) > 2 or len(inner.links) > 1:
+        raise Unreadable("rescales the probabilities of three or more classes together")
+    pair = fitted.calibrated_classifiers_[0]
+    (curve,), has_score = pair.calibrators, hasattr(pair.estimator, "decision_function")
+    response = Link() if has_score else inner.links[0]
+    if fitted.method == "isotonic":
+        knots = curve.X_thresholds_.tolist(), curve.y_thresholds_.tolist()
+        link = Link("knots", knots=tuple(map(tuple, knots)))
+    elif fitted.method == "sigmoid":
+        link = _rising(-curve.a_, -curve.b_).then(Link("sigmoid"))
+    else:  # a temperature, on the logits of both classes
+        response, link = Link(), _rising(curve.beta_ * (1 + has_score), 0).then(Link("sigmoid"))
+    return Opened(inner.members, (response.then(link),))
 
-    def excess(response: float) -> float:
-        return float(curve.predict(np.array([response]))[0]) - (0.5 + 1e-9)
 
-    low, high = (-50.0, 50.0) if has_score else (0.0, 1.0)
-    if not excess(low) < 0 < excess(high):
-        return ""
-    response = "decision function" if has_score else "probability"
-    return f": a calibrated 0.5 is a {response} of {brentq(excess, low, high):.6g} there"
+def _retransformed(fitted: Any, inner: Opened) -> Opened:
+    """The inverse of a transformed target is a line or an exponential, or has no proofs."""
+    with np.errstate(all="ignore"):
+        values = np.ravel(fitted.transformer_.inverse_transform(TRIED_SCORES[:, None]))
+        before, at_zero, after = values[np.searchsorted(TRIED_SCORES, [-1, 0, 1])].tolist()
+        growth = np.float64(after - at_zero) / (at_zero - before)
+        scale = float((after - at_zero) / (growth - 1))
+        exponential = Link("identity", abs(float(np.log(growth))))
+        exponential = exponential.then(Link("exp", scale, at_zero - scale))
+        for link in Link("identity", after - at_zero, at_zero), exponential:
+            if np.allclose(link.to_output(TRIED_SCORES), values, 1e-9, 1e-9 * (after - before)):
+                return inner._replace(links=tuple(own.then(link) for own in inner.links))
+    raise Unreadable("transforms the target by more than a scaler or a logarithm")
+
+
+def _voted(fitted: Any, *parts: Opened) -> Opened:
+    if getattr(fitted, "voting", "soft") != "soft":
+        raise Unreadable("counts the labels of its members")
+    weights = [1.0] * len(fitted.estimators) if fitted.weights is None else fitted.weights
+    kept = [w for w, (_, x) in zip(weights, fitted.estimators, strict=True) if x != "drop"]
+    return _summed(parts, np.divide(kept, sum(kept)), parts[0].links)
+
+
+def _summed(parts: tuple[Opened, ...], weights: Any, links: tuple[Link, ...]) -> Opened:
+    if any(set(part.links) != {Link()} or part.method for part in parts):
+        raise Unreadable("averages its members after their links, as probabilities are")
+    pairs = [(x, w) for part, w in zip(parts, weights, strict=True) for x in part.members]
+    if len({type(x.final.structure.terms) for x, _ in pairs if x.final}) > 1:
+        raise Unreadable("mixes trees with a linear model or a network")
+    return Opened([x._replace(weight=x.weight * float(w)) for x, w in pairs], links)
+
+
+def _stacked(fitted: Any, *parts: Opened) -> Opened:
+    """A linear model of its members' raw scores is their weighted sum."""
+    top = opened(fitted.final_estimator_)
+    last = top.members[0].last
+    is_linear = not top.reason and not top.members[0].steps and hasattr(last, "coef_")
+    if not is_linear or fitted.passthrough or np.size(last.coef_) != len(parts):
+        raise Unreadable("feeds its members' predictions to another model")
+    link = Link("identity", 1, float(np.ravel(last.intercept_)[0])).then(top.links[0])
+    return _summed(parts, np.ravel(last.coef_), (link,))._replace(method=top.method)
+
+
+def _rising(slope: float, intercept: float) -> Link:
+    if not slope > 0:
+        raise Unreadable("reverses the order of its model's scores")
+    return Link("identity", float(slope), float(intercept))
+
+
+# For each wrapper, the estimators inside it, and what it makes of them once they are opened.
+WRAPPERS: dict[str, tuple[Callable[[Any], list[Any]], Callable[..., Opened]]] = {
+    **dict.fromkeys(
+        ["sklearn.FixedThresholdClassifier", "sklearn.TunedThresholdClassifierCV"],
+        (lambda x: [getattr(x, "estimator_", x.estimator)], _thresholded),
+    ),
+    "sklearn.CalibratedClassifierCV": (
+        lambda x: [pair.estimator for pair in x.calibrated_classifiers_],
+        _calibrated,
+    ),
+    "sklearn.TransformedTargetRegressor": (lambda x: [x.regressor_], _retransformed),
+    **dict.fromkeys(
+        ["sklearn.VotingClassifier", "sklearn.VotingRegressor"], (lambda x: x.estimators_, _voted)
+    ),
+    **dict.fromkeys(
+        ["sklearn.StackingClassifier", "sklearn.StackingRegressor"],
+        (lambda x: x.estimators_, _stacked),
+    ),
+}

@@ -1,14 +1,18 @@
 """Tensors that are affine in a model's inputs and in the activations met so far."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from optworkers._util.arrays import Floats, Ints
+from optworkers.counterfactual.models.column import Column
+from optworkers.counterfactual.models.inputs import empty_flags
 from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.readers.graph import MAX_NEURONS, check_size
+from optworkers.counterfactual.models.structure import Unreadable
+from optworkers.counterfactual.problem import ActionSpace
 
 
 class NotAffineError(Exception):
@@ -55,6 +59,22 @@ class Variables:
                 return None if step.curve == "relu" else (step, element)
             element -= len(step.shift)
         return None
+
+    def lifted(self, columns: Sequence[Column], space: ActionSpace) -> "Affine":
+        """Columns as a vector, if the inputs are as the space encodes them. Clips are left out."""
+        count, flags = len(columns), empty_flags(space)
+        weights, bias, bulk = np.zeros((count, space.n_inputs)), np.zeros(count), np.zeros(count)
+        for row, column in enumerate(columns):
+            first = space.first_inputs[column.source or 0]
+            if column.origin and (n_levels := len(space.features[column.origin.position].levels)):
+                weights[row, first : first + n_levels] = column(np.arange(float(n_levels)))
+            elif column.line is None:
+                raise Unreadable(column.cause or "it computes with text")
+            else:
+                weights[row, first], bias[row], bulk[row] = column.line[:3]
+            if column.source in flags:
+                weights[row, flags[column.source]] = column(np.array([np.nan]))[0] - bias[row]
+        return Affine(self, (count,), weights, bias, bulk)
 
     def tensor(self, first: int, shape: tuple[int, ...]) -> "Affine":
         """Consecutive variables, as a tensor."""
@@ -156,10 +176,7 @@ class Affine:
         return self * (1 / other)
 
     def __rtruediv__(self, other: "Tensor | float") -> "Affine":
-        raise NotAffineError(
-            "divides by a value that depends on the input. If that is a scikit-learn model's "
-            "calibration, write the file with optworkers.counterfactual.save_model"
-        )
+        raise NotAffineError("divides by a value that depends on the input")
 
     def __neg__(self) -> "Affine":
         return self * -1.0

@@ -1,56 +1,155 @@
-"""From a graph to the `Model` of one of its outputs or classes."""
+"""From a graph, in an ONNX or .npz file, to its inputs and its outputs."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from optworkers.counterfactual.models.network_model import GraphModel, NetworkModel, OnnxTreeModel
-from optworkers.counterfactual.models.preprocessing import Column
+from optworkers._util.arrays import Floats
+from optworkers.counterfactual.models.column import Column
+from optworkers.counterfactual.models.comparison import plain_rows
+from optworkers.counterfactual.models.ensembles.trees import TreeSum
+from optworkers.counterfactual.models.inputs import ModelInput, space_of
+from optworkers.counterfactual.models.link import Link
+from optworkers.counterfactual.models.readers.affine import Affine
 from optworkers.counterfactual.models.readers.folding import fold
+from optworkers.counterfactual.models.readers.graph import SCORE, Graph
 from optworkers.counterfactual.models.readers.npz_file import read_npz
-from optworkers.counterfactual.models.readers.outputs import Target, choose_target
-from optworkers.counterfactual.models.readers.probing import with_runtime
+from optworkers.counterfactual.models.readers.operators import concat, flatten, gives_votes
 from optworkers.counterfactual.models.readers.tracing import Trace
-from optworkers.counterfactual.models.runtime import Feed
+from optworkers.counterfactual.models.reading import Judge, JudgeError, Output, Reading, Unit
+from optworkers.counterfactual.models.runtime import Feed, Runtime
+from optworkers.counterfactual.models.structure import Structure, Unreadable
+from optworkers.counterfactual.problem import Predictor
 from optworkers.errors import InputError
 
 
-def npz_model(content: bytes, output: str | int | None, wanted_class: Any) -> GraphModel:
+@dataclass(frozen=True, eq=False)
+class ArrayJudge(Judge):
+    """An .npz file has no runtime, but at least its inputs and outputs are in its own type."""
+
+    structure: Structure
+    inputs: tuple[ModelInput, ...]
+    dtype: np.dtype
+
+    def predict(self, cells: Floats) -> Floats:
+        with np.errstate(over="ignore", invalid="ignore"):
+            sums = self._predictor.measure(cells.astype(self.dtype).astype(float))[0]
+            return self.structure.links[0].to_output(sums).astype(self.dtype).astype(float)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return self.structure.predictor(self.inputs, space_of(self.inputs))
+
+
+def npz_reading(content: bytes) -> Reading:
     trace = Trace(read_npz(content))
-    return _model(trace, choose_target(trace, output, wanted_class))
+    if isinstance(structure := _structure(trace, "output"), str):
+        raise InputError(f"{structure}.")
+    judge = ArrayJudge(structure, trace.inputs, trace.precision("output"))
+    unit = _unit(trace, "output", structure)
+    return Reading(trace.inputs, [Output(judge, "output", len(structure.links), unit, structure)])
 
 
-def onnx_model(
-    content: bytes, location: str | None, output: str | int | None, wanted_class: Any
-) -> GraphModel:
+def onnx_reading(content: bytes, location: str | None) -> Reading:
     from optworkers.counterfactual.models.readers.onnx_file import OnnxFile
 
     file = OnnxFile(content, location)
-    trace = Trace(file.graph())
-    target = choose_target(trace, output, wanted_class)
-    runtimes = file.runtimes(target.choice.tensor, _feeds(trace))
-    return with_runtime(_model(trace, target), runtimes)
+    graph, outputs = file.graph(), []
+    metadata, classes = graph.metadata, _labels(graph)
+    trace = Trace(graph._replace(outputs=(SCORE,)) if metadata.link else graph)
+    is_ours = file.proto.producer_name == "optworkers"
+    feeds, rows = _feeds(trace), plain_rows(trace.inputs)
+    for name in graph.outputs:
+        if _is_label(graph, name) or isinstance(trace.outputs.get(name), np.ndarray):
+            continue
+        judge = _quickest(file.runtimes(name, feeds), rows)
+        structure = _structure(trace, SCORE if metadata.link else name)
+        if isinstance(structure, str):
+            numbers = _numbers(judge, plain_rows(trace.inputs, spread=True))
+            width, unit = numbers.shape[1], unit_of(numbers)
+        elif metadata.link:
+            structure = structure._replace(links=(metadata.link,))
+            width, unit = 2 if name == "probabilities" else 1, ""
+        else:
+            width, unit = len(structure.links), _unit(trace, name, structure)
+        if metadata.labels_classes and not classes:
+            unit = "value"
+        elif metadata.labels_classes:
+            unit = (
+                "probability"
+                if name == "probabilities" and unit == "" and is_ours
+                else unit or "logit"
+            )
+        outputs.append(Output(judge, name, width, unit, structure, classes, metadata.threshold))
+    if not outputs:
+        raise InputError("no output of it is an amount that its input decides.")
+    return Reading(trace.inputs, outputs)
 
 
-def _model(trace: Trace, target: Target) -> GraphModel:
-    choice, (network, sums) = target.choice, fold(target.scores)
-    shared: dict[str, Any] = {
-        "inputs": trace.inputs,
-        "output_name": choice.name if choice.label is None else f"class {choice.label}",
-        "roundoff": float(np.finfo(trace.precision(choice.tensor)).eps) / 2,
-        "link": target.link,
-        "wanted_class": choice.label if target.is_class else None,
-        "logit_by_index": choice.name if target.is_logit_by_index else None,
-        "runtime": None,
-        "column": choice.column,
-        "column_link": target.column_link,
-    }
+def unit_of(numbers: Floats) -> Unit:
+    """Of an output that is known only by its numbers for some rows."""
+    numbers = numbers[np.isfinite(numbers).all(axis=1)]
+    add_up = numbers.shape[1] == 1 or np.allclose(numbers.sum(axis=1), 1, atol=1e-3)
+    return "probability" if add_up and ((numbers >= 0) & (numbers <= 1)).all() else ""
+
+
+def _numbers(judge: Runtime, rows: Floats) -> Floats:
+    """An output that cannot be run is refused if it is chosen."""
+    for cells in (rows, np.zeros_like(rows)):
+        with suppress(JudgeError):
+            return judge.predict(cells)
+    return np.full((1, 1), -1.0)
+
+
+def _structure(trace: Trace, name: str) -> Structure | str:
+    if isinstance(tensor := trace.outputs[name], InputError) and len(trace.outputs) == 1:
+        raise tensor
+    if not isinstance(tensor, Affine):
+        return str(tensor).rstrip(".")
+    scores, links = zip(*map(tensor.as_link, range(len(tensor.bias))), strict=True)
+    roundoff = float(np.finfo(trace.precision(name)).eps) / 2
+    try:
+        terms = fold(concat(*scores, axis=0))
+    except Unreadable as error:
+        return str(error)
     if trace.trees is None:
-        return NetworkModel(network=network, sums=sums, **shared)
-    if network.hidden:
-        raise InputError("it clamps the output of its trees. Export it without that step.")
-    columns = tuple(trace.tree_columns)
-    return OnnxTreeModel(trees=trace.trees, columns=columns, scores=network.output, **shared)
+        return Structure(terms, links, roundoff)
+    if terms.network.hidden:
+        return "it clamps the output of its trees"
+    return Structure(
+        TreeSum(trace.trees, trace.tree_columns, *terms.network.output), links, roundoff
+    )
+
+
+def _unit(trace: Trace, name: str, structure: Structure) -> Unit:
+    tensor, links = trace.outputs[name], set(structure.links)
+    total = flatten(tensor, axis=0) @ np.ones(len(tensor.bias))
+    if links == {Link()}:  # a forest's shares of the votes have no curve
+        are_shares = total.is_constant(1) or any(map(gives_votes, trace.graph.operations))
+        return "probability" if are_shares else ""
+    last = {op.operator for op in trace.graph.leading_to([name])}
+    if {link.curve for link in links} == {"softmax"}:
+        return "" if "LogSoftmax" in last else "probability"
+    if links <= {Link("sigmoid"), Link("sigmoid", -1, 1)} and len(tensor.bias) <= 2:
+        first, second = (tensor.as_link(k)[0] for k in (0, len(tensor.bias) - 1))
+        return "probability" if len(tensor.bias) == 1 or (first + second).is_constant(0) else ""
+    is_amount = len(tensor.bias) == 1 and structure.links[0].curve in ("exp", "softplus")
+    return "value" if is_amount and structure.links[0].scale > 0 else ""
+
+
+def _quickest(runtimes: Iterator[Runtime], rows: Floats) -> Runtime:
+    """The file's own graph; or that for any size of batch, if it gives the same."""
+    written = next(runtimes)
+    for other in runtimes:
+        with suppress(JudgeError):
+            expected, found = written.predict(rows), other.predict(rows)
+            tolerance = 1e-4 * np.abs(expected).max()
+            if found.shape == expected.shape and np.allclose(found, expected, 0, tolerance):
+                return other
+    return written
 
 
 def _feeds(trace: Trace) -> tuple[Feed, ...]:
@@ -63,3 +162,25 @@ def _feeds(trace: Trace) -> tuple[Feed, ...]:
         is_plain = all(column.origin and not column.origin.levels for column in columns)
         feeds.append(Feed(*tensor, slice(first, first + len(columns)) if is_plain else columns))
     return tuple(feeds)
+
+
+def _is_label(graph: Graph, tensor: str) -> bool:
+    operations = graph.leading_to([tensor])
+    read = {tensor, *(name for operation in operations for name in operation.inputs)}
+    return any(
+        op.operator == "ArgMax" or (op.operator.endswith("Classifier") and op.outputs[0] in read)
+        for op in operations
+    )
+
+
+def _labels(graph: Graph) -> tuple[str, ...]:
+    """Stored names, a classifier node's, or those that are looked up by the most likely column."""
+    if graph.metadata.class_names:
+        return graph.metadata.class_names
+    for operation in reversed(graph.operations):
+        own = [v for name, v in operation.attributes.items() if name.startswith("classlabels_")]
+        if operation.operator == "ArrayFeatureExtractor" and operation.inputs[0] in graph.constants:
+            own = [graph.constants[operation.inputs[0]]]
+        if own:
+            return tuple(map(str, np.ravel(own[0]).tolist()))
+    return ()

@@ -1,51 +1,31 @@
-"""Words the refusal of a node in terms of the layer that it came from."""
+"""Names the layer that a node came from, where that node keeps a model from having proofs."""
 
 from optworkers.counterfactual.models.readers.graph import Graph, Operation
-from optworkers.errors import InputError
+from optworkers.counterfactual.models.structure import Unreadable
 
-_USE_RELU = "which is not piecewise linear. Train the model with ReLU or LeakyReLU instead"
-_USE_BATCH_NORM = (
-    "which divides by a spread that depends on the row. Train the model with BatchNorm or "
-    "without normalization instead"
-)
-GELU, SILU, MISH = (f"{name}, {_USE_RELU}" for name in ("GELU", "SiLU (Swish)", "Mish"))
-LAYER_NORM = f"LayerNorm or RMSNorm, {_USE_BATCH_NORM}"
-CURVE = "a curve that is not piecewise linear. Compute such a feature beforehand"
+_CURVED, _SPREAD = "which is not piecewise linear", "which divides by the row's own spread"
+GELU, SILU, MISH = (f"{name}, {_CURVED}" for name in ("GELU", "SiLU (Swish)", "Mish"))
+LAYER_NORM, CURVE = f"LayerNorm or RMSNorm, {_SPREAD}", "a curve that is not piecewise linear"
 LAYERS = {
     **{"Gelu": GELU, "Erf": GELU, "Swish": SILU, "Mish": MISH},
-    **{op: f"{op.upper()}, {_USE_RELU}" for op in ("Elu", "Selu", "Celu")},
-    **{op: f"{op}, {_USE_RELU}" for op in ("HardSwish", "Softsign")},
+    **{op: f"{op.upper()}, {_CURVED}" for op in ("Elu", "Selu", "Celu")},
+    **{op: f"{op}, {_CURVED}" for op in ("HardSwish", "Softsign")},
     **dict.fromkeys(["LayerNormalization", "RMSNormalization"], LAYER_NORM),
-    **dict.fromkeys(
-        ["InstanceNormalization", "GroupNormalization"],
-        f"GroupNorm or InstanceNorm, {_USE_BATCH_NORM}",
-    ),
-    **dict.fromkeys(
-        ["SVMClassifier", "SVMRegressor"],
-        "a kernel machine. Use a linear model (such as LinearSVC), trees or a ReLU network",
-    ),
-    **dict.fromkeys(
-        ["Attention", "LSTM", "GRU", "RNN"], "a sequence model. Only dense layers are supported"
-    ),
-    **dict.fromkeys(
-        ["QuantizeLinear", "DynamicQuantizeLinear"],
-        "a quantized model. Export it before it is quantized",
-    ),
+    **dict.fromkeys(["InstanceNormalization", "GroupNormalization"], f"GroupNorm, {_SPREAD}"),
+    **dict.fromkeys(["SVMClassifier", "SVMRegressor"], "a kernel machine"),
+    **dict.fromkeys(["Attention", "LSTM", "GRU", "RNN"], "a sequence model"),
+    **dict.fromkeys(["QuantizeLinear", "DynamicQuantizeLinear"], "a quantized model"),
     **dict.fromkeys(["Log", "Sqrt", "Reciprocal", "Sin", "Cos"], CURVE),
-    "ArgMax": "a choice among bins or classes. Bin such a feature beforehand, as a category",
+    "ArgMax": "a choice among bins or classes",
 }
 # Exporters spell these layers out in at most this many nodes.
 LONGEST_LAYER = 6
 
 
-def unsupported(operation: Operation, graph: Graph, fault: str = "") -> InputError:
+def unsupported(operation: Operation, graph: Graph, fault: str = "") -> Unreadable:
     if layer := LAYERS.get(operation.operator) or _spelled_out(operation, graph):
-        return InputError(f"{operation} is not supported. It belongs to {layer}.")
-    fault = fault or (
-        "is not supported. Use trees, or linear layers with ReLU or another piecewise linear "
-        "activation, and compute other features beforehand"
-    )
-    return InputError(f"{operation} {fault}.")
+        return Unreadable(f"{operation} belongs to {layer}")
+    return Unreadable(f"{operation} {fault or 'is no part of a ReLU network or a tree'}")
 
 
 def _spelled_out(operation: Operation, graph: Graph) -> str | None:

@@ -5,17 +5,16 @@ which levels, and which may be empty.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from optworkers.counterfactual.models.preprocessing import (
+from optworkers.counterfactual.models.column import (
     Column,
-    Line,
     Origin,
     cast,
+    derived,
     impute,
     indicate,
     look_up,
@@ -35,15 +34,13 @@ from optworkers.errors import InputError
 EMPTY_KEYS = ("", "nan", "None", "<NA>")
 # What scikit-learn's imputer writes into an empty cell of text. Nobody can change to that.
 DEFAULT_FILL = "missing_value"
-ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **ARITHMETIC,
+    **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide},
     **{"Neg": np.negative, "IsNaN": np.isnan, "IsInf": np.isinf, "Where": np.where},
     **{"Not": np.logical_not, "And": np.logical_and, "Or": np.logical_or, "Equal": np.equal},
     **{"Less": np.less, "Greater": np.greater},
     **{"LessOrEqual": np.less_equal, "GreaterOrEqual": np.greater_equal},
 }
-ONE_SIDED = (np.less, np.less_equal, np.greater, np.greater_equal, np.maximum, np.minimum)
 
 
 class NotColumnwiseError(Exception):
@@ -69,7 +66,7 @@ def input_columns(graph: Graph) -> tuple[list[Origin], dict[str, np.ndarray]]:
         origin.has_stored_levels = bool(levels)
         origin.empty = np.nan if origin.dtype.kind == "f" else None
         origins.append(origin)
-        cell = Column(origin, is_cell=True, line=Line(1, 0, 0), is_monotone=True)
+        cell = Column.of(origin)
         if is_one_hot:
             flags = [_lookup(cell, partial(indicate, level=k)) for k in range(len(levels))]
             columns += [_lookup(flag, partial(cast, dtype=dtype)) for flag in flags[skipped:]]
@@ -148,10 +145,7 @@ def apply_columnwise(operation: Operation, arguments: list[Any], before_trees: b
 
 
 def dtype_of(tensor: np.ndarray) -> np.dtype:
-    if not is_columns(tensor):
-        return tensor.dtype
-    with np.errstate(all="ignore"):
-        return np.asarray(tensor.flat[0].raw(np.zeros(1))).dtype
+    return tensor.flat[0].dtype if is_columns(tensor) else tensor.dtype
 
 
 def _imputed(each: Callable[..., Any], x: np.ndarray, **attributes: Any) -> np.ndarray:
@@ -199,10 +193,7 @@ def _encoded(operation: Operation, x: np.ndarray, *others: Any) -> np.ndarray:
     for column in x.flat:
         if column.origin and column.is_cell:
             _note_levels(column.origin, keys)
-    cause = (
-        f"{operation} looks up a value that is computed from a number. Give each category an "
-        "input and a table of its own, or store its `feature_levels`."
-    )
+    cause = f"{operation} looks up a value that is computed from a number"
     encoded = [_lookup(column, table, cause) for column in x.flat for table in tables]
     return np.array(encoded, object).reshape(shape)
 
@@ -224,100 +215,23 @@ def _note_levels(origin: Origin, keys: np.ndarray) -> None:
 
 def _lookup(column: Column, table: Callable[..., Any], cause: str = "") -> Column:
     if column.origin is None:
-        return _constant(table(column.fixed))
+        return Column.constant(table(column.fixed))
     return Column(column.origin, table, (column,), cause=column.cause or cause)
-
-
-def _constant(value: Any) -> Column:
-    value = np.asarray(value)[()]
-    line = None if isinstance(value, str) else Line(0, float(value), float(value) * float(value))
-    return Column(None, fixed=value, line=line, is_monotone=True)
 
 
 def _as_columns(tensor: Any) -> np.ndarray:
     if is_columns(tensor):
         return tensor
-    return np.array([_constant(x) for x in np.ravel(tensor)], object).reshape(np.shape(tensor))
+    return np.array([Column.constant(x) for x in np.ravel(tensor)], object).reshape(
+        np.shape(tensor)
+    )
 
 
 def _each(label: str, function: Callable[..., Any], *tensors: Any) -> np.ndarray:
     shape = np.broadcast_shapes(*map(np.shape, tensors))
     if np.prod(shape) > MAX_NEURONS:
         raise NotColumnwiseError
-    operands = np.broadcast(*map(_as_columns, tensors))
-    return np.array([_derived(label, function, each) for each in operands], object).reshape(shape)
-
-
-def _derived(label: str, function: Callable[..., Any], operands: tuple[Column, ...]) -> Column:
-    """The function of these columns, with what can be told of its shape."""
-    origins = {operand.origin for operand in operands if operand.origin}
-    if len(origins) > 1:
+    operands = list(np.broadcast(*map(_as_columns, tensors)))
+    if any(len({column.origin for column in each} - {None}) > 1 for each in operands):
         raise NotColumnwiseError
-    origin, first = next(iter(origins), None), operands[0]
-    varying = [operand for operand in operands if operand.fixed is None]
-    is_ruled_out = function is np.logical_and and any(x.fixed is np.False_ for x in operands)
-    equals_nan = function is np.equal and operands[1].fixed != operands[1].fixed
-    if not varying:
-        like = _constant(function(*(operand.fixed for operand in operands)))
-    elif function in (np.isnan, np.isinf) or is_ruled_out or equals_nan:
-        like = _constant(False)
-    elif function is impute:
-        like = first
-    elif function is np.where and first.fixed is not None:
-        like = operands[1 if first.fixed else 2]
-    elif function is np.where and _blanks_zero(*operands):
-        like = replace(operands[2], zero_is_empty=True, is_cell=False)
-    else:
-        like = _shape_of(label, function, operands, varying)
-    return replace(like, origin=origin, function=function, operands=operands) if origin else like
-
-
-def _blanks_zero(condition: Column, blank: Column, value: Column) -> bool:
-    """Whether `where` of these gives NaN for 0, as trees need that were fitted on sparse data."""
-    is_test = condition.function is np.equal and condition.operands[0] is value
-    return is_test and condition.operands[1].fixed == 0 and blank.fixed != blank.fixed
-
-
-def _shape_of(
-    label: str, function: Callable[..., Any], operands: Sequence[Column], varying: list[Column]
-) -> Column:
-    first, last = operands[0], operands[-1]
-    cause = next((x.cause for x in operands if x.cause), "")
-    if isinstance(function, partial):  # a cast
-        dtype, given = function.keywords["dtype"], dtype_of(np.array([first], object))
-        if dtype.kind == "f" or (given.kind != "f" and dtype.itemsize >= 4):
-            return first
-        cause = cause or f"{label} rounds a value that depends on the input."
-        is_wide = dtype.itemsize >= 4
-        return replace(first, line=None, is_monotone=first.is_monotone and is_wide, cause=cause)
-    line = _line(function, *(x.line for x in operands)) if not cause else None
-    keeps_order = function in (*ARITHMETIC.values(), np.negative, *ONE_SIDED)
-    keeps_order &= len(varying) == 1 and not (function is np.divide and last.fixed is None)
-    if function is np.where:
-        cause = (
-            f"{label} replaces some values of a number. Mark missing values as NaN, and list "
-            "other codes in the job's `missing`."
-        )
-    return Column(
-        None,
-        is_cell=function is np.where and last.is_cell and operands[1].origin is None,
-        line=line,
-        is_monotone=keeps_order and varying[0].is_monotone and not varying[0].zero_is_empty,
-        cause="" if line else cause or f"{label} is not linear. Compute such a feature beforehand.",
-    )
-
-
-def _line(function: Callable[..., Any], *lines: Line | None) -> Line | None:
-    x, y = lines[0], lines[-1]
-    if x is None or y is None:
-        return None
-    if function is np.negative:
-        return Line(-x.slope, -x.intercept, x.bulk)
-    if function in (np.add, np.subtract):
-        return Line(function(x.slope, y.slope), function(x.intercept, y.intercept), x.bulk + y.bulk)
-    if function is np.multiply and x.slope == 0:
-        x, y = y, x
-    if function in (np.multiply, np.divide) and y.slope == 0:
-        factor = function(1.0, y.intercept)
-        return Line(x.slope * factor, x.intercept * factor, x.bulk * factor**2)
-    return None
+    return np.array([derived(label, function, each) for each in operands], object).reshape(shape)

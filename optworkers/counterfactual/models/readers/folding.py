@@ -3,12 +3,14 @@
 import numpy as np
 
 from optworkers.counterfactual.models.network import Layer, Network
+from optworkers.counterfactual.models.network_model import NetworkSum
 from optworkers.counterfactual.models.readers.affine import Activation, Affine, widen
 from optworkers.counterfactual.models.rounding import Sums
+from optworkers.counterfactual.models.structure import Unreadable
 from optworkers.errors import InputError
 
 
-def fold(score: Affine) -> tuple[Network, Sums]:
+def fold(score: Affine) -> NetworkSum:
     """Keeps only the neurons that the scores depend on."""
     variables = score.variables
     used = np.count_nonzero(widen(score.weights, variables.count), axis=0) > 0
@@ -19,11 +21,7 @@ def fold(score: Affine) -> tuple[Network, Sums]:
         if len(kept) == 0:
             continue
         if step.curve != "relu":
-            raise InputError(
-                f"{step.node} is not piecewise linear, so it is supported only as the last step. "
-                "Train the model with ReLU or LeakyReLU in its hidden layers (in scikit-learn, "
-                'activation="relu"), and as one model rather than an average of probabilities.'
-            )
+            raise Unreadable(f"{step.node} is not piecewise linear, and is not the last step")
         parts.insert(0, step.argument.take(kept))
         shifts.insert(0, step.shift[kept])
         used[: parts[0].weights.shape[1]] |= (parts[0].weights != 0).any(axis=0)
@@ -37,7 +35,7 @@ def fold(score: Affine) -> tuple[Network, Sums]:
     network = Network(tuple(layers[:-1]), layers[-1])
     centre = np.array([variables.centres.get(column, 0.0) for column in range(network.n_inputs)])
     bulk = np.concatenate([part.bulk for part in parts])
-    return network, Sums(centre, bulk, np.concatenate(shifts))
+    return NetworkSum(network, Sums(centre, bulk, np.concatenate(shifts)))
 
 
 def _with_first_variables(tensor: Affine) -> list[tuple[int, Activation]]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optworkers.counterfactual.models.link import Link
 from optworkers.errors import InputError
 
 # Networks are dense matrices over all inputs and neurons; these limits keep them in memory.
@@ -13,6 +14,7 @@ MAX_INPUTS = 5_000
 MAX_NEURONS = 8_192
 MAX_BYTES = 2**30
 
+SCORE = "score::"
 TREE_OPERATORS = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 # By their codes in ONNX.
 DTYPES = {
@@ -54,6 +56,9 @@ class Metadata(NamedTuple):
     class_names: tuple[str, ...] = ()
     accepts_empty: tuple[str, ...] | None = None  # if given, no other feature does
     integer_features: tuple[str, ...] = ()
+    feature_details: Mapping[str, Mapping[str, Any]] = {}  # the last fields of `ModelInput`
+    threshold: float | None = None  # as in `Output`
+    link: Link | None = None  # from the value named `SCORE` to the output, or its second column
     labels_classes: bool = False  # its exporter would have named the classes of a classifier
     trees_take_nan: bool = False  # its library sends empty cells down a side of each split
 

@@ -4,6 +4,7 @@ import json
 import posixpath
 from collections.abc import Iterator
 from functools import partial
+from itertools import starmap
 from math import prod
 from typing import Any
 
@@ -12,6 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, inliner, numpy_helper
 
+from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.readers.files import read_file, sibling
 from optworkers.counterfactual.models.readers.graph import DTYPES, Graph, Input, Metadata, Operation
 from optworkers.counterfactual.models.runtime import Feed, Runtime, open_session
@@ -21,6 +23,7 @@ OLDEST_OPSET = 7  # earlier ones broadcast by other rules
 # Later versions of the file format add only number types that we refuse, but a runtime that is
 # older than the exporter would reject the file for its version alone.
 NEWEST_FORMAT = 10
+JSON_NAMES = {list: "list", dict: "object", float: "number"}
 STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 
 
@@ -51,9 +54,10 @@ class OnnxFile:
     def runtimes(self, output: str, feeds: tuple[Feed, ...]) -> Iterator[Runtime]:
         """The graph as it is written; then, if that fixes the batch size, an attempt without."""
         proto = _leading_to(self.proto, output)
-        yield Runtime(proto.SerializeToString(), output, feeds, self.fixed_rows)
+        position = [value.name for value in self.proto.graph.output].index(output)
+        yield Runtime(proto.SerializeToString(), output, feeds, position, self.fixed_rows)
         if self.fixed_rows and all(feed.shape[0] == -1 for feed in feeds):
-            yield Runtime(self._for_any_batch(proto).SerializeToString(), output, feeds)
+            yield Runtime(self._for_any_batch(proto).SerializeToString(), output, feeds, position)
 
     def _for_any_batch(self, fixed: onnx.ModelProto) -> onnx.ModelProto:
         """An export without dynamic axes writes its example's number of rows into each Reshape."""
@@ -87,8 +91,14 @@ def _parse(content: bytes) -> onnx.ModelProto:
         proto = onnx.ModelProto()
     if not proto.graph.output or not proto.opset_import or not _has_sound_names(proto):
         raise InputError("it is not an ONNX model, or is cut short. Export or copy it again.")
-    if (opset := _opset(proto)) < OLDEST_OPSET:
+    is_used = any(node.domain in ("", "ai.onnx") for node in proto.graph.node)
+    if (opset := _opset(proto)) < OLDEST_OPSET and is_used:
         raise InputError(f"it uses ONNX opset {opset}. Export it with {OLDEST_OPSET} or later.")
+    others = [(x.domain, x.version) for x in proto.opset_import if x.domain not in ("", "ai.onnx")]
+    proto.ClearField("opset_import")
+    proto.opset_import.extend(
+        starmap(helper.make_opsetid, [("", max(opset, OLDEST_OPSET)), *others])
+    )
     proto.ir_version = min(max(proto.ir_version, 4), NEWEST_FORMAT)
     return proto
 
@@ -96,6 +106,7 @@ def _parse(content: bytes) -> onnx.ModelProto:
 def _has_sound_names(proto: onnx.ModelProto) -> bool:
     """Protobuf gives bytes for text that is not UTF-8."""
     texts = [entry.value for entry in proto.metadata_props if entry.key in Metadata._fields]
+    texts += [x.domain for x in proto.opset_import] + [x.name for x in proto.graph.output]
     for node in proto.graph.node:
         texts += [node.op_type, *node.input, *node.output, *(a.name for a in node.attribute)]
     return all(isinstance(text, str) for text in texts)
@@ -168,15 +179,20 @@ def _leading_to(original: onnx.ModelProto, output: str) -> onnx.ModelProto:
         if not needed.intersection(node.output):
             del graph.node[position]
             continue
-        needed.update(filter(None, node.input))
+        needed.update(filter(None, _values_read(node)))
         if node.op_type == "ZipMap":
             node.CopyFrom(helper.make_node("Identity", node.input, node.output))
-    if not any(opset.domain in ("", "ai.onnx") for opset in proto.opset_import):
-        proto.opset_import.append(helper.make_opsetid("", OLDEST_OPSET))
     graph.ClearField("value_info")
     graph.ClearField("output")
     graph.output.append(helper.make_empty_tensor_value_info(output))
     return proto
+
+
+def _values_read(node: onnx.NodeProto) -> Iterator[str]:
+    """The body of a loop or a branch reads values without listing them as the node's inputs."""
+    yield from node.input
+    for attribute in node.attribute:
+        yield from (name for inner in attribute.g.node for name in _values_read(inner))
 
 
 def _dtype(code: int, name: str) -> np.dtype:
@@ -273,6 +289,12 @@ def _metadata(proto: onnx.ModelProto) -> Metadata:
         if entry.key == "feature_levels":
             by_feature = _json(entry.key, entry.value, dict).items()
             stored[entry.key] = {name: _names(entry.key, levels) for name, levels in by_feature}
+        elif entry.key == "feature_details":
+            stored[entry.key] = _json(entry.key, entry.value, dict)
+        elif entry.key == "threshold" and proto.producer_name == "optworkers":
+            stored[entry.key] = _json(entry.key, entry.value, float)
+        elif entry.key == "link" and proto.producer_name == "optworkers":
+            stored[entry.key] = _link(_json(entry.key, entry.value, list))
         elif entry.key in ("feature_names", "class_names", "accepts_empty", "integer_features"):
             is_json = entry.value.lstrip().startswith("[")
             between_commas = [name.strip() for name in entry.value.split(",")]
@@ -285,13 +307,23 @@ def _metadata(proto: onnx.ModelProto) -> Metadata:
     )
 
 
+def _link(fields: list[Any]) -> Link:
+    try:
+        curve, scale, offset, knots, before = fields
+        link = Link(curve, scale, offset, tuple(map(tuple, knots)), before and _link(before))
+        link.to_score(link.to_output(0.0))
+    except (ValueError, TypeError, LookupError):
+        raise InputError("its `link` is damaged, or from a later release.") from None
+    return link
+
+
 def _json(key: str, text: str, kind: type) -> Any:
     try:
         if isinstance(value := json.loads(text), kind):
             return value
     except ValueError:
         pass
-    raise InputError(f"its `{key}` metadata is not a JSON {'list' if kind is list else 'object'}.")
+    raise InputError(f"its `{key}` metadata is not a JSON {JSON_NAMES[kind]}.")
 
 
 def _names(key: str, names: Any) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from optworkers.counterfactual.models.readers.affine import (
     rearrange,
 )
 from optworkers.counterfactual.models.readers.graph import Operation
+from optworkers.errors import InputError
 
 # Runtimes and exporters write "no limit" as the largest float32.
 NO_LIMIT = float(np.finfo(np.float32).max)
@@ -70,7 +71,7 @@ def softmax(is_log: bool, x: Affine, *, axis: int = -1, flattens: bool = False) 
         log_odds = x - rearrange(partial(np.flip, axis=axis), x)
         return -(-log_odds).activate("softplus") if is_log else log_odds.activate("sigmoid")
     if not 2 < x.shape[axis] == prod(x.shape):
-        raise NotAffineError("is not over one row's classes. Apply it to the last axis")
+        raise NotAffineError("is not over one row's classes")
     return x.activate("softmax")  # its logarithm ranks the classes alike, and no more is read
 
 
@@ -81,7 +82,7 @@ def post_transformed(scores: Affine, post_transform: str) -> Affine:
     if post_transform == "SOFTMAX":
         return softmax(False, scores)
     if post_transform != "NONE":
-        raise NotAffineError(f"ends in {post_transform}. Export it with raw scores")
+        raise NotAffineError(f"ends in {post_transform}")
     return scores
 
 
@@ -131,18 +132,13 @@ def normalizer(x: Affine, *, norm: str = "MAX") -> Affine:
     if norm == "L1" and (curves == {"softmax"} or (curves == {"sigmoid"} and are_opposite)):
         return x
     if curves == {"sigmoid"}:
-        raise NotAffineError(
-            "rescales one-vs-rest probabilities. Export it with skl2onnx's option `raw_scores`, "
-            "and set `class` under [target]"
-        )
-    raise NotAffineError("divides a row by its norm, which is not linear. Use a scaler instead")
+        raise NotAffineError("rescales one-vs-rest probabilities, unlike skl2onnx's `raw_scores`")
+    raise NotAffineError("divides a row by its norm, which is not linear")
 
 
 def greater(x: Tensor, y: Tensor) -> Comparison:
     if not isinstance(x, Affine) or isinstance(y, Affine):
-        raise NotAffineError(
-            "makes a step, which a ReLU network cannot. Write it with relu or clamp"
-        )
+        raise NotAffineError("makes a step, which a ReLU network cannot")
     return Comparison(x, y)
 
 
@@ -158,9 +154,7 @@ def where(condition: Any, x: Tensor, y: Tensor) -> Tensor:
             0
         ):
             return y
-    raise NotAffineError(
-        "chooses by a value that depends on the input. Write it with relu or clamp"
-    )
+    raise NotAffineError("chooses by a value that depends on the input")
 
 
 def conv(x: Affine, kernel: np.ndarray, bias: Any = None, /, **attributes: Any) -> Affine:
@@ -171,7 +165,7 @@ def conv(x: Affine, kernel: np.ndarray, bias: Any = None, /, **attributes: Any) 
         for name, value in attributes.items()
     )
     if not is_plain or x.shape[1:] != kernel.shape[1:]:
-        raise NotAffineError("slides its kernel over the input. Only dense layers are supported")
+        raise NotAffineError("slides its kernel over the input")
     dense = flatten(x) @ kernel.reshape(len(kernel), -1).T + (0.0 if bias is None else bias)
     return reshape(dense, np.array([*dense.shape, *[1] * (x.ndim - 2)]))
 
@@ -207,7 +201,7 @@ def dropout(x: Tensor, ratio: Any = None, training_mode: Any = False, *, seed: i
 
 def _refuse_training(training_mode: Any) -> None:
     if training_mode:
-        raise NotAffineError("is in training mode. Call model.eval() before the export")
+        raise InputError("a layer of it is in training mode. Call model.eval() before the export.")
 
 
 def concat(*parts: Tensor, axis: int) -> Any:
@@ -242,7 +236,7 @@ def split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int) -> t
 
 def gather(x: Tensor, indices: Any, *, axis: int = 0) -> Tensor:
     if isinstance(indices, Affine):
-        raise NotAffineError("looks up a value that several inputs decide. Embed each input alone")
+        raise NotAffineError("looks up a value that several inputs decide")
     return rearrange(lambda values: np.take(values, indices, axis), x)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from optworkers.counterfactual.models.column import Column, Origin
 from optworkers.counterfactual.models.ensembles.onnx_operators import read_tree_operator
-from optworkers.counterfactual.models.model import ModelInput, empty_flags, space_of
-from optworkers.counterfactual.models.preprocessing import Column, Origin
+from optworkers.counterfactual.models.inputs import ModelInput, space_of
 from optworkers.counterfactual.models.readers.affine import Affine, NotAffineError, Variables
 from optworkers.counterfactual.models.readers.causes import unsupported
 from optworkers.counterfactual.models.readers.columnwise import (
@@ -31,6 +31,7 @@ from optworkers.counterfactual.models.readers.graph import (
     check_size,
 )
 from optworkers.counterfactual.models.readers.operators import MOVES, OPERATORS, after_trees
+from optworkers.counterfactual.models.structure import Unreadable
 from optworkers.errors import InputError
 
 CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -38,7 +39,7 @@ RETURN_FLOAT32 = ("Scaler", "LinearRegressor", "LinearClassifier", "Normalizer",
 
 
 class Trace:
-    """`outputs` holds an `Affine` for each, or the `InputError` that stands in its way."""
+    """`outputs` holds an `Affine` for each, or the exception that stands in its way."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -53,7 +54,7 @@ class Trace:
         self._settle_inputs(origins, later)
         last_reader = {name: operation for operation in later for name in operation.inputs}
         for operation in later:
-            with self._blaming(operation):
+            with self._keeping_faults(operation):
                 self._in_second_stage(operation)
             for name in set(operation.inputs).difference(graph.outputs):
                 if last_reader[name] is operation:
@@ -70,7 +71,7 @@ class Trace:
     def _in_first_stage(self, operation: Operation) -> bool:
         if not all(name in self._values for name in operation.inputs if name):
             return False
-        with suppress(NotColumnwiseError), self._blaming(operation):
+        with suppress(NotColumnwiseError), self._keeping_faults(operation):
             operation, arguments = self._arguments(operation)
             if any(map(is_columns, arguments)):
                 results = apply_columnwise(operation, arguments, bool(self._tree_operations))
@@ -91,7 +92,8 @@ class Trace:
         )
         stored = self.graph.metadata.accepts_empty
         refusing = {o for o in origins if o.empty is None or o not in used}
-        refusing |= {o for o in origins if stored is not None and o.name not in stored}
+        if stored is not None:
+            refusing |= {o for o in origins if (o.name or f"input::{o.position}") not in stored}
         for column in columns:
             if column.origin in refusing or ((takes_nan or stored) and self._tree_operations):
                 continue
@@ -101,14 +103,24 @@ class Trace:
         self.origins = [o for o in origins if o.levels or o.dtype.kind != "U" or o in used]
         for position, origin in enumerate(self.origins):
             origin.position = position
-        whole = self.graph.metadata.integer_features
-        self.inputs = tuple(
-            ModelInput(o.name, tuple(o.levels), _is_whole(o), o not in refusing, o.name in whole)
-            for o in self.origins
-        )
+        self.inputs = tuple(self._input(origin, origin not in refusing) for origin in self.origins)
         self._space = space_of(self.inputs)
         check_size(self._space.n_inputs, MAX_INPUTS, "inputs")
         self._variables = Variables(self._space.n_inputs, len(self._space.may_be_empty))
+
+    def _input(self, origin: Origin, accepts_empty: bool) -> ModelInput:
+        metadata, name = self.graph.metadata, origin.name
+        is_whole = origin.dtype.kind in "iub" and not origin.levels
+        own = ModelInput(name, tuple(origin.levels), is_whole, accepts_empty)
+        is_narrow = origin.dtype.itemsize < 4 and not origin.levels and origin.dtype.kind != "U"
+        details = metadata.feature_details.get(name or f"input::{origin.position}", {})
+        return own._replace(
+            seen_whole=name in metadata.integer_features,
+            blanks=tuple(details.get("blanks", ())),
+            dtype=np.dtype(details.get("dtype", origin.dtype)).name
+            * (is_narrow or "dtype" in details),
+            lowest=float(details.get("lowest", -np.inf)),
+        )
 
     def _in_second_stage(self, operation: Operation) -> None:
         operation, arguments = self._arguments(operation)
@@ -129,12 +141,10 @@ class Trace:
 
     def _read_trees(self, operation: Operation, columns: Any) -> Affine:
         if len(self._tree_operations) > 1:
-            raise NotAffineError("is one of several ensembles. Export one of them alone")
+            raise NotAffineError("is one of several ensembles")
         for column in columns.flat:
             if not (column.is_monotone or column.origin.levels):
-                raise InputError(
-                    column.cause or f"{operation} reads a column that is not monotone."
-                )
+                raise Unreadable(column.cause or f"{operation} reads a column that is not monotone")
         self.trees = read_tree_operator(operation.operator, operation.attributes)
         self.tree_columns = list(columns.flat)
         self._variables = Variables(self.trees.n_outputs, current_node=str(operation))
@@ -147,13 +157,13 @@ class Trace:
         dtype = np.dtype(np.float32) if operation.operator in RETURN_FLOAT32 else dtype
         is_narrower = given.kind == "f" or dtype.itemsize < min(given.itemsize, 4)
         if dtype.kind != "f" and (is_narrower or operation.operator in ("Div", "ReduceMean")):
-            raise NotAffineError("rounds a value that depends on the input. Keep it as a float")
+            raise NotAffineError("rounds a value that depends on the input")
         self._dtypes.update(dict.fromkeys(operation.outputs, dtype))
 
     def _arguments(self, operation: Operation) -> tuple[Operation, list[Any]]:
         """Also rewrites CastLike as the Cast that it is."""
         values = [self._value(name) if name else None for name in operation.inputs]
-        if error := next((value for value in values if isinstance(value, InputError)), None):
+        if error := next((value for value in values if isinstance(value, Exception)), None):
             raise error
         if operation.operator != "CastLike":
             return operation, values
@@ -167,34 +177,18 @@ class Trace:
             is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
             return value.astype(np.float64) if is_float else value
         if self._tree_operations:
-            raise InputError(
-                f"{operation} mixes the inputs before its trees, or goes around them. Only "
-                "scalers, imputers and encoders may come before trees: leave out steps such as PCA."
-            )
+            raise Unreadable(f"{operation} mixes the inputs before its trees, or goes around them")
         return self._lifted(value)
 
     def _lifted(self, tensor: np.ndarray) -> Affine:
-        """Columns, over the inputs as `ActionSpace.encode` lays them out."""
-        space, count = self._space, tensor.size
-        weights, bias, bulk = np.zeros((count, space.n_inputs)), np.zeros(count), np.zeros(count)
-        flags = empty_flags(space)
-        for row, column in enumerate(tensor.flat):
-            first = space.first_inputs[column.source or 0]
-            if n_levels := len(column.origin.levels) if column.origin else 0:
-                weights[row, first : first + n_levels] = column(np.arange(float(n_levels)))
-            elif column.line is None:
-                raise InputError(column.cause or "it computes with text. Encode the text first.")
-            else:
-                weights[row, first], bias[row], bulk[row] = column.line
-            if column.source in flags:
-                weights[row, flags[column.source]] = column(np.array([np.nan]))[0] - bias[row]
-        return Affine(self._variables, tensor.shape, weights, bias, bulk)
+        vector = self._variables.lifted(list(tensor.flat), self._space)
+        return vector.take(vector.positions.reshape(tensor.shape))
 
     def _store(self, operation: Operation, results: Any) -> None:
         results = results if type(results) is tuple else (results,)
         for name, value in zip(operation.outputs, results, strict=False):
             if value is None:
-                value = InputError(f"{operation} gives a predicted label, which is no amount.")
+                value = Unreadable(f"{operation} gives a predicted label, which is no amount")
             value = np.asarray(value) if isinstance(value, np.generic | Column) else value
             self._values[name] = value
             if is_columns(value) and value.size:
@@ -209,22 +203,22 @@ class Trace:
         value = self._value(name)
         try:
             return self._lifted(value) if is_columns(value) and not self.trees else value
-        except InputError as error:
+        except Unreadable as error:
             return error
 
     @contextmanager
-    def _blaming(self, operation: Operation) -> Iterator[None]:
+    def _keeping_faults(self, operation: Operation) -> Iterator[None]:
         """A fault is kept as the operation's value: it matters only if the output needs that."""
         try:
             with np.errstate(all="ignore"):
                 yield
             return
-        except InputError as error:
+        except (InputError, Unreadable) as error:
             fault = error.with_traceback(None)
         except NotAffineError as error:
             fault = unsupported(operation, self.graph, str(error))
         except (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError) as error:
-            fault = InputError(f"{operation} cannot be read: {error}. Export the model again.")
+            fault = Unreadable(f"{operation} cannot be read: {error}")
         self._values.update(dict.fromkeys(operation.outputs, fault))
 
 
@@ -234,7 +228,3 @@ def _on_constants(operation: Operation, arguments: list[Any]) -> Any:
     if operation.on_constants is None:
         return arguments[0].astype(DTYPES[operation.attributes["to"]])
     return operation.on_constants(*arguments)
-
-
-def _is_whole(origin: Origin) -> bool:
-    return origin.dtype.kind in "iub" and not origin.levels

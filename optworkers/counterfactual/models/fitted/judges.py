@@ -1,0 +1,100 @@
+"""Asks a fitted object, or a function, for its own predictions."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from optworkers._util.arrays import Floats, Ints
+from optworkers.counterfactual.models.fitted.table import Table
+from optworkers.counterfactual.models.reading import Judge, JudgeError
+
+# Warning filters belong to the process: threads that set them at once leave the wrong ones behind.
+_FILTERS = threading.RLock()
+
+
+@dataclass(frozen=True, eq=False)
+class FittedJudge(Judge):
+    fitted: Any
+    method: str  # that gives the numbers; "" for a classifier that gives only labels
+    table: Table
+    classes: tuple[Any, ...] = ()  # if its `predict` gives labels
+
+    @property
+    def decides(self) -> bool:  # type: ignore[override]
+        return bool(self.classes)
+
+    def predict(self, cells: Floats) -> Floats:
+        if not self.method:
+            return np.eye(len(self.classes))[self.classify(cells)]
+        with self._asking(self.method):
+            numbers = np.asarray(self._call(self.method, cells), float)
+            if len(numbers) != len(cells):
+                raise ValueError(f"it gave the shape {numbers.shape} for {len(cells)} rows")
+            return numbers.reshape(len(cells), -1)
+
+    def classify(self, cells: Floats) -> Ints:
+        with self._asking("predict"):
+            labels = np.asarray(self._call("predict", cells)).reshape(len(cells))
+            found, which = np.unique(labels, return_inverse=True)
+            # CatBoost gives some labels back as text.
+            known = {key: at for at, x in enumerate(self.classes) for key in (str(x), x)}
+            return np.array([known[label] for label in found.tolist()])[which]
+
+    def _call(self, method: str, cells: Floats) -> Any:
+        return call(self.fitted, method, self.table.frame(cells))
+
+    @contextmanager
+    def _asking(self, method: str) -> Iterator[None]:
+        try:
+            with quietly():
+                yield
+        except Exception as error:
+            name = getattr(self.fitted, "__name__", f"{type(self.fitted).__name__}.{method}")
+            raise JudgeError(f"`{name}` failed with {in_words(error)}") from error
+
+
+def call(fitted: Any, method: str, table: Any) -> Any:
+    """Also where the method does not take a table as it is."""
+    if kind_of(fitted) == "xgboost.Booster":
+        from xgboost import DMatrix
+
+        matrix = DMatrix(table, enable_categorical=True, feature_types=fitted.feature_types)
+        return fitted.predict(matrix, output_margin=method == "decision_function")
+    if "torch" in libraries_of(fitted):
+        from optworkers.counterfactual.models.fitted.modules import run_module
+
+        return run_module(fitted, table)
+    if "sklearn.Pipeline" in kinds_of(fitted) and "torch" in libraries_of(fitted[-1]):
+        for _, step in fitted.steps[:-1]:
+            table = step.transform(table) if hasattr(step, "transform") else table
+        return call(fitted[-1], method, table)
+    return getattr(fitted, method)(table)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Libraries warn of their exporters, and of the odd rows that we try."""
+    with _FILTERS, warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def in_words(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+
+
+def kinds_of(fitted: Any) -> list[str]:
+    """Its class and then those that it inherits from, each as in "sklearn.Pipeline"."""
+    return [f"{x.__module__.partition('.')[0]}.{x.__name__}" for x in type(fitted).__mro__]
+
+
+def kind_of(fitted: Any) -> str:
+    return kinds_of(fitted)[0]
+
+
+def libraries_of(fitted: Any) -> set[str]:
+    return {kind.partition(".")[0] for kind in kinds_of(fitted)}

@@ -1,0 +1,217 @@
+"""From a fitted object, or a function of a table, to its inputs, its judge and its structure."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from optworkers.counterfactual.models.choice import plain_label
+from optworkers.counterfactual.models.column import Column
+from optworkers.counterfactual.models.comparison import plain_rows
+from optworkers.counterfactual.models.fitted.composition import base_row, composed
+from optworkers.counterfactual.models.fitted.judges import (
+    FittedJudge,
+    in_words,
+    libraries_of,
+    quietly,
+)
+from optworkers.counterfactual.models.fitted.steps import (
+    UnreadableStep,
+    note_levels,
+    side_by_side,
+    table_column,
+)
+from optworkers.counterfactual.models.fitted.table import (
+    DOUBLE,
+    Example,
+    Table,
+    TableColumn,
+    level_name,
+)
+from optworkers.counterfactual.models.fitted.wrappers import Member, Opened, opened
+from optworkers.counterfactual.models.inputs import ModelInput
+from optworkers.counterfactual.models.link import Link
+from optworkers.counterfactual.models.network_model import NetworkSum
+from optworkers.counterfactual.models.readers.assembly import unit_of
+from optworkers.counterfactual.models.reading import JudgeError, Output, Reading, Unit
+from optworkers.counterfactual.models.structure import Structure, Unreadable
+from optworkers.errors import InputError
+
+OUTPUT_NAMES = {"predict_proba": "probabilities", "decision_function": "logits"}
+
+
+def read_fitted(fitted: Any, example: Example) -> Reading:
+    with quietly():
+        parts = opened(fitted)
+        method = _method_of(fitted, parts.members[0].last)
+        table = Table.of(example, _input_names(fitted, parts.members[0], example))
+        followed, reason = _follow(parts, table, example)
+        classes = getattr(fitted, "classes_", None) if hasattr(fitted, "predict") else None
+        labels = (
+            tuple(np.asarray(classes).tolist())
+            if np.ndim(np.array(classes, object)) == 1 and np.isscalar(classes[0])
+            else ()
+        )
+        judge = FittedJudge(fitted, "" if labels and method == "predict" else method, table, labels)
+        sample = _sample(table, example)
+        numbers = judge.predict(sample)
+        _note_empties(judge, table.read, sample[0])
+        structure = reason or _composed(parts, followed, table)
+        outputs = [_output(judge, numbers, parts, structure)]
+        if parts.method not in (None, method):
+            # The structure is that of the scores, which decide the class.
+            judge = FittedJudge(fitted, parts.method or "", table, labels)
+            reason = "its probabilities are no curve of one score, unlike a `class` under [target]"
+            outputs = [outputs[0]._replace(structure=reason, threshold=None)]
+            outputs.append(_output(judge, judge.predict(sample), parts, structure))
+    return Reading(table.inputs, outputs)
+
+
+def _method_of(fitted: Any, last: Any) -> str:
+    for method in ("predict_proba", "decision_function", "predict"):
+        if hasattr(fitted, method):
+            return method
+    if callable(fitted) or "torch" in libraries_of(last):
+        return "__call__"
+    if hasattr(last, "transform"):
+        raise InputError(f"it ends in a {type(last).__name__}, which predicts nothing.")
+    raise InputError(
+        f"it is of type {type(fitted).__name__}. Pass the path or the bytes of a model file, a "
+        "fitted object with `predict_proba` or `predict`, a PyTorch module, or a function."
+    )
+
+
+def _input_names(fitted: Any, first: Member, example: Example) -> Sequence[str | None]:
+    """Those of the columns that it was fitted on; None for each column of an array."""
+    steps = [step for step in first.steps if step is not None and not isinstance(step, str)]
+    for owner in fitted, (*steps, first.last)[0]:
+        names = getattr(owner, "feature_names_in_", getattr(owner, "feature_names_", None))
+        if names is not None:  # LightGBM and CatBoost number the columns of an array
+            names = list(map(str, names))
+            are_numbered = all(x in (f"Column_{at}", str(at)) for at, x in enumerate(names))
+            return [None] * len(names) if are_numbered and names != example.names else names
+        if count := getattr(owner, "n_features_in_", 0):
+            return [None] * count
+    if first.final and first.final.inputs and not steps:
+        return [own.name for own in first.final.inputs]
+    if example.names or np.ndim(example.table) == 2:
+        return example.names or [None] * np.shape(example.table)[1]
+    raise InputError("it does not say which columns it takes. Give such a table as `example`.")
+
+
+def _follow(parts: Opened, table: Table, example: Example) -> tuple[list[list[Column]], str]:
+    """Settles the table. Returns the columns of each last step, or why there is no structure."""
+    columns, reason = list(map(Column.of, table.columns)), parts.reason
+    try:
+        followed = side_by_side((member.steps, columns) for member in parts.members)
+        for member, own in zip(parts.members, followed, strict=True):
+            for column, taken_as in zip(
+                own, member.final.inputs if member.final else (), strict=False
+            ):
+                _note_taken_as(column, taken_as, example)
+    except UnreadableStep as error:
+        followed, reason = [error.columns], str(error)
+    read = {column.origin for own in followed for column in own}
+    for column in table.columns:
+        is_kept = column.name is None or bool(column.values) or column in read
+        column.is_read = is_kept or column.is_mixed_in
+    final = parts.members[0].final
+    if not reason and final and isinstance(final.structure.terms, NetworkSum):
+        # Its margin covers float32, so answers keep all their digits.
+        for column in table.columns:
+            column.stored = DOUBLE if column.stored.kind == "f" else column.stored
+    table.settle()
+    return followed, reason
+
+
+def _note_taken_as(column: Column, taken_as: ModelInput, example: Example) -> None:
+    """A column that a booster takes as a category: by pandas' levels, or as whole numbers."""
+    if not (own := table_column(column)) or not column.is_cell:
+        return
+    own.integer |= taken_as.integer
+    if not taken_as.levels or own.values:
+        return
+    seen = example.values(own.name)
+    known = {key(level_name(x)): x for key in (plain_label, str) for x in seen}
+    is_text = any(isinstance(x, str) for x in seen)
+    parsed = taken_as.levels if is_text else _parsed(taken_as.levels)
+    pairs = zip(taken_as.levels, parsed, strict=True)
+    note_levels(column, [known.get(name, known.get(plain_label(name), x)) for name, x in pairs])
+    are_codes = bool(seen) and not own.seen
+    if are_codes:  # any other number goes where empty cells do
+        own.values = sorted({*own.values, *seen})
+    elif own.name is not None and taken_as.is_pandas_category:
+        own.pandas_type = "category"
+
+
+def _parsed(levels: Sequence[str]) -> Sequence[Any]:
+    for kind in int, float, {"True": True, "False": False}.__getitem__:
+        with suppress(ValueError, KeyError):
+            return [kind(level) for level in levels]  # type: ignore[operator]
+    return levels
+
+
+def _sample(table: Table, example: Example) -> Any:
+    """Rows that the model can take, with no empty cell."""
+    inputs = table.inputs
+    cells = example.cells(inputs)
+    cells = cells[(cells >= [own.lowest for own in inputs]).all(axis=1)]
+    return (
+        cells
+        if len(cells)
+        else np.vstack([base_row(inputs) + [not x.levels for x in inputs], plain_rows(inputs)])
+    )
+
+
+def _note_empties(judge: FittedJudge, columns: list[TableColumn], row: Any) -> None:
+    """Each column is empty in one row. They are halved if the model objects."""
+    # The last row is full, as a column that is all empty would lose its type.
+    cells = np.tile(row, (len(columns) + 1, 1))
+    cells[np.arange(len(columns)), [column.position for column in columns]] = np.nan
+    try:
+        is_number = np.isfinite(judge.predict(cells)).all(axis=1)
+    except JudgeError:
+        ordered = sorted(columns, key=lambda column: (bool(column.values), column.is_imputed))
+        for half in np.array_split(np.array(ordered), 2) if len(columns) > 1 else ():
+            _note_empties(judge, list(half), row)
+        return
+    for column, accepts in zip(columns, is_number.tolist(), strict=False):
+        column.accepts_empty = accepts
+
+
+def _composed(parts: Opened, followed: list[list[Column]], table: Table) -> Structure | str:
+    try:
+        return composed(parts, followed, table)
+    except (Unreadable, InputError) as error:
+        return str(error).rstrip(".")
+    except Exception as error:  # a step objects to the rows that it is asked about
+        return f"its steps cannot be asked about each level ({in_words(error)})"
+
+
+def _output(judge: FittedJudge, numbers: Any, parts: Opened, structure: Structure | str) -> Output:
+    first, width = parts.members[0], numbers.shape[1]
+    classes = tuple(map(str, judge.classes)) or (first.final.classes if first.final else ())
+    unit: Unit = unit_of(numbers)
+    if judge.method == "decision_function":
+        unit = "logit"
+    elif judge.method == "predict" and not classes:
+        links = {Link()} if isinstance(structure, str) else set(structure.links)
+        is_regressor = "RegressorMixin" in (kind.__name__ for kind in type(first.last).__mro__)
+        unit = "value" if is_regressor and links != {Link("sigmoid")} else unit
+    elif not isinstance(structure, str) and judge.method == "__call__":
+        unit = unit if structure.links[0].curve in ("sigmoid", "softmax") else ""
+    name = OUTPUT_NAMES.get(judge.method, "prediction")
+    is_booster = first.last is judge.fitted and bool(
+        libraries_of(first.last) & {"xgboost", "lightgbm"}
+    )
+    return Output(
+        judge,
+        name,
+        width,
+        unit,
+        structure,
+        classes,
+        parts.threshold,
+        is_booster and len(classes) == 2,
+    )

@@ -1,0 +1,36 @@
+"""What can be proved about a model: steps on single features, sums of terms, and links."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from optworkers._util.arrays import Floats
+from optworkers.counterfactual.models.column import Bend, Column
+from optworkers.counterfactual.models.ensembles.binning import bin_trees
+from optworkers.counterfactual.models.ensembles.trees import TreeSum
+from optworkers.counterfactual.models.inputs import ModelInput
+from optworkers.counterfactual.models.link import Link
+from optworkers.counterfactual.models.network_model import NetworkSum
+from optworkers.counterfactual.problem import ActionSpace, Predictor
+
+
+class Unreadable(Exception):  # noqa: N818
+    """A model has no structure. The text is a clause that names the step which is the reason."""
+
+
+class Structure(NamedTuple):
+    """Trees keep the steps as their columns; a network has them folded into its weights."""
+
+    terms: TreeSum[Column] | NetworkSum
+    links: tuple[Link, ...]  # for each sum. One sum for two classes speaks for the second.
+    roundoff: float = 2.0**-24  # of the coarsest type that the model may compute in
+    bends: Mapping[int, Bend] = {}  # for these inputs, a network takes the bend's values
+
+    def combined(self, weights: Floats, link: Link, offset: float = 0.0) -> "Structure":
+        """With the sums `weights @ sums + offset`, which all have one link."""
+        terms = self.terms.combined(weights, offset)
+        return self._replace(terms=terms, links=(link,) * len(weights))
+
+    def predictor(self, inputs: Sequence[ModelInput], space: ActionSpace) -> Predictor:
+        if isinstance(self.terms, TreeSum):
+            return bin_trees(self.terms, inputs, space, self.roundoff)
+        return self.terms.predictor(inputs, space, self.roundoff)

@@ -1,0 +1,299 @@
+"""Writes a structure as an ONNX file, with an input for each column.
+
+The steps are not written. Categories become tables, thresholds are pulled back to the raw numbers,
+and a network has its scalers folded in.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from optworkers._util.arrays import Floats
+from optworkers.counterfactual.models.column import Column
+from optworkers.counterfactual.models.ensembles.binning import goes_left
+from optworkers.counterfactual.models.ensembles.bins import LARGEST, find_cuts
+from optworkers.counterfactual.models.ensembles.onnx_operators import LEQ, MEMBER
+from optworkers.counterfactual.models.ensembles.trees import (
+    LEAF,
+    Splits,
+    Trees,
+    TreeSum,
+    just_below,
+)
+from optworkers.counterfactual.models.inputs import ModelInput
+from optworkers.counterfactual.models.link import CURVES, Link
+from optworkers.counterfactual.models.network_model import NetworkSum
+from optworkers.counterfactual.models.readers.columnwise import EMPTY_KEYS
+from optworkers.counterfactual.models.readers.graph import SCORE
+from optworkers.counterfactual.models.reading import Output
+from optworkers.counterfactual.models.structure import Structure
+from optworkers.errors import InputError
+
+OPSET, ML_OPSET = 18, 5
+
+
+def onnx_file(inputs: Sequence[ModelInput], output: Output, structure: Structure) -> bytes:
+    writer, (link, *others) = GraphWriter(inputs), structure.links
+    for bend in structure.bends.values():
+        raise InputError(f"no file can hold its {bend.name} step before a linear model or network.")
+    if isinstance(structure.terms, TreeSum):
+        sums = writer.trees(structure.terms)
+    else:
+        sums = writer.network(structure.terms)
+    # The coarsest type on the way decides the margin, which must cover the object's own rounding.
+    sums = writer.cast(sums, np.float32, None if others else SCORE)
+    is_share = output.unit == "probability"
+    if others:
+        numbers = (
+            writer.node("Softmax", sums)
+            if link.curve == "softmax"
+            else writer.link(link, sums, np.float32)
+        )
+    else:
+        numbers = writer.link(link, writer.cast(sums, np.float64), np.float64)
+        if is_share and len(output.classes) == 2:
+            numbers = writer.node(
+                "Concat", writer.node("Sub", np.ones(1), numbers), numbers, axis=1
+            )
+    names, is_named = writer.names, inputs[0].name is not None
+    plain, pairs = ModelInput(), list(zip(names, inputs, strict=True))
+    details = {
+        name: {
+            key: x
+            for key in ("blanks", "dtype", "lowest")
+            if (x := getattr(own, key)) != getattr(plain, key)
+        }
+        for name, own in pairs
+    }
+    return with_metadata(
+        writer.model(numbers, "probabilities" if is_share and output.classes else output.name),
+        feature_names=names if is_named else None,
+        feature_levels={name: own.levels for name, own in pairs if own.levels}
+        if is_named
+        else None,
+        feature_details={name: own for name, own in details.items() if own},
+        class_names=output.classes,
+        accepts_empty=[name for name, own in pairs if own.accepts_empty],
+        integer_features=[name for name, own in pairs if own.seen_whole or own.integer],
+        threshold=output.threshold,
+        link=None if others else link,
+    )
+
+
+class GraphWriter:
+    def __init__(self, inputs: Sequence[ModelInput]) -> None:
+        self.graph, self.inputs = onnx.GraphProto(name="model"), inputs
+        self.names = [own.name or f"input::{at}" for at, own in enumerate(inputs)]
+        for name, own in zip(self.names, inputs, strict=True):
+            code = onnx.TensorProto.STRING if own.levels else onnx.TensorProto.DOUBLE
+            self.graph.input.append(helper.make_tensor_value_info(name, code, ["rows", 1]))
+
+    def node(
+        self, operator: str, *operands: Any, result: str | None = None, **attributes: Any
+    ) -> str:
+        """Operands are names of values, or constants. Returns the name of the result."""
+        result, names = result or f"{operator}::{len(self.graph.node)}", []
+        for at, operand in enumerate(operands):
+            names.append(operand if isinstance(operand, str) else f"{result}::{at}")
+            if not isinstance(operand, str):
+                self.graph.initializer.append(
+                    numpy_helper.from_array(np.asarray(operand), names[-1])
+                )
+        domain = "ai.onnx.ml" if operator in ("LabelEncoder", "TreeEnsemble") else ""
+        self.graph.node.append(
+            helper.make_node(operator, names, [result], None, None, domain, **attributes)
+        )
+        return result
+
+    def cast(self, value: str, dtype: Any, result: str | None = None) -> str:
+        return self.node(
+            "Cast", value, result=result, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        )
+
+    def table(self, at: int, table: Floats) -> str:
+        """The line of a table for each level of an input; the last line is for an empty cell."""
+        own = self.inputs[at]
+        keys = [
+            *own.levels,
+            *[key for key in EMPTY_KEYS if key not in own.levels][: own.accepts_empty],
+        ]
+        codes = {"keys_strings": keys, "values_int64s": range(len(keys))}
+        position = self.node("LabelEncoder", self.names[at], **codes, default_int64=len(keys))
+        return self.node(
+            "Gather", table[: len(keys)], self.node("Reshape", position, np.array([-1]))
+        )
+
+    def network(self, terms: NetworkSum) -> str:
+        network, centre, parts, flags = terms.network, terms.sums.centre, [], []
+        for at, (name, own) in enumerate(zip(self.names, self.inputs, strict=True)):
+            if count := len(own.levels):
+                table = self.table(at, np.eye(count + 1))
+                parts.append(self.node("Gather", table, np.arange(count), axis=1))
+                flag = (
+                    self.node("Gather", table, np.array([count]), axis=1)
+                    if own.accepts_empty
+                    else ""
+                )
+            elif own.accepts_empty:
+                parts.append(self.node("Where", is_empty := self.node("IsNaN", name), 0.0, name))
+                flag = self.cast(is_empty, np.float64)
+            else:
+                parts.append(name)
+            flags += [flag] if own.accepts_empty else []
+        values = [self.node("Sub", self.node("Concat", *parts, *flags, axis=1), centre)]
+        for weights, bias in (*network.hidden, network.output):
+            products = self.node("MatMul", self.node("Concat", *values, axis=1), weights.T)
+            sums = self.node("Add", products, bias + weights[:, : len(centre)] @ centre)
+            values.append(self.node("Relu", sums))
+        del self.graph.node[-1]
+        return sums
+
+    def trees(self, terms: TreeSum[Column]) -> str:
+        """Their sums, with thresholds and leaves in double precision."""
+        trees, parts = terms.trees, []
+        splits = Splits._make([*map(np.copy, trees.splits[:5]), dict(trees.splits.categories)])
+        is_inner = splits.left != LEAF
+        # Every category gets a column, since its levels are told by its table.
+        groups: dict[int, list[int]] = {at: [] for at, own in enumerate(self.inputs) if own.levels}
+        place = np.zeros(len(terms.columns), np.int64)
+        for at in np.unique(splits.column[is_inner]).tolist():
+            column, nodes = terms.columns[at], np.flatnonzero(is_inner & (splits.column == at))
+            if column.source in groups:
+                groups[column.source].append(at)
+            else:
+                place[at] = len(parts)
+                parts.append(self._pulled_back(column, splits, nodes))
+        width = len(parts)
+        for source, own in groups.items():
+            cells = np.append(np.arange(len(self.inputs[source].levels)), np.nan)
+            table = np.column_stack(
+                [*(terms.columns[at](cells) for at in own), np.zeros(len(cells))]
+            )
+            place[own], width = width + np.arange(len(own)), width + table.shape[1]
+            parts.append(self.table(source, table))
+        # So does every number, since an input that nothing reads could not be empty.
+        parts += [name for name, own in zip(self.names, self.inputs, strict=True) if not own.levels]
+        splits = splits._replace(column=place[np.where(is_inner, splits.column, 0)])
+        attributes = _tree_attributes(Trees(trees.roots, splits, trees.votes, trees.base))
+        outputs = self.node("TreeEnsemble", self.node("Concat", *parts, axis=1), **attributes)
+        sums = self.node("MatMul", self.node("Add", outputs, trees.base), terms.weights.T)
+        return self.node("Add", sums, terms.offsets)
+
+    def link(self, link: Link, value: str, dtype: Any) -> str:
+        value = self.link(link.before, value, dtype) if link.before else value
+        value = self.node("Neg", value) if link.scale < 0 else value
+        if link.curve == "knots":
+            x, y = np.array(link.knots, dtype)
+            ramps = self.node("Div", self.node("Sub", value, x[:-1]), np.diff(x))
+            ramps = self.node("Clip", ramps, dtype(0), dtype(1))
+            value = self.node("Add", self.node("MatMul", ramps, np.diff(y)[:, None]), y[0])
+        elif link.curve == "softplus":  # which onnxruntime has only for float32
+            value = self.cast(self.node("Softplus", self.cast(value, np.float32)), dtype)
+        else:
+            value = self.node(CURVES[link.curve].operator, value)
+        return self.node("Add", self.node("Mul", value, dtype(link.scale)), dtype(link.offset))
+
+    def model(self, output: str, name: str) -> onnx.ModelProto:
+        self.cast(output, np.float32, name)
+        self.graph.output.append(
+            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["rows", None])
+        )
+        imports = [helper.make_opsetid("", OPSET), helper.make_opsetid("ai.onnx.ml", ML_OPSET)]
+        return helper.make_model(
+            self.graph, opset_imports=imports, ir_version=10, producer_name="optworkers"
+        )
+
+    def _pulled_back(self, column: Column, splits: Splits, nodes: Any) -> str:
+        """Restates these tests of a column as tests of its raw input. Returns that input."""
+        values = column(np.array([-LARGEST, LARGEST, np.nan]))
+        is_left = goes_left(splits, nodes, values)
+        if column.origin is None or column.fixed is not None:
+            splits.threshold[nodes] = np.where(is_left[0], np.inf, -np.inf)
+            splits.empty_left[nodes] = is_left[2]
+            return self.names[column.source] if column.source is not None else self._any_number()
+        value, (cuts, falls) = (
+            self.names[column.origin.position],
+            find_cuts(column, splits.threshold[nodes]),
+        )
+        is_cut = ~np.isin(nodes, list(splits.categories))
+        splits.threshold[nodes[is_cut]] = cuts[is_cut]
+        if not column.blank:
+            splits.empty_left[nodes] = is_left[2]
+        else:
+            if not np.isnan(values[2]):  # an imputer's fill takes another way than the blank range
+                (fill,), _ = find_cuts(column, just_below(values[2:]) if falls else values[2:])
+                value = self.node("Where", self.node("IsNaN", value), fill, value)
+            ends = np.array([just_below(column.blank[0]), column.blank[1]])
+            low, high = np.sort(find_cuts(column, ends)[0])
+            above = self.node("GreaterOrEqual", value, np.nextafter(low, np.inf))
+            is_blank = self.node("And", above, self.node("LessOrEqual", value, high))
+            value = self.node("Where", is_blank, np.nan, value)
+        if falls:
+            splits.left[nodes], splits.right[nodes] = splits.right[nodes], splits.left[nodes]
+            splits.empty_left[nodes] ^= True
+        return value
+
+    def _any_number(self) -> str:
+        if not self.inputs[0].levels:
+            return self.names[0]
+        return self.table(0, np.zeros((len(self.inputs[0].levels) + 1, 1)))
+
+
+def with_metadata(proto: onnx.ModelProto, **entries: Any) -> bytes:
+    given = {key: json.dumps(value) for key, value in entries.items() if value is not None}
+    helper.set_model_props(proto, given)
+    return proto.SerializeToString()
+
+
+def _tree_attributes(trees: Trees) -> dict[str, Any]:
+    """A leaf of the operator votes for one output, so a tree is written once for each."""
+    splits, votes = trees.splits, trees.votes
+    whole = trees.unfold(trees.roots)
+    tree_of = np.zeros(len(splits.left), np.int64)
+    tree_of[whole.origin] = whole.tree
+    owners, outputs = np.divmod(
+        np.unique(tree_of[votes.node] * trees.n_outputs + votes.output), trees.n_outputs
+    )
+    copies = trees.unfold(trees.roots[owners])
+    weights = np.zeros((len(splits.left), trees.n_outputs))
+    np.add.at(weights, (votes.node, votes.output), votes.value)
+    is_leaf = splits.left[copies.origin] == LEAF
+    # A tree that is a lone leaf becomes a split with that leaf on both sides.
+    inner = np.flatnonzero(~is_leaf | (copies.parent < 0))
+    left, right = inner.copy(), inner.copy()
+    left[~is_leaf[inner]] = np.arange(len(owners), len(is_leaf), 2)
+    right[~is_leaf[inner]] = left[~is_leaf[inner]] + 1
+    number = np.where(
+        is_leaf, np.cumsum(is_leaf) - 1, np.searchsorted(inner, np.arange(len(is_leaf)))
+    )
+    origin, targets = copies.origin[inner], outputs[copies.tree[is_leaf]]
+    # The runtime takes no empty set, so that becomes a threshold that no value is under.
+    is_member = np.isin(origin, [node for node, own in splits.categories.items() if len(own)])
+    thresholds = np.where(
+        np.isin(origin, list(splits.categories)), -np.inf, splits.threshold[origin]
+    )
+    members = [x for node in origin[is_member].tolist() for x in (*splits.categories[node], np.nan)]
+    tensors = {
+        "nodes_modes": np.where(is_member, MEMBER, LEQ).astype(np.uint8),
+        "nodes_splits": np.where(is_member | is_leaf[inner], 0.0, thresholds),
+        "leaf_weights": weights[copies.origin[is_leaf], targets],
+    } | ({"membership_values": np.array(members, float)} if members else {})
+    lists = {
+        "tree_roots": np.arange(len(owners)),
+        "nodes_featureids": np.maximum(splits.column[origin], 0),
+        "nodes_missing_value_tracks_true": splits.empty_left[origin],
+        "nodes_truenodeids": number[left],
+        "nodes_trueleafs": is_leaf[left],
+        "nodes_falsenodeids": number[right],
+        "nodes_falseleafs": is_leaf[right],
+        "leaf_targetids": targets,
+    }
+    return {
+        "n_targets": trees.n_outputs,
+        **{name: numpy_helper.from_array(values) for name, values in tensors.items()},
+        **{name: values.astype(np.int64).tolist() for name, values in lists.items()},
+    }
