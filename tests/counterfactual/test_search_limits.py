@@ -1,7 +1,6 @@
 """The search at the limits of floating point and of time."""
 
 import signal
-import threading
 from dataclasses import replace
 
 import numpy as np
@@ -86,12 +85,13 @@ def test_an_overdue_round_is_abandoned_without_a_false_bound():
 
 def test_ctrl_c_ends_a_search_that_has_no_time_limit(monkeypatch):
     problem, *case = endless_case()
-    search, kernel, main = BranchAndCut(problem), backend.search_rows, threading.get_ident()
+    search, kernel = BranchAndCut(problem), backend.search_rows
     search.warm_up()
 
     def interrupted(*arguments):
-        signal.pthread_kill(main, signal.SIGINT)
-        return kernel(*arguments)
+        is_done = kernel(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return is_done
 
     monkeypatch.setattr(backend, "search_rows", interrupted)
     with pytest.raises(KeyboardInterrupt):

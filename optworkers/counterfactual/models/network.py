@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optworkers._jit.simd import aligned_zeros
+from optworkers._jit.arrays import padded_zeros
 from optworkers._util.arrays import Floats
 from optworkers.counterfactual.models.packed_network import (
     POINTS_AT_ONCE,
-    PackedNetwork,
+    InputWeights,
+    PackedNetworks,
+    by_place,
     measure_rows,
-    new_workspace,
-    pack_network,
+    pack_networks,
 )
 
 
@@ -35,6 +36,10 @@ class Network:
     output: Layer
 
     @property
+    def layers(self) -> tuple[Layer, ...]:
+        return *self.hidden, self.output
+
+    @property
     def n_inputs(self) -> int:
         return self.output.weights.shape[1] - self.n_neurons
 
@@ -45,16 +50,15 @@ class Network:
     @cached_property
     def is_convex(self) -> bool:
         """Whether no neuron, and not the output, has a negative weight on a neuron."""
-        layers = (*self.hidden, self.output)
-        return all((layer.weights[:, self.n_inputs :] >= 0).all() for layer in layers)
+        return all((layer.weights[:, self.n_inputs :] >= 0).all() for layer in self.layers)
 
     def negated(self) -> "Network":
         """The network of minus the score; convex where this one is concave."""
         return Network(self.hidden, Layer(-self.output.weights, -self.output.bias))
 
     @cached_property
-    def packed(self) -> PackedNetwork:
-        return pack_network((*self.hidden, self.output), self.n_inputs)
+    def _packed(self) -> tuple[PackedNetworks, InputWeights]:
+        return pack_networks([self.layers])
 
     def score(self, inputs: Floats) -> Floats:
         """The output for each row of `inputs`, whatever other rows come with it."""
@@ -65,14 +69,12 @@ class Network:
         inputs = np.require(inputs, np.float64, ["C_CONTIGUOUS", "WRITEABLE"])
         if inputs.ndim != 2 or inputs.shape[1] != self.n_inputs:
             raise ValueError(f"expected rows of {self.n_inputs} inputs, not shape {inputs.shape}")
-        packed, count = self.packed, len(inputs)
-        if spare := -count % POINTS_AT_ONCE:
-            inputs = np.vstack([inputs, np.zeros((spare, self.n_inputs))])
-        input_weights, place_weights = weights[: self.n_inputs].copy(), np.zeros_like(packed.bias)
-        place_weights[packed.places] = weights[self.n_inputs :]
-        work, points = new_workspace(packed), aligned_zeros(POINTS_AT_ONCE, len(packed.bias))
-        measures = np.empty((2, len(inputs)))
-        measure_rows(packed, work, points, inputs, input_weights, place_weights, measures)
+        (packed, from_inputs), count = self._packed, len(inputs)
+        factors = weights[: self.n_inputs].copy(), np.zeros(len(packed.to_output))
+        factors[1][from_inputs.neurons] = weights[self.n_inputs :]
+        scratch = padded_zeros(POINTS_AT_ONCE, self.n_inputs), by_place(packed, POINTS_AT_ONCE)
+        measures = np.empty((2, count + POINTS_AT_ONCE))
+        measure_rows(packed, from_inputs, inputs, factors, scratch, measures)
         return measures[0, :count], measures[1, :count]
 
     def __getstate__(self) -> dict[str, object]:

@@ -1,273 +1,294 @@
-"""A network laid out for compiled code, with its forward and backward passes.
+"""Networks laid out for compiled code, and the sparse products that pass through them.
 
-Each sum runs in a fixed order, so a score never depends on its batch.
+Each sum runs in a fixed order, so a score never depends on its batch. Arrays by place come from
+`by_place`, since a product may read and write past its range.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from optworkers._jit.arrays import clear, copy_into, dot
-from optworkers._jit.decorators import (
-    inline,
-    inline_fastmath,
-    inline_ir,
-    noalloc_kernel,
-    subroutine,
-)
+from optworkers._jit.arrays import LANES, WORD, copy_into, nonzero_bits, padded_zeros, vector_at
+from optworkers._jit.decorators import inline, inline_fastmath, inline_ir, noalloc_kernel
 from optworkers._jit.simd import (
-    Mask,
     aligned_zeros,
     load_vector,
+    lowest_bit,
     maximum,
     multiply_add,
-    pack,
     store,
+    total,
+    where,
+    zeros,
 )
-from optworkers._util.arrays import Floats, Ints
+from optworkers._util.arrays import Floats, Ints, Records, record_type
 
-_CACHE_LINE = 8  # doubles
-LANES = 32  # doubles that stay in registers while a sum runs
-
+BLOCK = 32  # doubles that stay in registers while a sum runs
 POINTS_AT_ONCE = 4  # of `forward_together`, whose sums fill half of AVX-512's registers
 
-OUTPUT = 0  # the place, before all neurons, of the output's own affine term
+Layers = Sequence[tuple[Floats, Floats]]  # weights and biases, the last being the output's
+Range = tuple[int, int]  # of places, or of inputs
+
+# A layer's places run from `start` to `end`. It feeds those from there to `fed_end`.
+LAYER = record_type(start=int, end=int, fed_end=int, feeders_start=int, feeders_end=int)
 
 
-class PackedNetwork(NamedTuple):
-    """Weights by source. Layers are padded with neurons that never fire."""
+class PackedNetworks(NamedTuple):
+    """Networks of one output each, one after another. Every neuron has a place.
 
-    from_inputs: Floats  # up to the last place that inputs feed; a last row of zeros is no input
-    bias: Floats
-    onward: Floats  # (neurons, widest span): weights on the places from the next layer on
+    A network's first place is for what bypasses its neurons. That place, and each layer, is padded
+    to whole `LANES` with neurons that never fire.
+    """
+
+    layers: Records
+    first_layers: Ints  # of each network, and last where they end
+    onward: Floats  # a neuron's weights on the places that its layer feeds
+    inward: Floats  # a neuron's weights on the places that feed its layer
     to_output: Floats
-    layer_starts: Ints  # one more than there are layers
-    spans: Ints  # how many later places each layer feeds, in whole `LANES`
-    places: Ints  # where each real neuron is
+    influence: Floats  # the most that the score can change for a unit of each pre-activation
 
 
-class Workspace(NamedTuple):
-    """Working space for one evaluation."""
-
-    preactivations: Floats  # pre-activations
-    sensitivity: Floats  # derivative of the score by each pre-activation
-    sources: np.ndarray  # rows of a weight matrix that `add_sources` is to add ...
-    amounts: Floats  # ... and how much of each
+class InputWeights(NamedTuple):
+    from_inputs: Floats  # up to the last place that inputs feed; a last line of zeros is no input
+    bias: Floats
+    neurons: Ints  # the place of each
+    influence: Floats  # (2, networks, inputs + 1): of inputs and biases, by neurons and directly
 
 
-def pack_network(layers: Sequence[tuple[Floats, Floats]], n_inputs: int) -> PackedNetwork:
-    """Lay out (weights, bias) pairs, the last being the output's."""
-    *hidden, (output_weights, output_bias) = layers
-    starts = np.cumsum([_CACHE_LINE] + [_round_up(len(bias), _CACHE_LINE) for _, bias in hidden])
-    by_layer = [start + np.arange(len(b)) for start, (_, b) in zip(starts, hidden, strict=False)]
-    places = np.concatenate([np.empty(0, np.int64), *by_layer])
-    spans, blocks = _onward_blocks(hidden, n_inputs, starts)
-    width = _round_up((starts[1:] + spans).max(initial=starts[-1]), LANES)
+def pack_networks(
+    networks: Sequence[Layers], spare: int = 0
+) -> tuple[PackedNetworks, InputWeights]:
+    """`spare` places follow the last network."""
+    n_inputs = networks[0][0][0].shape[1]
+    no_layer = np.zeros((0, n_inputs)), np.zeros(0)
+    hidden = [network[:-1] or [no_layer] for network in networks]
+    first_layers, sizes = np.cumsum([0, *map(len, hidden)]), [len(b) for h in hidden for _, b in h]
+    layers, widths = np.zeros(len(sizes), LAYER), _round_up(np.array(sizes), LANES)
+    ends = np.cumsum(widths + LANES * np.isin(range(len(sizes)), first_layers))
+    layers["start"], layers["end"], layers["fed_end"] = ends - widths, ends, ends
+    places = [start + np.arange(size) for start, size in zip(ends - widths, sizes, strict=True)]
 
-    from_inputs, bias = np.zeros((n_inputs + 1, width)), aligned_zeros(width)
-    to_output = aligned_zeros(width)
-    from_inputs[:-1, OUTPUT], bias[OUTPUT] = output_weights[0, :n_inputs], output_bias[0]
-    to_output[places] = output_weights[0, n_inputs:]
-    for their_places, (weights, layer_bias) in zip(by_layer, hidden, strict=True):
-        from_inputs[:-1, their_places] = weights[:, :n_inputs].T
-        bias[their_places] = layer_bias
-    # Rows that lie a power of two apart would evict each other from the cache.
-    onward = aligned_zeros(starts[-1], spans.max(initial=0) + _CACHE_LINE)
-    for top, left, block in blocks:
-        onward[top : top + block.shape[0], left : left + block.shape[1]] = block
-    read = _round_up(np.flatnonzero(from_inputs.any(axis=0)).max(initial=0) + 1, LANES)
-    trimmed = aligned_zeros(n_inputs + 1, read)
-    trimmed[:] = from_inputs[:, :read]
-    return PackedNetwork(trimmed, bias, onward, to_output, starts.astype(np.int64), spans, places)
-
-
-def _onward_blocks(
-    hidden: Sequence[tuple[Floats, Floats]], n_inputs: int, starts: Ints
-) -> tuple[Ints, list[tuple[int, int, Floats]]]:
-    """Each layer's span, and the weights between layers, with their corners in `onward`."""
-    spans, blocks = np.zeros(len(hidden), np.int64), []
-    edges = np.cumsum([n_inputs] + [len(bias) for _, bias in hidden])
-    for target, (weights, _) in enumerate(hidden):
-        for source in range(target):
-            block = weights[:, edges[source] : edges[source + 1]]
-            if block.any():
-                spans[source] = _round_up(starts[target + 1] - starts[source + 1], LANES)
-                blocks.append((starts[source], starts[target] - starts[source + 1], block.T))
-    return spans, blocks
+    to_output, direct = aligned_zeros(ends[-1] + spare), np.zeros((n_inputs + 1, ends[-1] + spare))
+    blocks = []  # the weights between two layers, with both their numbers
+    for network, own, (first, last) in zip(networks, hidden, pairwise(first_layers), strict=True):
+        ((output,), bias), bypass = network[-1], layers["start"][first] - LANES
+        direct[:, bypass] = np.append(output[:n_inputs], bias)
+        to_output[np.hstack([bypass, *places[first:last]])] = np.append(1, output[n_inputs:])
+        columns = n_inputs + np.cumsum([0, *sizes[first:last]])
+        for target, (weights, bias) in enumerate(own, first):
+            direct[:-1, places[target]], direct[-1, places[target]] = weights[:, :n_inputs].T, bias
+            for source, span in zip(range(first, target), pairwise(columns), strict=False):
+                if (block := weights[:, slice(*span)]).any():
+                    blocks.append((source, target, block))
+    packed = PackedNetworks(layers, first_layers, *_connect(layers, blocks, to_output))
+    return packed, _input_weights(packed, direct, np.concatenate(places))
 
 
-def new_workspace(network: PackedNetwork) -> Workspace:
-    width = len(network.bias)
-    most_sources = max(width, 4 * len(network.from_inputs))
-    sources = np.zeros(most_sources, np.uint64)  # unsigned, which spares a test at each use
-    return Workspace(aligned_zeros(width), aligned_zeros(width), sources, np.zeros(most_sources))
+def _connect(
+    layers: Records, blocks: list[tuple[int, int, Floats]], to_output: Floats
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """Set the layers' ranges, and return the rest of `PackedNetworks`. Blocks are in order."""
+    for source, target, _ in blocks:
+        layers["fed_end"][source] = layers["end"][target]
+        if layers["feeders_end"][target] == 0:
+            layers["feeders_start"][target] = layers["start"][source]
+        layers["feeders_end"][target] = layers["end"][source]
+    spans = layers["fed_end"] - layers["end"], layers["feeders_end"] - layers["feeders_start"]
+    # Lines that lie a power of two apart would evict each other from the cache.
+    onward, inward = (
+        aligned_zeros(len(to_output), _round_up(span, BLOCK).max() + LANES) for span in spans
+    )
+    influence = np.abs(to_output)
+    for source, target, block in reversed(blocks):
+        (height, width), fed, feeder = block.shape, layers[target], layers[source]
+        onward[feeder["start"] :, fed["start"] - feeder["end"] :][:width, :height] = block.T
+        inward[fed["start"] :, feeder["start"] - fed["feeders_start"] :][:height, :width] = block
+        influence[feeder["start"] :][:width] += influence[fed["start"] :][:height] @ np.abs(block)
+    return onward, inward, to_output, influence
 
 
-def _round_up(count: int, multiple: int) -> int:
-    return int(-(-count // multiple) * multiple)
+def _input_weights(packed: PackedNetworks, direct: Floats, neurons: Ints) -> InputWeights:
+    end = np.flatnonzero(direct[:-1].any(axis=0)).max(initial=0) + 1
+    from_inputs, bias = aligned_zeros(len(direct), _round_up(end, BLOCK)), by_place(packed)
+    from_inputs[:-1, :end], bias[: direct.shape[1]] = direct[:-1, :end], direct[-1]
+    bypasses = packed.layers["start"][packed.first_layers[:-1]] - LANES
+    pulls = np.abs(direct) * packed.influence
+    pulls[:, bypasses] = 0
+    influence = np.array([np.add.reduceat(pulls, bypasses, axis=1).T, abs(direct[:, bypasses]).T])
+    return InputWeights(from_inputs, bias, neurons, influence)
 
 
-@inline
-def add_sources(target: Floats, weights: Floats, work: Workspace, count: int) -> None:
-    """Add the first `count` of `work`'s sources. Both arrays are whole `LANES` wide."""
-    for first in range(0, min(len(target), weights.shape[1]), LANES):
-        sums = load_vector(target, first, LANES)
-        for k in range(np.uint64(count)):
-            source = load_vector(weights[work.sources[k]], first, LANES)
-            sums = multiply_add(work.amounts[k], source, sums)
-        store(target, first, sums)
+def _round_up(counts: Ints, multiple: int) -> Ints:
+    return -(-counts // multiple) * multiple
 
 
-@inline
-def _list_firing(network: PackedNetwork, work: Workspace, layer: int) -> int:
-    """Make a layer's firing neurons the sources, and count them."""
-    count = np.uint64(0)
-    start, end = network.layer_starts[layer], network.layer_starts[layer + 1]
-    for neuron in range(np.uint64(start), np.uint64(end)):
-        level = work.preactivations[neuron]
-        work.sources[count], work.amounts[count] = neuron, level
-        count += np.uint64(level > 0)
-    return int(count)
+def by_place(networks: PackedNetworks, *leading: int) -> Floats:
+    return padded_zeros(*leading, len(networks.to_output))
 
 
 @inline
-def feed_inputs(
-    network: PackedNetwork, work: Workspace, inputs: Floats, preactivations: Floats
+def count_networks(networks: PackedNetworks) -> int:
+    return len(networks.first_layers) - 1
+
+
+@inline
+def places_of(networks: PackedNetworks, network: int) -> Range:
+    first, last = networks.first_layers[network], networks.first_layers[network + 1] - 1
+    return networks.layers[first].start - LANES, networks.layers[last].end
+
+
+@inline
+def add_product(
+    weights: Floats, sources: Range, targets: Range, amounts: Floats, to: Floats
 ) -> None:
-    """Set `preactivations` to what the biases and inputs alone contribute."""
-    count = 0
-    for column in range(len(inputs)):
-        work.sources[count], work.amounts[count] = column, inputs[column]
-        count += inputs[column] != 0
-    copy_into(preactivations, network.bias)
-    add_sources(preactivations, network.from_inputs, work, count)
+    """Add `amounts @ weights` to `to`."""
+    for first in range(targets[0], targets[1], BLOCK):
+        sums = load_vector(to, first, BLOCK)
+        for word in range(sources[0], sources[1], WORD):
+            bits = nonzero_bits(amounts, word, sources[1])
+            while bits:
+                source, bits = np.uint64(word + lowest_bit(bits)), bits & (bits - 1)
+                row = load_vector(weights[source], first - targets[0], BLOCK)
+                sums = multiply_add(amounts[source], row, sums)
+        store(to, first, sums)
 
 
-@inline_fastmath
-def _read_output(preactivations: Floats, to_output: Floats) -> float:
-    total = 0.0
-    for place in range(len(preactivations)):
-        total += to_output[place] * (preactivations[place] if preactivations[place] > 0 else 0.0)
-    return total + preactivations[OUTPUT]
+@inline
+def add_interval_product(
+    weights: Floats, sources: Range, targets: Range, amounts: Floats, to: Floats
+) -> None:
+    """Like `add_product` for two lines of amounts, the second with the weights' absolute values."""
+    signed, absolute = amounts[0], amounts[1]
+    for first in range(targets[0], targets[1], BLOCK):
+        sums, absolute_sums = load_vector(to[0], first, BLOCK), load_vector(to[1], first, BLOCK)
+        for word in range(sources[0], sources[1], WORD):
+            bits = nonzero_bits(signed, word, sources[1]) | nonzero_bits(absolute, word, sources[1])
+            while bits:
+                source, bits = np.uint64(word + lowest_bit(bits)), bits & (bits - 1)
+                row = load_vector(weights[source], first - targets[0], BLOCK)
+                sums = multiply_add(signed[source], row, sums)
+                absolute_sums = multiply_add(absolute[source], abs(row), absolute_sums)
+        store(to[0], first, sums)
+        store(to[1], first, absolute_sums)
 
 
-@subroutine
-def forward(network: PackedNetwork, work: Workspace) -> float:
-    """The score, given the inputs' contribution in `work.preactivations`, which this completes."""
-    preactivations = work.preactivations
-    for layer in range(len(network.spans)):
-        if network.spans[layer] == 0:
-            continue
-        end, firing = network.layer_starts[layer + 1], _list_firing(network, work, layer)
-        add_sources(preactivations[end : end + network.spans[layer]], network.onward, work, firing)
-    return _read_output(preactivations, network.to_output)
+@inline
+def add_products(
+    weights: Floats, sources: Range, targets: Range, amounts: Floats, to: Floats
+) -> None:
+    """Like `add_product` for `POINTS_AT_ONCE` lines, which share each load of a weight."""
+    for first in range(targets[0], targets[1], BLOCK):
+        a, b = load_vector(to[0], first, BLOCK), load_vector(to[1], first, BLOCK)
+        c, d = load_vector(to[2], first, BLOCK), load_vector(to[3], first, BLOCK)
+        for word in range(sources[0], sources[1], WORD):
+            bits = 0
+            for point in range(POINTS_AT_ONCE):
+                bits |= nonzero_bits(amounts[point], word, sources[1])
+            while bits:
+                source, bits = np.uint64(word + lowest_bit(bits)), bits & (bits - 1)
+                row, by = (
+                    load_vector(weights[source], first - targets[0], BLOCK),
+                    amounts[:, source],
+                )
+                a, b = multiply_add(by[0], row, a), multiply_add(by[1], row, b)
+                c, d = multiply_add(by[2], row, c), multiply_add(by[3], row, d)
+        store(to[0], first, a)
+        store(to[1], first, b)
+        store(to[2], first, c)
+        store(to[3], first, d)
+
+
+@inline
+def _rectify(values: Floats, places: Range) -> None:
+    for at in range(places[0], places[1], LANES):
+        store(values, at, maximum(vector_at(values, at), 0.0))
+
+
+@inline
+def _read_score(networks: PackedNetworks, network: int, outputs: Floats) -> float:
+    (start, end), sums = places_of(networks, network), zeros(LANES)
+    for at in range(start, end, LANES):
+        sums = multiply_add(vector_at(outputs, at), vector_at(networks.to_output, at), sums)
+    return total(sums)
+
+
+@inline
+def forward(networks: PackedNetworks, network: int, values: Floats) -> float:
+    """The score. `values` holds what inputs and biases feed to each place, and then its output."""
+    for layer in networks.layers[
+        networks.first_layers[network] : networks.first_layers[network + 1]
+    ]:
+        places, fed = (layer.start, layer.end), (layer.end, layer.fed_end)
+        _rectify(values, places)
+        add_product(networks.onward, places, fed, values, values)
+    return _read_score(networks, network, values)
 
 
 @inline_ir
 def forward_together(
-    network: PackedNetwork, work: Workspace, points: Floats, scores: Floats
+    networks: PackedNetworks, network: int, points: Floats, scores: Floats
 ) -> None:
-    """As `forward`, for up to four rows of pre-activations, which share each load of a weight."""
-    for unused in range(len(scores), POINTS_AT_ONCE):
-        clear(points[unused])
-    for layer in range(len(network.spans)):
-        start, end, count = network.layer_starts[layer], network.layer_starts[layer + 1], 0
-        if network.spans[layer] == 0:
-            continue
-        for first in range(start, end, _CACHE_LINE):
-            is_firing = _rectify(points[0], first)
-            for point in range(1, POINTS_AT_ONCE):
-                is_firing |= _rectify(points[point], first)
-            firing = int(pack(is_firing))
-            for offset in range(_CACHE_LINE):
-                work.sources[count] = first + offset
-                count += firing >> offset & 1
-        fed = end, end + network.spans[layer]
-        _add_together(points, fed, network.onward, work.sources[:count], points)
-    for point in range(len(scores)):
-        scores[point] = _read_output(points[point], network.to_output)
-
-
-@subroutine
-def _add_together(
-    points: Floats, fed: tuple[int, int], weights: Floats, sources: np.ndarray, amounts: Floats
-) -> None:
-    """As `add_sources`, to a range of places in four points, each with a row of `amounts`."""
-    a, b, c, d = points[0], points[1], points[2], points[3]
-    for first in range(fed[0], fed[1], LANES):
-        sum_a, sum_b = load_vector(a, first, LANES), load_vector(b, first, LANES)
-        sum_c, sum_d = load_vector(c, first, LANES), load_vector(d, first, LANES)
-        for source in sources:
-            shared = load_vector(weights[source], first - fed[0], LANES)
-            sum_a = multiply_add(amounts[0, source], shared, sum_a)
-            sum_b = multiply_add(amounts[1, source], shared, sum_b)
-            sum_c = multiply_add(amounts[2, source], shared, sum_c)
-            sum_d = multiply_add(amounts[3, source], shared, sum_d)
-        store(a, first, sum_a)
-        store(b, first, sum_b)
-        store(c, first, sum_c)
-        store(d, first, sum_d)
+    """Like `forward` for `POINTS_AT_ONCE` lines. What only the others use adds an exact zero."""
+    for number in range(networks.first_layers[network], networks.first_layers[network + 1]):
+        layer = networks.layers[number]
+        places, fed = (layer.start, layer.end), (layer.end, layer.fed_end)
+        for point in range(POINTS_AT_ONCE):
+            _rectify(points[point], places)
+        add_products(networks.onward, places, fed, points, points)
+    for point in range(POINTS_AT_ONCE):
+        scores[point] = _read_score(networks, network, points[point])
 
 
 @inline
-def _rectify(preactivations: Floats, first: int) -> Mask:
-    """Apply ReLU to one cache line, and say which of its neurons fire."""
-    values = load_vector(preactivations, first, _CACHE_LINE)
-    store(preactivations, first, maximum(values, 0.0))
-    return values > 0.0
+def backward(networks: PackedNetworks, network: int, outputs: Floats, sensitivity: Floats) -> None:
+    """Find the score's derivative by each pre-activation, given the outputs of `forward`."""
+    start, end = places_of(networks, network)
+    for at in range(start, end, LANES):
+        store(sensitivity, at, vector_at(networks.to_output, at))
+    first, last = networks.first_layers[network], networks.first_layers[network + 1] - 1
+    for number in range(last, first - 1, -1):
+        layer = networks.layers[number]
+        for at in range(layer.start, layer.end, LANES):
+            fires = vector_at(outputs, at) > 0.0
+            store(sensitivity, at, where(fires, vector_at(sensitivity, at), 0.0))
+        places, feeders = (layer.start, layer.end), (layer.feeders_start, layer.feeders_end)
+        add_product(networks.inward, places, feeders, sensitivity, sensitivity)
 
 
-@subroutine
-def backward(network: PackedNetwork, work: Workspace) -> None:
-    """Fill `work.sensitivity` at the point of the last forward pass."""
-    preactivations, sensitivity = work.preactivations, work.sensitivity
-    for place in range(len(preactivations)):
-        sensitivity[place] = network.to_output[place] * (preactivations[place] > 0)
-    sensitivity[OUTPUT] = 1.0
-    for layer in range(len(network.spans) - 1, -1, -1):
-        if network.spans[layer] == 0:
-            continue
-        end = network.layer_starts[layer + 1]
-        fed = sensitivity[end : end + network.spans[layer]]
-        for neuron in work.sources[: _list_firing(network, work, layer)]:
-            sensitivity[neuron] += dot(fed, network.onward[neuron])
+@inline_ir
+def feed_rows(weights: InputWeights, rows: Floats, inputs: Floats, points: Floats) -> None:
+    """Set what up to `POINTS_AT_ONCE` rows feed to each place. `inputs` is padded room for them."""
+    for point in range(POINTS_AT_ONCE):
+        copy_into(inputs[point, : rows.shape[1]], rows[min(point, len(rows) - 1)])
+        copy_into(points[point], weights.bias)
+    fed = 0, weights.from_inputs.shape[1]
+    add_products(weights.from_inputs, (0, rows.shape[1]), fed, inputs, points)
 
 
 @inline_fastmath
-def _weighted_squares(values: Floats, weights: Floats, least: float) -> float:
-    total = 0.0
-    for i in range(len(values)):
-        total += weights[i] * (values[i] if values[i] > least else least) ** 2
-    return total
+def _weighted_squares(values: Floats, weights: Floats) -> float:
+    squares = 0.0
+    for i in range(len(weights)):
+        squares += weights[i] * values[i] ** 2
+    return squares
 
 
 @noalloc_kernel
 def measure_rows(
-    network: PackedNetwork,
-    work: Workspace,
-    points: Floats,
-    inputs: Floats,
-    input_weights: Floats,
-    place_weights: Floats,
+    network: PackedNetworks,
+    weights: InputWeights,
+    rows: Floats,
+    factors: tuple[Floats, Floats],
+    scratch: tuple[Floats, Floats],
     measures: Floats,
 ) -> None:
-    """Fill `measures` with each row's score, and a weighted sum of its squared activations.
-
-    The rows come in whole groups. What only a row's neighbours use adds an exact zero to it.
-    """
-    fed = 0, network.from_inputs.shape[1]
-    for first in range(0, len(inputs), POINTS_AT_ONCE):
-        rows, count = inputs[first : first + POINTS_AT_ONCE], 0
-        for column in range(inputs.shape[1]):
-            work.sources[count], is_used = column, False
-            for point in range(POINTS_AT_ONCE):
-                is_used |= rows[point, column] != 0
-            count += is_used
+    """Each row's score, and a sum of squares with `factors` for its inputs and for its places."""
+    inputs, points = scratch
+    for first in range(0, len(rows), POINTS_AT_ONCE):
+        feed_rows(weights, rows[first:], inputs, points)
+        forward_together(network, 0, points, measures[0, first:])
         for point in range(POINTS_AT_ONCE):
-            copy_into(points[point], network.bias)
-        _add_together(points, fed, network.from_inputs, work.sources[:count], rows)
-        forward_together(network, work, points, measures[0, first : first + POINTS_AT_ONCE])
-        for point in range(POINTS_AT_ONCE):
-            measures[1, first + point] = _weighted_squares(rows[point], input_weights, -np.inf)
-            measures[1, first + point] += _weighted_squares(points[point], place_weights, 0.0)
+            measures[1, first + point] = _weighted_squares(inputs[point], factors[0])
+            measures[1, first + point] += _weighted_squares(points[point], factors[1])

@@ -1,8 +1,11 @@
 """What the two searches over networks share: which one takes a problem, and how hard they try."""
 
+import numpy as np
+
+from optworkers._util.arrays import Floats, Ints
 from optworkers.counterfactual.models.network import Layer, Network
 from optworkers.counterfactual.models.network_model import NetworkPredictor
-from optworkers.counterfactual.problem import Problem
+from optworkers.counterfactual.problem import ActionSpace, Problem
 
 REACH_SHARE = 0.25  # of a row's time, since a reach only words a message
 
@@ -23,3 +26,10 @@ def score_networks(problem: Problem) -> list[Network]:
         for network in networks
         for weights, bias in zip(*network.output, strict=True)
     ]
+
+
+def written_sides(space: ActionSpace) -> tuple[Ints, Floats]:
+    """For each finite end of a constraint: that constraint, and 1 if it is the low end or -1."""
+    ends = np.reshape([(each.low, each.high) for each in space.constraints], (-1, 2))
+    end, constraint = np.nonzero(np.isfinite(ends.T))
+    return constraint, 1.0 - 2 * end

@@ -5,33 +5,42 @@ binary that says whether it is used: 1 once it is on, and its value over its upp
 Branching only makes these cuts stronger, so the tableau stays valid all the way down the tree.
 """
 
-from optworkers._jit.arrays import clear, copy_into
-from optworkers._jit.decorators import inline, inline_ir, subroutine
-from optworkers._util.arrays import Floats, Record, Records
+from typing import NamedTuple
+
+import numpy as np
+
+from optworkers._jit.arrays import LANES, copy_into, vector_at
+from optworkers._jit.decorators import inline, inline_ir
+from optworkers._jit.simd import aligned_zeros, lowest, minimum, store, total, zeros
+from optworkers._util.arrays import Floats, Record, Records, new_record, record_type
 from optworkers.counterfactual.solvers.branch_cut.points import (
     SLACK,
     add_gains,
     allowance_of,
+    clear_variables,
     find_surplus,
     miss_of,
     score_error,
+    term_of,
 )
+from optworkers.counterfactual.solvers.branch_cut.simplex import Tableau
 from optworkers.counterfactual.solvers.branch_cut.state import (
     COUNT,
-    ON,
+    FIRST_MOVE,
+    MOST_TIGHT_CUTS,
     ROUNDING,
     SHORTFALL,
-    Cuts,
-    DualTableau,
-    LpNode,
-    Requirement,
+    SURCHARGES,
+    Node,
     RowState,
-    live_moves,
-    live_variables,
+    Scores,
+    all_moves,
+    find_support,
     used_moves,
 )
 
 NO_CUT = -1
+MOST_CUTS, MOST_DOUBLES = 16_384, 16_000_000  # memory is taken only as it is used
 # Slack cuts are kept for reuse, though each costs little to derive again. The newest are checked at
 # every pivot, and the others only once no rule is broken. Set on the adult benchmark.
 REMEMBERED_CUTS, NEWEST_CUTS = 48, 6
@@ -39,54 +48,80 @@ SHARE_TOLERANCE = 1e-7
 # The vertex rule only speeds the search up, so a slight breach of it is not worth a pivot.
 VERTEX_TOLERANCE = 1e-3
 
+CUT = record_type(
+    least=float,
+    tolerance=float,  # a smaller violation is not worth a pivot
+    error=float,  # by how much rounding may have overstated `least`
+    is_of_fees=bool,
+)
+
+
+class Cuts(NamedTuple):
+    """A stack of inequalities `coefficients . value >= least`, valid within the node."""
+
+    coefficients: Floats
+    sides: Records
+    size: Record  # open nodes refer to the first `shared`
+
+
+def new_cuts(n_variables: int, n_requirements: int) -> Cuts:
+    size = new_record(count=int, shared=int, most=int)
+    size["most"] = min(MOST_CUTS, max(MOST_DOUBLES // n_variables, 2 * MOST_TIGHT_CUTS))
+    n_cuts = size["most"] + 2 * n_requirements + 2  # with room for one more round
+    return Cuts(
+        aligned_zeros(n_cuts, n_variables + -n_variables % LANES), np.zeros(n_cuts, CUT), size
+    )
+
 
 @inline_ir
-def blank_cut(cuts: Cuts, node: LpNode) -> Floats:
+def blank_cut(cuts: Cuts, node: Node) -> Floats:
     """The coefficients of the next cut, for the caller to fill and then `push_cut`."""
-    coefficients = cuts.coefficients[cuts.size.count]
-    for variable in live_variables(node):
-        coefficients[variable] = 0.0
-    return coefficients
+    clear_variables(node, cuts.coefficients[cuts.size.count])
+    return cuts.coefficients[cuts.size.count]
 
 
-@subroutine
-def push_cut(cuts: Cuts, node: LpNode, least: float, tolerance: float, error: float) -> int:
+@inline
+def push_cut(cuts: Cuts, node: Node, least: float, tolerance: float, error: float) -> int:
     """Scale the next cut to a largest coefficient of 1, and keep it."""
-    cut, largest = cuts.size.count, 0.0
+    cut, negated = cuts.size.count, zeros(LANES)
     coefficients, side = cuts.coefficients[cut], cuts.sides[cut]
-    for variable in live_variables(node):
-        largest = max(largest, abs(coefficients[variable]))
-    scale = 1 / (largest or abs(least) or 1.0)
-    for variable in live_variables(node):
-        coefficients[variable] *= scale
+    side.is_of_fees = coefficients[COUNT] != 0 or coefficients[SURCHARGES] != 0
+    for at in range(0, node.size.columns, LANES):
+        negated = minimum(0.0 - abs(vector_at(coefficients, at)), negated)
+    scale = 1 / (-lowest(negated) or abs(least) or 1.0)
+    for at in range(0, node.size.columns, LANES):
+        store(coefficients, at, scale * vector_at(coefficients, at))
     side.least, side.tolerance = least * scale, tolerance * scale
-    side.error, side.is_count = (error + ROUNDING * abs(least)) * scale, coefficients[COUNT] != 0
-    cuts.size.count += 1
+    side.error, cuts.size.count = (error + ROUNDING * abs(least)) * scale, cut + 1
     return cut
 
 
 @inline
-def violation_of(cuts: Cuts, node: LpNode, cut: int) -> float:
-    coefficients, value = cuts.coefficients[cut], node.value
-    total = coefficients[COUNT] * value[COUNT] + coefficients[SHORTFALL] * value[SHORTFALL]
-    for move in used_moves(node):
-        total += coefficients[move] * value[move]
-    return cuts.sides[cut].least - total
+def _at_relaxed_answer(node: Node, coefficients: Floats) -> float:
+    sums = zeros(LANES)
+    for at in range(0, node.size.columns, LANES):
+        sums += vector_at(coefficients, at) * vector_at(node.value, at)
+    return total(sums)
 
 
 @inline
-def make_room(cuts: Cuts, tableau: DualTableau) -> bool:
+def violation_of(cuts: Cuts, node: Node, cut: int) -> float:
+    return cuts.sides[cut].least - _at_relaxed_answer(node, cuts.coefficients[cut])
+
+
+@inline
+def make_room(cuts: Cuts, lp: Tableau) -> bool:
     """Forget old slack cuts that no open node refers to. False if the stack is still full."""
     size, count = cuts.size, cuts.size.count
-    if count - size.shared > 2 * (tableau.size.rows + REMEMBERED_CUTS) or count > size.most:
+    if count - size.shared > 2 * (lp.state.rows + REMEMBERED_CUTS) or count > size.most:
         kept = size.shared
         for cut in range(size.shared, count):
             is_needed = cut >= count - REMEMBERED_CUTS // 2
-            for slot in range(tableau.size.columns):
-                if tableau.nonbasic[slot] == ~cut:
-                    tableau.nonbasic[slot], is_needed = ~kept, True
+            for row in range(lp.state.rows):
+                if lp.cuts[row] == cut:
+                    lp.cuts[row], is_needed = kept, True
             if is_needed:
-                copy_into(cuts.coefficients[kept], cuts.coefficients[cut])
+                copy_into(cuts.coefficients[kept, : lp.state.columns], cuts.coefficients[cut])
                 cuts.sides[kept] = cuts.sides[cut]
                 kept += 1
         size.count = kept
@@ -95,54 +130,51 @@ def make_room(cuts: Cuts, tableau: DualTableau) -> bool:
 
 @inline_ir
 def tangent_cut(
-    requirements: Requirement,
-    at: int,
-    moves: Records,
-    node: LpNode,
-    cuts: Cuts,
-    goal: Record,
-    gains: Floats,
+    scores: Scores, at: int, node: Node, cuts: Cuts, goal: Record, gains: Floats
 ) -> None:
     """A convex score lies above its tangent at the relaxed answer, so that tangent must fall too.
 
     Leaves in `gains` how fast each move lowers the score.
     """
-    target = requirements.target[at]
-    clear(gains)
-    add_gains(requirements, at, moves, node, gains)
-    coefficients, least = blank_cut(cuts, node), miss_of(target)
+    target, coefficients = scores.targets[at], cuts.coefficients[cuts.size.count]
+    for first in range(0, node.size.columns, LANES):  # a move that was just ruled out still counts
+        store(coefficients, first, vector_at(node.high, first) + vector_at(node.value, first))
+    clear_variables(node, gains)
+    moves = node.moves[FIRST_MOVE : node.size.columns]
+    add_gains(scores, at, moves, coefficients[FIRST_MOVE:], gains[FIRST_MOVE:])
+    for first in range(0, node.size.columns, LANES):
+        store(coefficients, first, vector_at(gains, first))
+    least = miss_of(target) + _at_relaxed_answer(node, gains)
     coefficients[SHORTFALL] = goal.shortfall_unit
-    for move in live_moves(node):
-        coefficients[move] = gains[move]
-        least += gains[move] * node.value[move]
-    error = score_error(moves, node, node.value, goal, target)
-    push_cut(cuts, node, least, target.tolerance / 2, error)
+    push_cut(cuts, node, least, target.tolerance / 2, score_error(node, node.value, goal, target))
 
 
 @inline_ir
-def find_violated_cut(moves: Records, row: RowState, node: LpNode, cuts: Cuts) -> int:
+def find_violated_cut(row: RowState, node: Node, cuts: Cuts) -> int:
     """A known cut or a rule that the relaxed answer breaks, or else `NO_CUT`."""
-    count, cut = cuts.size.count, _count_cut(moves, node, cuts)
+    count, cut = cuts.size.count, _fee_cut(node, cuts, COUNT, node.counts, node.at.count_on, 1.0)
+    if cut == NO_CUT and node.high[SURCHARGES] > 0:
+        unit = node.cost[SURCHARGES]
+        cut = _fee_cut(node, cuts, SURCHARGES, node.surcharge, node.at.surcharge_on, unit)
     if cut == NO_CUT:
         cut = _most_violated_cut(cuts, node, count - NEWEST_CUTS, count)
     if cut == NO_CUT:
-        cut = _constraint_cut(moves, row, node, cuts)
-    if cut == NO_CUT:
-        cut = _exclusion_cut(moves, row, node, cuts)
-    if cut == NO_CUT:
-        cut = _one_move_cut(moves, node, cuts)
+        find_support(node, node.value)
+        least, tolerance, error = _broken_rule(row, node, cuts)
+        if tolerance > 0:
+            cut = push_cut(cuts, node, least, tolerance, error)
     if cut == NO_CUT:
         cut = _most_violated_cut(cuts, node, count - REMEMBERED_CUTS, count - NEWEST_CUTS)
-    if cut == NO_CUT:
-        cut = _vertex_cut(moves, node, cuts)
+    if cut == NO_CUT and node.at.partials_left > 0:
+        cut = _vertex_cut(node, cuts)
     return cut
 
 
 @inline
-def _most_violated_cut(cuts: Cuts, node: LpNode, first: int, end: int) -> int:
+def _most_violated_cut(cuts: Cuts, node: Node, first: int, end: int) -> int:
     worst_cut, worst = NO_CUT, 1e-15
     for cut in range(max(0, first), end):
-        if not cuts.sides[cut].is_count:
+        if not cuts.sides[cut].is_of_fees:
             violation = violation_of(cuts, node, cut)
             if violation > max(worst, cuts.sides[cut].tolerance):
                 worst_cut, worst = cut, violation
@@ -150,93 +182,76 @@ def _most_violated_cut(cuts: Cuts, node: LpNode, first: int, end: int) -> int:
 
 
 @inline
-def _count_cut(moves: Records, node: LpNode, cuts: Cuts) -> int:
-    """`COUNT` is at least the sum of the shares."""
-    shares = float(node.at.n_counted_on)
-    for move in used_moves(node):
-        if moves[move].is_counted and node.state[move] != ON:
-            shares += node.value[move] / node.high[move]
-    # The first one is added at once: without it the first pivots would treat changes as free.
-    is_first = cuts.size.count == 0 and moves[COUNT].cost * node.high[COUNT] > 0
-    if shares <= node.value[COUNT] + SHARE_TOLERANCE and not is_first:
-        return NO_CUT
-    coefficients = blank_cut(cuts, node)
-    coefficients[COUNT] = 1.0
-    for move in live_moves(node):
-        if moves[move].is_counted and node.state[move] != ON and node.high[move] > 0:
-            coefficients[move] = -1 / node.high[move]
-    return push_cut(cuts, node, float(node.at.n_counted_on), SHARE_TOLERANCE, 0.0)
+def _fee_cut(
+    node: Node, cuts: Cuts, variable: int, weights: Floats, decided: float, unit: float
+) -> int:
+    """The variable, in its unit, is at least the weighted sum of the shares."""
+    coefficients, cut = cuts.coefficients[cuts.size.count], NO_CUT
+    for at in range(0, node.size.columns, LANES):
+        store(coefficients, at, (-1 / unit) * vector_at(weights, at) * vector_at(node.share, at))
+    shares = decided / unit - _at_relaxed_answer(node, coefficients)
+    # The first are added at once: without them the first pivots would treat changes as free.
+    is_first = cuts.size.count <= variable and node.cost[variable] * node.high[variable] > 0
+    if shares > node.value[variable] + SHARE_TOLERANCE or is_first:
+        coefficients[variable] = 1.0
+        cut = push_cut(cuts, node, decided / unit, SHARE_TOLERANCE, 0.0)
+    return cut
 
 
 @inline
-def _one_move_cut(moves: Records, node: LpNode, cuts: Cuts) -> int:
-    """The shares of one feature's moves add up to at most 1."""
+def _broken_rule(row: RowState, node: Node, cuts: Cuts) -> tuple[float, float, float]:
+    """Write the next cut, and return the arguments of `push_cut`; zeros if no rule is broken."""
+    for side in row.sides:
+        if find_surplus(row, node, node.value, side) < 0:
+            coefficients = blank_cut(cuts, node)
+            for move in all_moves(node):
+                if node.high[move] > 0:
+                    coefficients[move] = term_of(row, side, node.moves[move])
+            return side.least, SLACK * side.magnitude + 1e-13, ROUNDING * side.magnitude
+
+    # An alternative leaves out at least one change of each earlier answer.
+    for which in range(row.excluded.shape[1]):
+        excluded, coefficients = row.excluded[row.goal.row, which], blank_cut(cuts, node)
+        least = -float(allowance_of(excluded))
+        for move in all_moves(node):
+            if node.high[move] > 0 and excluded[node.moves[move].feature]:
+                coefficients[move], least = -node.share[move], least + node.on[move]
+        if _at_relaxed_answer(node, coefficients) < least - SHARE_TOLERANCE:
+            return least, SHARE_TOLERANCE, 0.0
+
+    # The shares of one feature's moves add up to at most 1.
     feature, shares = -1, 0.0
     for move in used_moves(node):
-        shares = node.value[move] / node.high[move] + shares * (moves[move].feature == feature)
-        feature = moves[move].feature
+        shares *= node.moves[move].feature == feature
+        feature, shares = node.moves[move].feature, shares + node.value[move] * node.share[move]
         if shares > 1 + SHARE_TOLERANCE:
             coefficients = blank_cut(cuts, node)
-            for other in live_moves(node):
-                if moves[other].feature == feature and node.high[other] > 0:
-                    coefficients[other] = -1 / node.high[other]
-            return push_cut(cuts, node, -1.0, SHARE_TOLERANCE, 0.0)
-    return NO_CUT
+            for other in all_moves(node):
+                coefficients[other] = -node.share[other] * (node.moves[other].feature == feature)
+            return -1.0, SHARE_TOLERANCE, 0.0
+    return 0.0, 0.0, 0.0
 
 
 @inline
-def _exclusion_cut(moves: Records, row: RowState, node: LpNode, cuts: Cuts) -> int:
-    """An alternative leaves out at least one change of each earlier answer."""
-    for which in range(len(row.excluded)):
-        excluded = row.excluded[which]
-        coefficients, allowance, shares = blank_cut(cuts, node), allowance_of(excluded), 0.0
-        for move in live_moves(node):
-            if excluded[moves[move].feature]:
-                if node.state[move] == ON:
-                    allowance -= 1
-                elif node.high[move] > 0:
-                    coefficients[move] = -1 / node.high[move]
-                    shares += node.value[move] / node.high[move]
-        if shares > allowance + SHARE_TOLERANCE:
-            return push_cut(cuts, node, -float(allowance), SHARE_TOLERANCE, 0.0)
-    return NO_CUT
-
-
-@inline
-def _constraint_cut(moves: Records, row: RowState, node: LpNode, cuts: Cuts) -> int:
-    for side in range(len(row.sides)):
-        if find_surplus(moves, row, node, node.value, side) < 0:
-            coefficients, magnitude = blank_cut(cuts, node), row.sides[side].magnitude
-            for move in live_moves(node):
-                coefficients[move] = row.terms[side, moves[move].feature] * moves[move].change
-            least = row.sides[side].least
-            return push_cut(cuts, node, least, SLACK * magnitude + 1e-13, ROUNDING * magnitude)
-    return NO_CUT
-
-
-@inline
-def may_be_partial(moves: Records, node: LpNode, move: int) -> bool:
+def may_be_partial(node: Node, move: int) -> bool:
     """Whether a move leaves its natural bound only by becoming one of the few partial moves.
 
     That bound is the end of the room for a move that is on, and zero for one that cannot get there.
     """
-    if node.at.partials_left < 0 or moves[move].is_discrete or node.low[move] == node.high[move]:
+    if node.at.partials_left < 0 or node.first[move] or node.low[move] == node.high[move]:
         return False
-    return (node.state[move] == ON) == (node.high[move] == 1)
+    return (node.on[move] > 0) == (node.high[move] == 1)
 
 
 @inline
-def _vertex_cut(moves: Records, node: LpNode, cuts: Cuts) -> int:
+def _vertex_cut(node: Node, cuts: Cuts) -> int:
     """When raising, all but a few continuous moves are unused or run to the end of their room."""
-    if node.at.partials_left <= 0:
-        return NO_CUT
-    coefficients, least, total = blank_cut(cuts, node), -float(node.at.partials_left), 0.0
-    for move in live_moves(node):
-        if may_be_partial(moves, node, move):
+    coefficients, least = blank_cut(cuts, node), -float(node.at.partials_left)
+    for move in all_moves(node):
+        if may_be_partial(node, move):
             width = node.high[move] - node.low[move]
-            coefficients[move] = 1 / width if node.state[move] == ON else -1 / width
-            least += 1 / width if node.state[move] == ON else 0.0
-            total += coefficients[move] * node.value[move]
-    if total >= least - VERTEX_TOLERANCE:
+            coefficients[move] = (2 * node.on[move] - 1) / width
+            least += node.on[move] / width
+    if _at_relaxed_answer(node, coefficients) >= least - VERTEX_TOLERANCE:
         return NO_CUT
     return push_cut(cuts, node, least, VERTEX_TOLERANCE, 0.0)

@@ -1,28 +1,35 @@
 """Finds incumbents: completes a point greedily, and improves an answer by local search."""
 
-from optworkers._jit.arrays import copy_into
+from typing import NamedTuple
+
+import numpy as np
+
+from optworkers._jit.arrays import LANES, copy_into, padded_zeros, vector_at
 from optworkers._jit.decorators import inline, inline_ir, subroutine
-from optworkers._util.arrays import Floats, Records
+from optworkers._jit.simd import lowest_bit, minimum, pack, where
+from optworkers._util.arrays import Flags, Floats
+from optworkers.counterfactual.solvers.branch_cut.branching import is_free
 from optworkers.counterfactual.solvers.branch_cut.points import (
+    clear_variables,
     cost_of,
     evaluate,
     find_gains,
     find_surplus,
-    gain_of,
     offer,
+    term_of,
 )
 from optworkers.counterfactual.solvers.branch_cut.state import (
     COUNT,
+    FIRST_MOVE,
     NO_VARIABLE,
-    ON,
-    TURNS_PER_LOOK,
-    LpNode,
-    Requirement,
+    Node,
     RowState,
-    Scratch,
+    Scores,
+    all_moves,
+    fee_of,
     find_support,
     is_overdue,
-    live_moves,
+    list_nonzero,
     round_down,
     round_up,
     used_moves,
@@ -33,157 +40,161 @@ NEWTON_STEPS = 12
 HALVINGS = 4
 MOST_IMPROVEMENTS = 20
 # A step is halved until it gains this share of what its slope promised.
-KEPT_PROMISE = 0.5
+KEPT_SHARE = 0.5
+
+
+class Trial(NamedTuple):
+    """A point other than the relaxed answer."""
+
+    amounts: Floats
+    gains: Floats  # how fast each move cuts the deficit
+    taken: Flags  # the features that it changes
+
+
+def new_trial(n_variables: int, n_features: int) -> Trial:
+    return Trial(padded_zeros(n_variables), padded_zeros(n_variables), np.zeros(n_features, bool))
 
 
 @inline
-def keep_decided_moves(moves: Records, node: LpNode, trial: Floats) -> None:
+def keep_decided_moves(node: Node, amounts: Floats) -> None:
     """Start a trial from the relaxed answer, without the moves that it uses only in part."""
-    for move in live_moves(node):
+    clear_variables(node, amounts)
+    for move in node.support[: list_nonzero(node, node.value)]:
         value = min(max(node.value[move], node.low[move]), node.high[move])
-        is_free = node.state[move] == ON or not moves[move].is_counted
-        trial[move] = round_down(moves[move], value) if is_free or value == node.high[move] else 0.0
+        if is_free(node, move) or value == node.high[move]:
+            amounts[move] = round_down(node.first[move], value)
+
+
+@inline
+def _deficit_at(scores: Scores, node: Node, point: Floats) -> float:
+    find_support(node, point)
+    return evaluate(scores, node.moves, used_moves(node), point)
 
 
 @inline_ir
-def improve(
-    requirements: Requirement, moves: Records, row: RowState, node: LpNode, scratch: Scratch
-) -> None:
+def improve(scores: Scores, row: RowState, node: Node, trial: Trial) -> None:
     """Plan afresh by the tangent at the incumbent, for as long as that helps."""
     for _ in range(MOST_IMPROVEMENTS):
         # When raising a convex score, a tangent underestimates, so planning by it can only gain.
-        find_support(node, row.best)
-        evaluate(requirements, moves, node, row.best)
-        find_gains(requirements, moves, node, scratch.gains)
-        copy_into(scratch.trial, node.low)
-        if not complete(requirements, moves, row, node, scratch):
+        for move in all_moves(node):
+            amount = row.best[node.moves[move].number]
+            trial.amounts[move] = amount and amount / abs(node.moves[move].unit)
+        _deficit_at(scores, node, trial.amounts)
+        find_gains(scores, node, FIRST_MOVE, node.size.columns, trial.gains)
+        copy_into(trial.amounts[: node.size.columns], node.low)
+        if not complete(scores, row, node, trial):
             break
 
 
 @subroutine
-def complete(
-    requirements: Requirement, moves: Records, row: RowState, node: LpNode, scratch: Scratch
-) -> bool:
-    """Add the moves of best gain per cost to `trial`, trying at each turn to finish with one.
+def complete(scores: Scores, row: RowState, node: Node, trial: Trial) -> bool:
+    """Add the moves of best gain per cost to the trial, trying at each turn to finish with one.
 
-    With several scores it is wary: it takes fresh gains at each turn, and stops short where they
-    reverse. Returns whether it found a better answer.
+    With several scores it takes fresh gains at each turn, and stops short where they reverse.
+    Returns whether it found a better answer.
     """
-    goal, trial, improved, is_wary = row.goal, scratch.trial, False, len(requirements.target) > 1
-    for _ in range(node.at.n_live):
-        find_support(node, trial)
-        deficit = evaluate(requirements, moves, node, trial)
-        improved |= offer(requirements.target, moves, row, node, trial)
-        budget = goal.cutoff - cost_of(moves, node, trial, goal)
-        if deficit <= goal.tolerance or budget <= 0 or is_overdue(row.clock, TURNS_PER_LOOK - 1):
+    goal, amounts, improved, has_several = row.goal, trial.amounts, False, len(scores.targets) > 1
+    for turn in range(node.size.columns):
+        deficit = _deficit_at(scores, node, amounts)
+        improved |= offer(scores.targets, row, node, amounts)
+        cost, count = cost_of(node, amounts)
+        if deficit <= goal.tolerance or cost >= goal.cutoff or is_overdue(row, turn):
             break
-        if is_wary:
-            find_gains(requirements, moves, node, scratch.gains)
+        if has_several:
+            find_gains(scores, node, FIRST_MOVE, node.size.columns, trial.gains)
         last, last_limit, best, best_limit = _choose_moves(
-            moves, row, node, scratch, deficit, budget
+            row, node, trial, deficit, goal.cutoff - cost, node.high[COUNT] - count
         )
         if last != NO_VARIABLE:
-            before = trial[last]
-            left = _step_to_edge(requirements, moves, row, node, scratch, last, last_limit, deficit)
-            improved |= offer(requirements.target, moves, row, node, trial)
-            if best == NO_VARIABLE and is_wary and left > goal.tolerance:
+            before = amounts[last]
+            left = _step_to_edge(scores, row, node, trial, last, last_limit, deficit)
+            improved |= offer(scores.targets, row, node, amounts)
+            if best == NO_VARIABLE and has_several and left > goal.tolerance:
                 best, best_limit = last, last_limit
-            trial[last] = before
+            amounts[last] = before
         if best == NO_VARIABLE:
             break
-        before, trial[best] = trial[best], best_limit
-        if is_wary:
-            _stop_short_of_the_turn(requirements, moves, node, scratch, best, before, deficit)
+        before, amounts[best] = amounts[best], best_limit
+        for _ in range(HALVINGS if has_several else 0):  # a slope can flatten or turn
+            promise = trial.gains[best] * (amounts[best] - before)
+            if deficit - _deficit_at(scores, node, amounts) >= KEPT_SHARE * promise:
+                break
+            amounts[best] = round_up(node.first[best], (before + amounts[best]) / 2)
     return improved
 
 
 @inline
 def _choose_moves(
-    moves: Records, row: RowState, node: LpNode, scratch: Scratch, deficit: float, budget: float
+    row: RowState, node: Node, trial: Trial, deficit: float, budget: float, slots: float
 ) -> tuple[int, float, int, float]:
     """The cheapest move that covers the deficit alone, and the most efficient that does not.
 
     Each comes with the value that it may run to, and is `NO_VARIABLE` if none is worth trying.
     """
-    trial, goal, is_full = scratch.trial, row.goal, node.at.n_support >= node.high[COUNT]
+    amounts = trial.amounts
     for move in used_moves(node):
-        scratch.taken[moves[move].feature] = True
-    for side in range(len(row.sides)):
-        row.sides[side].surplus = max(find_surplus(moves, row, node, trial, side), 0.0)
+        trial.taken[node.moves[move].feature] = True
+    for side in row.sides:
+        side.surplus = max(find_surplus(row, node, amounts, side), 0.0)
     last, last_limit, last_cost = NO_VARIABLE, 0.0, budget
     best, best_limit = NO_VARIABLE, 0.0
-    best_efficiency = 0.0 if goal.shortfall_unit else deficit / budget  # any less could not win
-    for at in live_moves(node):
-        move, gain, room = moves[at], scratch.gains[at], node.high[at] - trial[at]
-        fee = goal.sparsity * (trial[at] == 0)
-        if gain * room <= min(best_efficiency * (move.cost * room + fee), 0.999 * deficit):
-            continue  # nearly all moves stop here
-        if trial[at] == 0 and (scratch.taken[move.feature] or is_full):
-            continue
-        limit = node.high[at]
-        for side in range(len(row.sides)):
-            drain = -row.terms[side, move.feature] * move.change
-            if drain > 0:
-                allowed = trial[at] + (1 - 1e-9) * row.sides[side].surplus / drain
-                limit = min(limit, round_down(move, allowed + 1e-6 * move.is_discrete))
-        room = limit - trial[at]
-        if room <= 1e-9:
-            continue
-        cost = move.cost * min(room, round_up(move, trial[at] + deficit / gain) - trial[at]) + fee
-        if gain * room >= deficit:
-            if cost < last_cost:
-                last, last_limit, last_cost = at, limit, cost
-        elif gain * room > best_efficiency * (cost + 1e-12):
-            best, best_limit, best_efficiency = at, limit, gain * room / (cost + 1e-12)
+    best_efficiency = 0.0 if row.goal.shortfall_unit else deficit / budget  # less could not win
+    for first in range(0, node.size.columns, LANES):
+        hopeful = _hopeful_moves(node, trial, first, best_efficiency, deficit)
+        while hopeful:
+            move, hopeful = first + lowest_bit(hopeful), hopeful & (hopeful - 1)
+            own, gain, step = amounts[move], trial.gains[move], node.first[move]
+            if own == 0 and (trial.taken[node.moves[move].feature] or node.counts[move] > slots):
+                continue
+            limit = node.high[move]
+            for side in row.sides:
+                drain = -term_of(row, side, node.moves[move])
+                if drain > 0:
+                    allowed = own + (1 - 1e-9) * side.surplus / drain + 1e-6 * (step > 0)
+                    limit = min(limit, round_down(step, allowed))
+            room = limit - own
+            cost = node.cost[move] * min(room, round_up(step, own + deficit / gain) - own)
+            cost += fee_of(node, move) * (own == 0)
+            if gain * room >= deficit:
+                if cost < last_cost:
+                    last, last_limit, last_cost = move, limit, cost
+            elif room > 1e-9 and gain * room > best_efficiency * (cost + 1e-12):
+                best, best_limit, best_efficiency = move, limit, gain * room / (cost + 1e-12)
     for move in used_moves(node):
-        scratch.taken[moves[move].feature] = False
+        trial.taken[node.moves[move].feature] = False
     return last, last_limit, best, best_limit
 
 
-@inline_ir
-def _stop_short_of_the_turn(
-    requirements: Requirement,
-    moves: Records,
-    node: LpNode,
-    scratch: Scratch,
-    move: int,
-    before: float,
-    deficit: float,
-) -> None:
-    """A slope can flatten or turn: halve a step until it keeps enough of its promise."""
-    trial = scratch.trial
-    find_support(node, trial)
-    for _ in range(HALVINGS):
-        promise = scratch.gains[move] * (trial[move] - before)
-        if deficit - evaluate(requirements, moves, node, trial) >= KEPT_PROMISE * promise:
-            break
-        trial[move] = round_up(moves[move], (before + trial[move]) / 2)
+@inline
+def _hopeful_moves(node: Node, trial: Trial, at: int, efficiency: float, deficit: float) -> int:
+    """A bit for each of some moves that could be more efficient, or cover the deficit."""
+    amounts = vector_at(trial.amounts, at)
+    fees = node.cost[COUNT] * vector_at(node.counts, at) + vector_at(node.surcharge, at)
+    room = vector_at(node.high, at) - amounts
+    cost = vector_at(node.cost, at) * room + where(amounts > 0.0, 0.0, fees)
+    return np.int64(
+        pack(vector_at(trial.gains, at) * room > minimum(efficiency * cost, 0.999 * deficit))
+    )
 
 
 @inline_ir
 def _step_to_edge(
-    requirements: Requirement,
-    moves: Records,
-    row: RowState,
-    node: LpNode,
-    scratch: Scratch,
-    move: int,
-    limit: float,
-    deficit: float,
+    scores: Scores, row: RowState, node: Node, trial: Trial, move: int, limit: float, deficit: float
 ) -> float:
-    """Advance one move of `trial` by Newton steps until no deficit is left. Returns what is."""
-    trial, before, gain = scratch.trial, scratch.trial[move], scratch.gains[move]
+    """Advance one move of the trial by Newton steps until no deficit is left. Returns what is."""
+    amounts, before, first = trial.amounts, trial.amounts[move], node.first[move]
+    gain = planned_gain = trial.gains[move]
     for step in range(NEWTON_STEPS):
-        value = trial[move] + deficit / gain - 1e-9 * moves[move].is_discrete
-        value = min(max(round_up(moves[move], value), before), limit)
-        if value == trial[move] or is_overdue(row.clock, step):
+        value = amounts[move] + deficit / gain - 1e-9 * (first > 0)
+        value = min(max(round_up(first, value), before), limit)
+        if value == amounts[move] or is_overdue(row, step):
             break
-        trial[move] = value
-        find_support(node, trial)
-        deficit = evaluate(requirements, moves, node, trial)
-        if abs(deficit) <= row.goal.tolerance or moves[move].heading == 0:
+        amounts[move] = value
+        deficit = _deficit_at(scores, node, amounts)
+        if abs(deficit) <= row.goal.tolerance or first == limit:
             break
-        gain = gain_of(requirements, moves[move])
+        find_gains(scores, node, move, move + 1, trial.gains)
+        gain, trial.gains[move] = trial.gains[move], planned_gain
         if gain <= 0:
             break
     return deficit

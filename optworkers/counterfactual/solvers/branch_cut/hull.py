@@ -6,20 +6,15 @@ number of changes and its reduced costs. Each is a knapsack that charges for sen
 low end of its interval to the high end; a negative charge is for leaving the high end instead.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from optworkers._jit.arrays import copy_into
+from optworkers._jit.arrays import copy_into, padded_zeros
 from optworkers._jit.decorators import inline, inline_ir, subroutine
-from optworkers._util.arrays import Record, Records
+from optworkers._util.arrays import Floats, Ints, Record, Records, new_record, record_type
 from optworkers.counterfactual.solvers.branch_cut.cuts import may_be_partial
-from optworkers.counterfactual.solvers.branch_cut.state import (
-    COUNT,
-    ON,
-    Budgets,
-    Hull,
-    LpNode,
-    live_moves,
-)
+from optworkers.counterfactual.solvers.branch_cut.state import COUNT, Node, all_moves, fee_of
 
 N_BUDGETS = 3
 BY_REDUCED_COST, BY_COST, BY_COUNT = range(N_BUDGETS)
@@ -41,20 +36,47 @@ PRICE_MARKUP = 1.4
 COST_PREFERENCE = 0.8
 
 
+EDGE = record_type(
+    size=float,  # of the move, across its interval
+    charge=float,  # for sending it away from the apex
+    group=int,
+    weakness=float,  # the share of its cost that the relaxation does not see repaid
+    length=float,  # how far the corner lies along it
+)
+
+
+class Hull(NamedTuple):
+    """The simplex within which a secant cut holds."""
+
+    apex: Floats
+    open_moves: Ints  # those whose interval is more than a point
+    edges: Records  # along each of those
+    charges: Floats  # (budgets, open moves)
+    allowed: Floats  # by each budget
+    rate: Floats  # the last good price on each
+    at: Record
+
+
+def new_hull(n_variables: int) -> Hull:
+    by_move = np.zeros(n_variables, np.uint32), np.zeros(n_variables, EDGE)
+    by_budget = np.zeros((N_BUDGETS, n_variables)), np.zeros(N_BUDGETS), np.zeros(N_BUDGETS)
+    return Hull(padded_zeros(n_variables), *by_move, *by_budget, new_record(n_open=int))
+
+
 @inline_ir
-def fit_hull(moves: Records, node: LpNode, goal: Record, budgets: Budgets, hull: Hull) -> None:
+def fit_hull(node: Node, goal: Record, hull: Hull) -> None:
     """Find the smallest simplex that one of the budgets justifies."""
-    _list_budgets(moves, node, goal, budgets)
-    n_open, best_budget, best_radius, least = budgets.at.n_open, BY_REDUCED_COST, np.inf, np.inf
+    _list_budgets(node, goal, hull)
+    n_open, best_budget, best_radius, least = hull.at.n_open, BY_REDUCED_COST, np.inf, np.inf
     for budget in (BY_COUNT, BY_COST, BY_REDUCED_COST):
-        if budget != BY_COUNT or 2 * budgets.allowed[budget] < n_open:
-            radius = _price_budget(moves, node, budgets, hull, budget)
+        if budget != BY_COUNT or 2 * hull.allowed[budget] < n_open:
+            radius = _price_budget(node, hull, budget)
             weighed = radius if budget == BY_REDUCED_COST else COST_PREFERENCE * radius
             if weighed <= least:
                 best_budget, best_radius, least = budget, radius, weighed
     if best_budget != BY_REDUCED_COST:
-        _choose_apex(moves, node, budgets, hull, best_budget)
-    for position, move in enumerate(budgets.open_moves[:n_open]):
+        _choose_apex(node, hull, best_budget)
+    for position, move in enumerate(hull.open_moves[:n_open]):
         edge = hull.edges[position]
         weight = max(edge.size, hull.rate[best_budget] * edge.charge)
         stretch = max(best_radius / weight, LEAST_STRETCH)
@@ -62,34 +84,35 @@ def fit_hull(moves: Records, node: LpNode, goal: Record, budgets: Budgets, hull:
 
 
 @inline
-def _list_budgets(moves: Records, node: LpNode, goal: Record, budgets: Budgets) -> None:
-    charges, allowed, n_open = budgets.charges, budgets.allowed, 0
+def _list_budgets(node: Node, goal: Record, hull: Hull) -> None:
+    charges, allowed, n_open = hull.charges, hull.allowed, 0
     allowed[BY_REDUCED_COST] = goal.cutoff - node.at.dual_bound
-    allowed[BY_COST] = goal.cutoff - goal.sparsity * node.at.n_counted_on
-    allowed[BY_COUNT] = node.high[COUNT] - node.at.n_counted_on
-    for move in live_moves(node):
+    allowed[BY_COST] = goal.cutoff - node.cost[COUNT] * node.at.count_on - node.at.surcharge_on
+    allowed[BY_COUNT] = node.high[COUNT] - node.at.count_on
+    for move in all_moves(node):
         width = node.high[move] - node.low[move]
-        allowed[BY_COST] -= moves[move].cost * node.low[move]
+        allowed[BY_COST] -= node.cost[move] * node.low[move]
         if width > 0:
-            counts = 1.0 if moves[move].is_counted and node.state[move] != ON else 0.0
-            charges[BY_REDUCED_COST, n_open] = node.reduced[move] * width + node.at.charge * counts
-            charges[BY_COST, n_open] = moves[move].cost * width + goal.sparsity * counts
-            charges[BY_COUNT, n_open] = counts
-            budgets.open_moves[n_open] = move
+            is_new = 1 - node.on[move]
+            fee = node.at.charge * node.counts[move] + node.surcharge[move]
+            charges[BY_REDUCED_COST, n_open] = node.reduced[move] * width + fee * is_new
+            charges[BY_COST, n_open] = node.cost[move] * width + fee_of(node, move) * is_new
+            charges[BY_COUNT, n_open] = node.counts[move] * is_new
+            hull.open_moves[n_open] = move
             n_open += 1
-    budgets.at.n_open = n_open
+    hull.at.n_open = n_open
 
 
 @inline_ir
-def _price_budget(moves: Records, node: LpNode, budgets: Budgets, hull: Hull, budget: int) -> float:
+def _price_budget(node: Node, hull: Hull, budget: int) -> float:
     """Bound the total size of the moves away from the apex that a budget can pay for.
 
     Any price on the budget gives a bound, and a short walk from the last price finds a good one.
     """
-    allowed = _choose_apex(moves, node, budgets, hull, budget)
-    edges, partials = hull.edges[: budgets.at.n_open], max(node.at.partials_left, 0)
+    allowed = _choose_apex(node, hull, budget)
+    edges, partials = hull.edges[: hull.at.n_open], max(node.at.partials_left, 0)
     unpriced = _radius(edges, partials, allowed, 0.0)
-    highest_rate = unpriced / max(budgets.allowed[budget], 1e-12)
+    highest_rate = unpriced / max(hull.allowed[budget], 1e-12)
     rate, factor = min(hull.rate[budget] / PRICE_MARKUP or np.inf, highest_rate / 2), 1.0
     radius = np.inf
     for attempt in range(PRICE_STEPS):
@@ -105,30 +128,36 @@ def _price_budget(moves: Records, node: LpNode, budgets: Budgets, hull: Hull, bu
 
 
 @subroutine
-def _choose_apex(moves: Records, node: LpNode, budgets: Budgets, hull: Hull, budget: int) -> float:
+def _choose_apex(node: Node, hull: Hull, budget: int) -> float:
     """Put it at the relaxed answer for reduced costs, and else at what is decided.
 
     Returns what is left of the budget there.
     """
-    allowed = budgets.allowed[budget]
-    copy_into(hull.apex, node.low)
-    for position, move in enumerate(budgets.open_moves[: budgets.at.n_open]):
-        low, high, group = node.low[move], node.high[move], int(moves[move].feature)
+    allowed = hull.allowed[budget]
+    copy_into(hull.apex[: node.size.columns], node.low)
+    for position, move in enumerate(hull.open_moves[: hull.at.n_open]):
+        low, high, group = node.low[move], node.high[move], int(node.moves[move].feature)
         is_high = 2 * node.value[move] > low + high
-        if may_be_partial(moves, node, move):
-            is_high, group = node.state[move] == ON, PARTIAL_GROUP
-        elif node.state[move] != ON and budget != BY_REDUCED_COST:
+        if may_be_partial(node, move):
+            is_high, group = node.on[move] > 0, PARTIAL_GROUP
+        elif not node.on[move] and budget != BY_REDUCED_COST:
             is_high = False
         elif is_high:
             group = PARTIAL_GROUP - move  # alone: it can stop while another of its feature starts
-        edge, charge = hull.edges[position], budgets.charges[budget, position]
+        edge, charge = hull.edges[position], hull.charges[budget, position]
         hull.apex[move], edge.charge = (high, -charge) if is_high else (low, charge)
-        unpaid = budgets.charges[BY_REDUCED_COST, position] / budgets.charges[BY_COST, position]
+        unpaid = hull.charges[BY_REDUCED_COST, position] / hull.charges[BY_COST, position]
         edge.weakness = min(unpaid, 1.0) if unpaid > 0 else 0.0
-        edge.size = moves[move].size * (high - low) * (1 - WEAK_DISCOUNT * edge.weakness)
+        edge.size = size_of(node, move) * (1 - WEAK_DISCOUNT * edge.weakness)
         edge.group = group
         allowed += (1 - CHARGE_ROUNDING) * min(edge.charge, 0.0)
     return allowed
+
+
+@inline
+def size_of(node: Node, move: int) -> float:
+    """How far a move shifts the neurons, across its interval."""
+    return node.moves[move].size * abs(node.moves[move].unit) * (node.high[move] - node.low[move])
 
 
 @inline

@@ -6,17 +6,17 @@ distances by which its scores miss their edges; where none does, it is minus the
 
 import numpy as np
 
-from optworkers._jit.arrays import add_scaled, clear, copy_into, dot
+from optworkers._jit.arrays import LANES, clear, dot, vector_at
 from optworkers._jit.decorators import inline, inline_ir, subroutine
-from optworkers._util.arrays import Floats, Record, Records
-from optworkers.counterfactual.models.packed_network import add_sources, backward, forward
+from optworkers._jit.simd import multiply_add, store, zeros
+from optworkers._util.arrays import Floats, Ints, Record, Records
+from optworkers.counterfactual.models.packed_network import backward, forward, places_of
 from optworkers.counterfactual.solvers.branch_cut.state import (
     ROUNDING,
-    LpNode,
-    Requirement,
+    Node,
     RowState,
-    live_moves,
-    requirement_at,
+    Scores,
+    fee_of,
     round_down,
     used_moves,
 )
@@ -26,36 +26,35 @@ from optworkers.counterfactual.solvers.branch_cut.state import (
 SLACK, CONTINUOUS_SLACK = 1e-14, 1e-10
 
 
-@inline_ir
-def feed_moves(
-    requirement: Requirement, moves: Records, node: LpNode, point: Floats, preactivations: Floats
-) -> None:
-    """Set what the row and the point's moves contribute to each pre-activation."""
-    work, count = requirement.work, 0
-    for move in used_moves(node):
-        amount = moves[move].unit * point[move]
-        work.sources[count], work.amounts[count] = moves[move].column, amount
-        work.sources[count + 1], work.amounts[count + 1] = moves[move].vacated, -amount
-        count += 2 if moves[move].heading == 0 else 1
-    copy_into(preactivations, requirement.origin)
-    add_sources(preactivations, requirement.network.from_inputs, work, count)
+@inline
+def copy_places(scores: Scores, source: Floats, to: Floats) -> None:
+    for at in range(0, len(scores.networks.to_output), LANES):
+        store(to, at, vector_at(source, at))
 
 
 @inline
-def add_move(from_inputs: Floats, move: Record, amount: float, preactivations: Floats) -> None:
-    add_scaled(preactivations, from_inputs[move.column], move.unit * amount)
-    if move.heading == 0:
-        add_scaled(preactivations, from_inputs[move.vacated], -move.unit * amount)
+def add_move(scores: Scores, move: Record, amount: float, to: Floats) -> None:
+    joined, vacated = scores.from_inputs[move.column], scores.from_inputs[move.vacated]
+    for at in range(0, min(len(joined), len(scores.networks.to_output)), LANES):
+        edge = vector_at(joined, at) - vector_at(vacated, at)
+        store(to, at, multiply_add(move.unit * amount, edge, vector_at(to, at)))
+
+
+@inline
+def feed_moves(scores: Scores, moves: Records, used: Ints, point: Floats, to: Floats) -> None:
+    """Set what the row and the point's moves feed to each place."""
+    copy_places(scores, scores.origin, to)
+    for move in used:
+        add_move(scores, moves[move], point[move], to)
 
 
 @subroutine
-def evaluate(requirements: Requirement, moves: Records, node: LpNode, point: Floats) -> float:
+def evaluate(scores: Scores, moves: Records, used: Ints, point: Floats) -> float:
     """Score the point on every network, and return its deficit."""
-    for at in range(len(requirements.target)):
-        requirement = requirement_at(requirements, at)
-        feed_moves(requirement, moves, node, point, requirement.work.preactivations)
-        requirement.target.score = forward(requirement.network, requirement.work)
-    return find_deficit(requirements.target)
+    feed_moves(scores, moves, used, point, scores.outputs)
+    for at, target in enumerate(scores.targets):
+        target.score = forward(scores.networks, at, scores.outputs)
+    return find_deficit(scores.targets)
 
 
 @inline
@@ -76,83 +75,82 @@ def find_deficit(targets: Records) -> float:
 
 
 @subroutine
-def add_gains(
-    requirements: Requirement, at: int, moves: Records, node: LpNode, gains: Floats
-) -> None:
-    """Add how fast each live move brings one score to its edge, at the last point evaluated."""
-    network, work, _, target = requirement_at(requirements, at)
-    backward(network, work)
-    from_inputs, sensitivity = network.from_inputs, work.sensitivity
+def add_gains(scores: Scores, at: int, moves: Records, wanted: Floats, gains: Floats) -> None:
+    """Add how fast each move brings one score to its edge, at the last point evaluated.
+
+    It passes over the moves that have 0 in `wanted`.
+    """
+    backward(scores.networks, at, scores.outputs, scores.sensitivity)
+    start, end = places_of(scores.networks, at)
+    sensitivity = scores.sensitivity[start:end]
     # A feature's two directions share their input, and its switches the one that they vacate.
-    column, slope, vacated, vacated_slope = -1, 0.0, -1, 0.0
-    for index in live_moves(node):
+    column, slope, vacated, vacated_slope, sense = -1, 0.0, -1, 0.0, scores.targets[at].sense
+    for index in range(np.uint64(len(moves))):
         move = moves[index]
-        if node.high[index] == node.value[index] == 0:  # ruled out in this very round
-            continue
-        if move.column != column:
-            column, slope = move.column, dot(sensitivity, from_inputs[move.column])
-        if move.heading == 0 and move.vacated != vacated:
-            vacated, vacated_slope = move.vacated, dot(sensitivity, from_inputs[move.vacated])
-        gains[index] += target.sense * move.unit * (slope - vacated_slope * (move.heading == 0))
-
-
-@inline_ir
-def find_gains(requirements: Requirement, moves: Records, node: LpNode, gains: Floats) -> None:
-    """How fast each live move cuts the deficit of the point that was last evaluated."""
-    clear(gains)
-    for at in range(len(requirements.target)):
-        if requirements.target[at].is_binding:
-            add_gains(requirements, at, moves, node, gains)
-
-
-@inline_ir
-def gain_of(requirements: Requirement, move: Record) -> float:
-    """As `find_gains`, for one move that is no switch."""
-    gain = 0.0
-    for at in range(len(requirements.target)):
-        network, work, _, target = requirement_at(requirements, at)
-        if target.is_binding:
-            backward(network, work)
-            gain += target.sense * dot(work.sensitivity, network.from_inputs[move.column])
-    return gain * move.unit
+        if wanted[index] > 0:
+            if move.column != column:
+                column, slope = (
+                    move.column,
+                    dot(sensitivity, scores.from_inputs[move.column][start:]),
+                )
+            if move.vacated != vacated:
+                vacated = move.vacated
+                vacated_slope = dot(sensitivity, scores.from_inputs[vacated][start:])
+            gains[index] += sense * move.unit * (slope - vacated_slope)
 
 
 @inline
-def score_error(moves: Records, node: LpNode, point: Floats, goal: Record, target: Record) -> float:
+def clear_variables(node: Node, values: Floats) -> None:
+    for at in range(0, node.size.columns, LANES):
+        store(values, at, zeros(LANES))
+
+
+@inline_ir
+def find_gains(scores: Scores, node: Node, first: int, end: int, gains: Floats) -> None:
+    """How fast some moves cut the deficit of the point that was last evaluated."""
+    clear(gains[first:end])
+    for at, target in enumerate(scores.targets):
+        if target.is_binding:
+            add_gains(scores, at, node.moves[first:end], node.high[first:], gains[first:])
+
+
+@inline
+def score_error(node: Node, point: Floats, goal: Record, target: Record) -> float:
     """How far beyond its tolerance rounding may have taken a score that was computed at the point.
 
     This is zero unless the row or the point is vast.
     """
     magnitude = goal.magnitude
     for move in used_moves(node):
-        magnitude += moves[move].magnitude * point[move]
+        magnitude += node.moves[move].magnitude * abs(node.moves[move].unit) * point[move]
     return max(ROUNDING * magnitude - target.tolerance, 0.0)
 
 
 @inline
-def find_surplus(moves: Records, row: RowState, node: LpNode, point: Floats, side: int) -> float:
+def term_of(row: RowState, side: Record, move: Record) -> float:
+    """What a unit of a move adds to one side of a constraint."""
+    terms = row.terms[side.constraint]
+    return side.sign * move.unit * (terms[move.column] - terms[move.vacated])
+
+
+@inline
+def find_surplus(row: RowState, node: Node, point: Floats, side: Record) -> float:
     """By how much the point clears one side of a constraint, with its slack for rounding."""
-    total = SLACK * row.sides[side].magnitude - row.sides[side].least
+    total = SLACK * side.magnitude - side.least
     for move in used_moves(node):
-        term = row.terms[side, moves[move].feature] * moves[move].change * point[move]
-        total += term + abs(term) * (SLACK if moves[move].is_discrete else CONTINUOUS_SLACK)
+        term = term_of(row, side, node.moves[move]) * point[move]
+        total += term + abs(term) * (SLACK if node.first[move] else CONTINUOUS_SLACK)
     return total
 
 
 @inline
-def cost_of(moves: Records, node: LpNode, point: Floats, goal: Record) -> float:
-    cost = 0.0
+def cost_of(node: Node, point: Floats) -> tuple[float, float]:
+    """And how many changes count."""
+    cost = count = 0.0
     for move in used_moves(node):
-        cost += moves[move].cost * point[move] + goal.sparsity
-    return cost
-
-
-@inline
-def is_barred(barred: Floats, move: int, amount: float) -> bool:
-    found = False
-    for code in range(barred.shape[1]):
-        found |= barred[move, code] == amount
-    return found
+        cost += node.cost[move] * point[move] + fee_of(node, move)
+        count += node.counts[move]
+    return cost, count
 
 
 @inline
@@ -164,41 +162,36 @@ def allowance_of(excluded: np.ndarray) -> int:
     return count
 
 
-@inline_ir
-def _obeys_rules(moves: Records, row: RowState, node: LpNode, point: Floats) -> bool:
-    feature = -1
+@inline
+def _obeys_rules(row: RowState, node: Node, point: Floats) -> bool:
+    feature, obeys = -1, True
     for move in used_moves(node):
-        if moves[move].feature == feature or is_barred(row.barred, move, point[move]):
-            return False
-        if round_down(moves[move], point[move]) != point[move]:
-            return False
-        feature = moves[move].feature
-    for which in range(len(row.excluded)):
-        changes = 0
+        obeys &= node.moves[move].feature != feature
+        obeys &= round_down(node.first[move], point[move]) == point[move]
+        feature = node.moves[move].feature
+    for which in range(row.excluded.shape[1]):
+        excluded, changes = row.excluded[row.goal.row, which], 0
         for move in used_moves(node):
-            changes += row.excluded[which, moves[move].feature]
-        if changes > allowance_of(row.excluded[which]):
-            return False
-    for side in range(len(row.sides)):
-        if find_surplus(moves, row, node, point, side) < 0:
-            return False
-    return node.at.n_support <= row.goal.max_changes
+            changes += excluded[node.moves[move].feature]
+        obeys &= changes <= allowance_of(excluded)
+    for side in row.sides:
+        obeys = obeys and find_surplus(row, node, point, side) >= 0
+    return obeys
 
 
-@subroutine
-def offer(targets: Records, moves: Records, row: RowState, node: LpNode, point: Floats) -> bool:
+@inline
+def offer(targets: Records, row: RowState, node: Node, point: Floats) -> bool:
     """Make the point just evaluated the incumbent, if it is valid and the cheapest so far."""
-    goal = row.goal
-    cost = cost_of(moves, node, point, goal)
+    goal, (cost, count) = row.goal, cost_of(node, point)
     for target in targets:
         miss = max(target.lower - target.score, target.score - target.upper)
         if not miss <= target.tolerance:
             cost += miss / goal.shortfall_unit
-    if not (cost < goal.best_cost and _obeys_rules(moves, row, node, point)):
+    if not (cost < goal.best_cost and count <= goal.max_changes and _obeys_rules(row, node, point)):
         return False
     clear(row.best)
     for move in used_moves(node):
-        row.best[move] = point[move]
+        row.best[node.moves[move].number] = abs(node.moves[move].unit) * point[move]
     # A reach is wanted to a share of the ground gained, however far off the target is.
     scale = min(cost, abs(1 - cost) + 1e-5) if goal.shortfall_unit else cost
     goal.best_cost = cost

@@ -2,80 +2,89 @@
 
 import numpy as np
 
+from optworkers._jit.arrays import LANES, vector_at
 from optworkers._jit.decorators import inline, inline_ir
-from optworkers._util.arrays import Record, Records
+from optworkers._jit.simd import (
+    Vector,
+    count_bits,
+    maximum,
+    minimum,
+    pack,
+    store,
+    total,
+    where,
+    zeros,
+)
+from optworkers._util.arrays import Floats, Ints, Record
 from optworkers.counterfactual.solvers.branch_cut.cuts import (
     NO_CUT,
+    Cuts,
     find_violated_cut,
     make_room,
     violation_of,
 )
-from optworkers.counterfactual.solvers.branch_cut.points import is_barred
 from optworkers.counterfactual.solvers.branch_cut.simplex import (
-    FEASIBLE,
-    INFEASIBLE,
-    NO_ROW,
-    STUCK,
-    add_cut_row,
+    N_VECTORS,
+    NONE,
+    Tableau,
+    add_cut,
+    find_multipliers,
     follow_bounds,
     most_violated_bound,
     pivot_out,
-    record_duals,
     snap_to_bounds,
 )
 from optworkers.counterfactual.solvers.branch_cut.state import (
     COUNT,
     FIRST_MOVE,
-    GONE,
-    ON,
     ROUNDING,
     SHORTFALL,
-    UNDECIDED,
-    Cuts,
-    DualTableau,
-    LpNode,
+    SURCHARGES,
+    Node,
     RowState,
-    find_support,
     is_overdue,
-    live_moves,
-    live_variables,
-    round_down,
-    round_up,
+    list_nonzero,
 )
 
+FEASIBLE, INFEASIBLE, STUCK = range(3)
 # Narrowing a continuous interval costs pivots, so it must take off a real share. A sliver would
-# make the shares in the count cut too steep to pivot on.
+# make the shares in the fees' cuts too steep to pivot on.
 WORTHWHILE_SHARE = 0.9
 SLIVER = 1e-7
+# The root drops its fixed variables once no more than this share is left.
+DROPPING_SHARE = 0.3
 
 
 @inline_ir
-def relax(moves: Records, row: RowState, node: LpNode, cuts: Cuts, tableau: DualTableau) -> int:
+def relax(row: RowState, node: Node, cuts: Cuts, lp: Tableau) -> int:
     """Pivot until the relaxed answer meets every known cut and rule, and bound the node.
 
     Each pivot raises the cost, so a node that cannot beat the cutoff is given up half way.
     """
-    if not _propagate(moves, row, node):
+    if not _propagate(row.goal, node):
         return INFEASIBLE
-    follow_bounds(tableau, node)
-    _drop_gone_moves(node)
+    follow_bounds(lp)
+    if node.at.depth == 0:
+        _drop_fixed_moves(node, cuts, lp)
     at, ceiling = node.at, row.goal.cutoff
-    for turn in range(2000 + 50 * at.n_live):
-        is_full = tableau.size.rows == len(tableau.basic) or not make_room(cuts, tableau)
-        if is_full or is_overdue(row.clock, turn):
+    for turn in range(2000 + 50 * lp.state.columns):
+        if lp.state.rows == len(lp.basic) or not make_room(cuts, lp) or is_overdue(row, turn):
             break
-        is_beaten, leaving, violation = at.objective > ceiling, NO_ROW, 0.0
+        is_beaten, leaving, violation = lp.state.objective > ceiling, NONE, 0.0
         if not is_beaten:
-            leaving, violation = _find_violation(moves, row, node, cuts, tableau)
-        outcome = FEASIBLE
-        if leaving == NO_ROW:
-            record_duals(tableau, cuts)
-        else:
-            outcome = pivot_out(tableau, node, cuts, leaving, violation)
-            if outcome == FEASIBLE:
-                continue
-        bound = _lagrangian_bound(moves, node, cuts, 1.0 if outcome == FEASIBLE else 0.0)
-        if outcome == INFEASIBLE:
+            leaving, violation = most_violated_bound(lp)
+        if not is_beaten and leaving == NONE:
+            snap_to_bounds(lp)
+            cut = find_violated_cut(row, node, cuts)
+            if cut != NO_CUT:
+                violation = violation_of(cuts, node, cut)
+                leaving = add_cut(lp, cuts.coefficients[cut], cut)
+        if leaving == NONE:
+            find_multipliers(lp, lp.reduced, 1.0)
+        elif pivot_out(lp, leaving, violation):
+            continue
+        bound = _lagrangian_bound(node, cuts, lp, 1.0 if leaving == NONE else 0.0)
+        if leaving != NONE:
             return INFEASIBLE if bound > 0 else STUCK
         at.dual_bound, at.bound = bound, max(at.bound, bound)
         if not is_beaten or bound >= ceiling:
@@ -84,134 +93,133 @@ def relax(moves: Records, row: RowState, node: LpNode, cuts: Cuts, tableau: Dual
     return STUCK
 
 
-@inline_ir
-def _find_violation(
-    moves: Records, row: RowState, node: LpNode, cuts: Cuts, tableau: DualTableau
-) -> tuple[int, float]:
-    """A row of the tableau whose bound or cut the relaxed answer breaks, and by how much."""
-    leaving, violation = most_violated_bound(tableau, node)
-    if leaving == NO_ROW:
-        snap_to_bounds(tableau, node)
-        find_support(node, node.value)
-        cut = find_violated_cut(moves, row, node, cuts)
-        if cut != NO_CUT:
-            leaving, violation = add_cut_row(tableau, cuts, cut), violation_of(cuts, node, cut)
-    return leaving, violation
-
-
 @inline
-def _lagrangian_bound(moves: Records, node: LpNode, cuts: Cuts, cost_weight: float) -> float:
-    """The bound of the listed cuts, which holds whatever their multipliers are.
+def _lagrangian_bound(node: Node, cuts: Cuts, lp: Tableau, cost_weight: float) -> float:
+    """The bound of the tight cuts, which holds whatever their multipliers are.
 
     Fills `node.reduced` and `node.at.charge`. With no weight on costs, a positive bound proves
     that the node is empty. Every term is rounded down, as no variable is negative: so vast bounds
     can weaken the result, but not falsify it.
     """
-    reduced, bound, charge = node.reduced, 0.0, 0.0
-    for variable in live_variables(node):
-        reduced[variable] = (1 - ROUNDING) * cost_weight * moves[variable].cost
-    for position in range(cuts.size.tight):
-        cut, multiplier = cuts.tight[position], cuts.multiplier[position]
+    reduced, bound, charge, cost_weight = node.reduced, 0.0, 0.0, (1 - ROUNDING) * cost_weight
+    for at in range(0, node.size.columns, LANES):
+        store(reduced, at, cost_weight * vector_at(node.cost, at))
+    for row in range(lp.state.rows):
+        cut, multiplier = lp.cuts[row], lp.multipliers[row]
         coefficients, side = cuts.coefficients[cut], cuts.sides[cut]
-        if side.is_count:
+        if side.is_of_fees:
             charge += multiplier * coefficients[COUNT]
         elif multiplier > 0:
             bound += multiplier * (side.least - side.error)
-            for variable in live_variables(node):
-                term = multiplier * coefficients[variable]
-                reduced[variable] -= term + ROUNDING * abs(term)
-    reduced[COUNT] -= (1 + ROUNDING) * charge
-    node.at.charge = charge
-    for variable in live_variables(node):
-        at_low = reduced[variable] * node.low[variable]
-        at_high = reduced[variable] * node.high[variable]
-        if node.state[variable] == ON:
-            bound += min(at_low, at_high) + charge * moves[variable].is_counted
-        else:
-            bound += min(at_low, at_high + charge * moves[variable].is_counted)
+            for at in range(0, node.size.columns, LANES):
+                term = multiplier * vector_at(coefficients, at)
+                store(reduced, at, vector_at(reduced, at) - (term + ROUNDING * abs(term)))
+    # Each move pays its own fee here, in place of the variables that sum them.
+    reduced[COUNT], reduced[SURCHARGES] = reduced[COUNT] - (1 + ROUNDING) * charge, 0.0
+    node.at.charge, sums = charge, zeros(LANES)
+    for at in range(0, node.size.columns, LANES):
+        at_low = vector_at(reduced, at) * vector_at(node.low, at)
+        at_high = vector_at(reduced, at) * vector_at(node.high, at)
+        fee = charge * vector_at(node.counts, at) + cost_weight * vector_at(node.surcharge, at)
+        sums += minimum(at_low + fee * vector_at(node.on, at), at_high + fee)
+    bound += total(sums)
     return bound if np.isfinite(bound) else -np.inf
 
 
 @inline
-def fix_by_reduced_cost(moves: Records, node: LpNode, goal: Record) -> None:
+def _round_down(first: Vector, amount: Vector) -> Vector:
+    steps = np.floor(amount - first + 0.5)
+    steps = where(first + steps > amount, steps - 1.0, steps)
+    return where(first > 0.0, where(steps < 0.0, 0.0, first + steps), amount)
+
+
+@inline
+def fix_by_reduced_cost(node: Node, goal: Record) -> None:
     """Rule out the values at which the dual bound would pass the cutoff."""
-    slack = goal.cutoff - node.at.dual_bound
-    for variable in live_variables(node):
-        reduced, low, high = node.reduced[variable], node.low[variable], node.high[variable]
-        move, spare = moves[variable], slack
-        if node.state[variable] == UNDECIDED:
-            charge = node.at.charge * move.is_counted
-            in_bound = min(0.0, charge + reduced * high)
-            least_use = high if node.at.partials_left == 0 else 0.0
-            least_use = move.first if move.is_discrete else least_use
-            spare += in_bound - charge - min(0.0, reduced * high)
-            if spare <= max(reduced, 0.0) * least_use:
-                node.high[variable] = 0.0
-                continue
-            if -in_bound >= slack:
-                node.state[variable] = ON
-        if abs(reduced) * (high - low) <= spare:
-            continue
+    slack, all_are_full = goal.cutoff - node.at.dual_bound, 1.0 * (node.at.partials_left == 0)
+    for at in range(0, node.size.columns, LANES):
+        reduced, first = vector_at(node.reduced, at), vector_at(node.first, at)
+        low, high, on = vector_at(node.low, at), vector_at(node.high, at), vector_at(node.on, at)
+        # An undecided move adds `in_bound` to the bound, and has `spare` left if it is made.
+        fee = node.at.charge * vector_at(node.counts, at) + vector_at(node.surcharge, at)
+        in_bound, is_undecided = minimum(fee + reduced * high, 0.0), on < 1.0
+        spare = slack + where(is_undecided, in_bound - fee - minimum(reduced * high, 0.0), 0.0)
+        least_use = where(first > 0.0, first, all_are_full * high)
+        is_off = is_undecided & (spare <= maximum(reduced, 0.0) * least_use)
+        on = where(~is_off & (in_bound <= -slack), 1.0, on)
+
         width = spare / abs(reduced) + SLIVER
-        if move.is_discrete or width < WORTHWHILE_SHARE * (high - low):
-            if reduced > 0:
-                node.high[variable] = min(round_down(move, low + width), high)
-            elif node.state[variable] == ON:
-                node.low[variable] = max(round_up(move, high - width), low)
+        narrows = width < where(first > 0.0, 1.0, WORTHWHILE_SHARE) * (high - low)
+        lowered = minimum(_round_down(first, low + width), high)
+        raised = where(first > 0.0, _round_down(first, high - np.floor(width) + 0.5), high - width)
+        store(node.high, at, where(is_off, 0.0, where(narrows & (reduced > 0.0), lowered, high)))
+        is_raised = narrows & (reduced < 0.0) & (on > 0.0)
+        store(node.low, at, where(is_raised, maximum(raised, low), low))
+        store(node.on, at, on)
 
 
 @inline
-def _propagate(moves: Records, row: RowState, node: LpNode) -> bool:
+def _propagate(goal: Record, node: Node) -> bool:
     """Draw the consequences of the moves that are on. False if they contradict the rules."""
-    goal, live, counted_on, partials = row.goal, live_moves(node), 0, 0
+    moves, at, partials, is_possible = node.moves, node.at, 0, True
     node.high[SHORTFALL] = min(node.high[SHORTFALL], 2 * goal.best_cost)
-    for position, move in enumerate(live):
-        if node.state[move] != ON:
-            continue
-        low, high, feature = node.low[move], node.high[move], moves[move].feature
-        if moves[move].is_discrete:
-            low = max(low, moves[move].first)
-            while is_barred(row.barred, move, low) and low <= high:
-                low = round_up(moves[move], low + 0.5)
-            while is_barred(row.barred, move, high) and low <= high:
-                high = round_down(moves[move], high - 0.5)
-            node.low[move], node.high[move] = low, high
-        if high == 0 or low > high:
-            return False
-        counted_on += moves[move].is_counted
-        partials += not moves[move].is_discrete and high < 1
+    at.count_on = at.surcharge_on = 0.0
+    for move in node.support[: list_nonzero(node, node.on)]:
+        node.low[move] = max(node.low[move], node.first[move])
+        is_possible &= 0 < node.high[move] >= node.low[move]
+        at.count_on += node.counts[move]
+        at.surcharge_on += node.surcharge[move]
+        partials += not node.first[move] and node.high[move] < 1
         for direction in (-1, 1):
-            other = position + direction
-            while 0 <= other < len(live) and moves[live[other]].feature == feature:
-                node.high[live[other]] = 0.0
-                if node.state[live[other]] == ON:
-                    return False
-                other += direction
-    node.at.n_counted_on = counted_on
-    node.at.partials_left = goal.partials - partials if goal.partials >= 0 else -1
-    if counted_on > node.high[COUNT] or 0 <= goal.partials < partials:
-        return False
-    if counted_on == node.high[COUNT] or node.at.partials_left == 0:
-        _close_spent_allowances(moves, node)
-    return True
-
-
-@inline_ir
-def _close_spent_allowances(moves: Records, node: LpNode) -> None:
-    no_more_changes = node.at.n_counted_on == node.high[COUNT]
-    for move in live_moves(node):
-        must_be_full = node.at.partials_left == 0 and not moves[move].is_discrete
-        if node.state[move] == ON:
-            if must_be_full and node.high[move] == 1:
-                node.low[move] = 1.0
-        elif (no_more_changes and moves[move].is_counted) or (must_be_full and node.high[move] < 1):
-            node.high[move] = 0.0
+            other = np.int64(move) + direction
+            while moves[other].feature == moves[move].feature:
+                node.high[other], other = 0.0, other + direction
+    at.partials_left = goal.partials - partials if goal.partials >= 0 else -1
+    # With no change left no other move may count, and with no partial one each runs to its end.
+    most_count = 0.0 if at.count_on == node.high[COUNT] else 1.0
+    least_end = 1.0 if at.partials_left == 0 else 0.0
+    for first in range(0, node.size.columns, LANES):
+        high, is_on = vector_at(node.high, first), vector_at(node.on, first) > 0.0
+        is_short = (vector_at(node.first, first) <= 0.0) & (high < least_end)
+        high = where(~is_on & (is_short | (vector_at(node.counts, first) > most_count)), 0.0, high)
+        store(node.high, first, high)
+        store(node.share, first, where(~is_on & (high > 0.0), 1.0 / high, 0.0))
+    for move in node.support[: list_nonzero(node, node.on) if at.partials_left == 0 else 0]:
+        if not node.first[move] and node.high[move] == 1:
+            node.low[move] = 1.0
+    return is_possible and at.count_on <= node.high[COUNT] and not 0 <= goal.partials < partials
 
 
 @inline
-def _drop_gone_moves(node: LpNode) -> None:
-    kept = FIRST_MOVE
-    for move in live_moves(node):
-        node.live[kept] = move
-        kept += node.state[move] != GONE
-    node.at.n_live = kept
+def _drop_fixed_moves(node: Node, cuts: Cuts, lp: Tableau) -> None:
+    """Close up the variables that are left. No node may be open."""
+    count = 0
+    for at in range(0, lp.state.columns, LANES):
+        count += count_bits(pack(vector_at(lp.high, at) > 0.0))
+    if count + LANES > DROPPING_SHARE * lp.state.columns:
+        return
+    for at in range(0, lp.state.columns, LANES):
+        store(lp.ratios, at, vector_at(lp.high, at) + vector_at(lp.width, at))
+    kept = node.support[: list_nonzero(node, lp.ratios)]
+    lp.state.columns = FIRST_MOVE + len(kept) + -(FIRST_MOVE + len(kept)) % LANES
+    for lines in (
+        node.lines,
+        lp.lines[: N_VECTORS + lp.state.rows],
+        cuts.coefficients[: cuts.size.count],
+    ):
+        _close_up(lines, kept, lp.state.columns)
+    for position, move in enumerate(kept):
+        node.moves[FIRST_MOVE + position] = node.moves[move]
+        for row in range(lp.state.rows):
+            if lp.basic[row] == move:
+                lp.basic[row] = FIRST_MOVE + position
+    for position in range(FIRST_MOVE + len(kept), lp.state.columns + 1):
+        node.moves[position] = node.moves[COUNT]
+
+
+@inline
+def _close_up(lines: Floats, kept: Ints, end: int) -> None:
+    for number in range(len(lines)):
+        moves = lines[number][FIRST_MOVE:end]
+        for position in range(len(moves)):
+            moves[position] = lines[number, kept[position]] if position < len(kept) else 0.0

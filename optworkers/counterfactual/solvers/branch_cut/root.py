@@ -1,169 +1,178 @@
 """A row's way in and out: the root of its tree, and its answer."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from optworkers._jit.arrays import copy_into
-from optworkers._jit.decorators import inline, inline_ir, subroutine
-from optworkers._util.arrays import Floats, Record, Records
-from optworkers.counterfactual.models.packed_network import feed_inputs, forward
+from optworkers._jit.arrays import LANES, WORD, copy_into, nonzero_bits, vector_at
+from optworkers._jit.decorators import inline, inline_fastmath, subroutine
+from optworkers._jit.simd import lowest, lowest_bit, minimum, store, total, where, zeros
+from optworkers._util.arrays import Floats, Ints, Record, Records
+from optworkers.counterfactual.models.packed_network import (
+    POINTS_AT_ONCE,
+    InputWeights,
+    feed_rows,
+)
+from optworkers.counterfactual.problem import Instances, Limits
+from optworkers.counterfactual.problem.moves import SWITCH, Moves, nearest_multiple, offer
+from optworkers.counterfactual.solvers.backend import Attempts
+from optworkers.counterfactual.solvers.branch_cut.points import copy_places
 from optworkers.counterfactual.solvers.branch_cut.state import (
     COUNT,
     FIRST_MOVE,
-    ON,
-    ROUNDING,
     SHORTFALL,
-    UNDECIDED,
-    LpNode,
-    MoveSpace,
-    Requirement,
-    RowBatch,
+    SURCHARGES,
+    Node,
     RowState,
-    live_variables,
-    requirement_at,
+    Scores,
 )
 
 LARGEST_SHORTFALL = 1e9
 
 
-@subroutine
-def set_targets(requirements: Requirement, goal: Record, inputs: Floats, targets: Floats) -> bool:
-    """Feed the row to each network. False if a target is impossible on its face."""
-    goal.tolerance, is_possible = np.inf, True
-    for at in range(len(targets)):
-        network, work, origin, target = requirement_at(requirements, at)
-        lower, upper, target.tolerance = targets[at, 0], targets[at, 1], targets[at, 2]
-        target.lower, target.upper, target.sense = lower, upper, 1.0
-        goal.tolerance = min(goal.tolerance, target.tolerance)
-        is_possible &= lower <= upper and lower < np.inf and upper > -np.inf
-        feed_inputs(network, work, inputs, origin)
-        if upper < np.inf:
-            goal.partials = -1
-        if goal.shortfall_unit:
-            copy_into(work.preactivations, origin)
-            score = forward(network, work)
-            goal.shortfall_unit = max(lower - score, score - upper, 1e3 * target.tolerance)
-    return is_possible
+class Template(NamedTuple):
+    """What the roots of all rows share."""
+
+    table: Moves
+    moves: Records  # by variable
+    counts: Floats  # by variable
+    varying: Ints  # the constraint and the input of each of `Limits.factors`
+    weights: InputWeights
+    magnitudes: Floats  # the most that one unit of each input adds to the terms of a score
+    inputs: Floats  # these two are room for `feed_rows`
+    origins: Floats
+
+
+class RowBatch(NamedTuple):
+    instances: Instances
+    inputs: Floats  # the rows, encoded
+    attempts: Attempts  # when seeking the reach, a bound is a distance in score
+    costs: Floats
+    orders: Record
 
 
 @subroutine
 def start_row(
-    space: MoveSpace, moves: Records, row: RowState, node: LpNode, batch: RowBatch, task: int
-) -> None:
-    """Set the goal and the root. To seek the reach, moves are free and the row's miss costs 1."""
-    goal, orders, values, inputs = row.goal, batch.orders, batch.rows[task], batch.inputs[task]
-    goal.best_cost, goal.lost_bound, goal.cutoff = np.inf, np.inf, batch.tasks[task].cutoff
+    template: Template, scores: Scores, row: RowState, node: Node, batch: RowBatch
+) -> bool:
+    """Set the goal and the root. False if a target is impossible on its face.
+
+    To seek the reach, moves are free and the row's miss costs 1.
+    """
+    goal, orders, limits = row.goal, batch.orders, batch.instances.limits
+    inputs, at = batch.inputs[goal.row], node.at
+    goal.best_cost = goal.lost_bound = np.inf
+    goal.cutoff = (1 - goal.gap) * batch.instances.ceiling[goal.row]
     goal.rounds = goal.lost_nodes = goal.failed_repairs = goal.next_repair = 0
-    goal.partials, goal.shortfall_unit, goal.magnitude = orders.partials, orders.seeks_reach, 0.0
-    for column in range(len(inputs)):
-        goal.magnitude += abs(inputs[column]) * space.inputs[column].magnitude
-    for which in range(len(row.excluded)):
-        copy_into(row.excluded[which], batch.excluded[task, which])
-    for side in range(len(row.sides)):
-        magnitude = 0.0
-        for feature in range(len(values)):
-            term = abs(row.terms[side, feature] * values[feature])
-            magnitude += term if term > 0 else 0.0  # an empty cell has none
-        row.sides[side].least, row.sides[side].magnitude = batch.least[task, side], magnitude
+    goal.partials, goal.shortfall_unit = orders.partials, orders.seeks_reach
+    goal.magnitude = _magnitude(inputs, template.magnitudes)
+    for which, (constraint, column) in enumerate(template.varying):
+        row.terms[constraint, column] = limits.factors[goal.row, which]
+    for side in row.sides:
+        ends = limits.least if side.sign > 0 else limits.most
+        side.least = side.sign * ends[goal.row, side.constraint]
+        side.magnitude = _magnitude(inputs, row.terms[side.constraint])
+    at.bound, at.open_bound, at.rounds, at.depth = 0.0, np.inf, 0, 0
+    at.has_exclusions = row.excluded.shape[1] > 0
 
-    _list_moves(space, moves, row, node, values, batch, task)
-    for variable in (COUNT, SHORTFALL):
-        node.low[variable] = node.value[variable] = 0.0
-        node.live[variable], node.state[variable] = variable, ON
-    moves[COUNT].cost, node.high[COUNT] = goal.sparsity, goal.max_changes
-    moves[SHORTFALL].cost, node.high[SHORTFALL] = 1.0, LARGEST_SHORTFALL * orders.seeks_reach
-    dearest = 0.0
-    for variable in live_variables(node):
-        dearest += moves[variable].cost * node.high[variable]
-    goal.cutoff = min(1.001 * dearest + 1e-9, goal.cutoff)
-    node.at.bound, node.at.open_bound, node.at.rounds, node.at.stack_top = 0.0, np.inf, 0, 0
+    if goal.row % POINTS_AT_ONCE == 0:
+        feed_rows(template.weights, batch.inputs[goal.row :], template.inputs, template.origins)
+    copy_places(scores, template.origins[goal.row % POINTS_AT_ONCE], scores.origin)
+    _list_moves(template, node, limits, goal)
+    node.cost[SHORTFALL], node.high[SHORTFALL] = 1.0, LARGEST_SHORTFALL * orders.seeks_reach
+    goal.cutoff = min(1.001 * _split_fees(template, node, goal) + 1e-9, goal.cutoff)
+    return _set_targets(scores, goal, batch.instances)
 
 
-@inline_ir
-def _list_moves(
-    space: MoveSpace,
-    moves: Records,
-    row: RowState,
-    node: LpNode,
-    values: Floats,
-    batch: RowBatch,
-    task: int,
-) -> None:
-    """Make live each move that has room, as far as the cutoff can pay for."""
-    goal, lows, highs, prices = row.goal, batch.low[task], batch.high[task], batch.prices[task]
-    is_counted = goal.sparsity > 0 or len(row.excluded) > 0 or goal.max_changes < len(values)
-    count, budget = FIRST_MOVE, (1 + 1e-9) * goal.cutoff - goal.sparsity
-    for at in range(FIRST_MOVE, len(moves)):
-        move, high = moves[at], 1.0
-        feature, column = space.features[move.feature], space.inputs[move.column]
-        start, price = values[move.feature], prices[move.feature]
-        if move.heading == 0:
-            level = move.column - feature.first_input
-            if level == start or not lows[move.feature] <= level <= highs[move.feature]:
-                continue
-            move.vacated = feature.first_input + int(start)
-            move.unit, move.change = 1.0, level - start
-        else:
-            end = highs[move.feature] if move.heading > 0 else lows[move.feature]
-            if move.heading * (end - start) * price > budget:
-                end = start + move.heading * budget / price
-            move.change = end - start
-            if not move.heading * move.change > 0:
-                continue
-            if move.is_discrete:
-                high = _count_steps(move, feature, start, end, space.codes, row.barred[at])
-            move.unit = move.change
-        vacated = space.inputs[move.vacated]
-        move.cost = price if feature.is_nominal else price * abs(move.change)
-        move.size = (column.size + vacated.size) * abs(move.unit)
-        move.magnitude = (column.magnitude + vacated.magnitude) * abs(move.unit)
-        move.is_counted = is_counted
-        node.low[at], node.high[at], node.value[at], node.state[at] = 0.0, high, 0.0, UNDECIDED
-        node.live[count] = at
-        count += high > 0
-    node.at.n_live = count
+@inline_fastmath
+def _magnitude(values: Floats, weights: Floats) -> float:
+    magnitude = 0.0
+    for i in range(len(values)):
+        magnitude += abs(values[i] * weights[i])
+    return magnitude
 
 
 @inline
-def _multiple_past(feature: Record, value: float, heading: float) -> float:
-    """The first multiple of the feature's step that lies beyond a value, in steps from zero."""
-    multiple = np.rint(value * feature.denominator / feature.numerator)
-    is_beyond = heading * (multiple * feature.numerator / feature.denominator - value) > 0
-    return multiple if is_beyond else multiple + heading
+def _set_targets(scores: Scores, goal: Record, instances: Instances) -> bool:
+    goal.tolerance, is_possible = np.inf, True
+    for at, target in enumerate(scores.targets):
+        lower = target.factor * instances.lower[goal.row, at]
+        upper = target.factor * instances.upper[goal.row, at]
+        lower, upper = (lower, upper) if target.factor > 0 else (upper, lower)
+        target.lower, target.upper, target.sense = lower, upper, 1.0
+        target.tolerance = abs(target.factor) * instances.tolerance[goal.row, at]
+        goal.tolerance = min(goal.tolerance, target.tolerance)
+        is_possible &= lower <= upper and lower < np.inf and upper > -np.inf
+        if upper < np.inf:
+            goal.partials = -1
+        if goal.shortfall_unit:
+            score = target.factor * instances.scores[goal.row, at]
+            goal.shortfall_unit = max(lower - score, score - upper, 1e3 * target.tolerance)
+    return is_possible
 
 
 @inline
-def _count_steps(
-    move: Record, feature: Record, start: float, end: float, codes: Floats, barred: Floats
-) -> float:
-    """Lay a discrete move out in steps, and return its upper bound."""
-    heading, step = float(move.heading), feature.numerator / feature.denominator
-    # A multiple that only rounding sets apart from the row's value is no change.
-    first = _multiple_past(feature, start + heading * min(ROUNDING * abs(start), step / 4), heading)
-    further_steps = heading * (_multiple_past(feature, end, heading) - first) - 1
-    distance = heading * (first * feature.numerator / feature.denominator - start)
-    move.first, move.change = distance / step, heading * step
-    if further_steps == 0:  # a lone step can be tiny, so it is its own unit
-        move.first, move.change = 1.0, heading * distance
-    for code in range(len(barred)):
-        barred[code] = move.first + heading * (codes[move.feature, code] - first)
-    return move.first + further_steps if further_steps >= 0 else 0.0
+def _list_moves(template: Template, node: Node, limits: Limits, goal: Record) -> None:
+    """Give each move its room, as far as the cutoff can pay for. Its whole fee is a surcharge."""
+    table, row, cutoff = template.table, np.uint64(goal.row), (1 + 1e-9) * goal.cutoff
+    copy_into(node.moves[: len(template.moves)], template.moves)
+    for number in range(np.uint64(len(table.feature))):
+        at, step = number + np.uint64(FIRST_MOVE), table.step[number]
+        shift, nearest, furthest, price, fee = offer(table, limits, row, number)
+        if fee + price * furthest > cutoff:
+            furthest = (cutoff - fee) / price if fee + price * nearest < cutoff else 0.0
+        unit, first, high = furthest, 0.0, 1.0
+        if step > 0 and furthest > 0:
+            further_steps = np.rint((furthest - nearest) / step)
+            unit = step if further_steps > 0 else nearest  # a lone step can be tiny
+            first = nearest / unit
+            high = first + further_steps
+        if table.sense[number] == SWITCH:
+            node.moves[at].vacated, shift = table.column[number] - int(shift), 1.0
+        node.moves[at].unit, node.cost[at], node.surcharge[at] = shift * unit, price * unit, fee
+        node.first[at], node.high[at] = first, high * (furthest > 0)
+
+
+@inline
+def _split_fees(template: Template, node: Node, goal: Record) -> float:
+    """Let `COUNT` carry what all fees have in common. Returns the cost of everything at once."""
+    lowest_fees, negated_highest, dearest = zeros(LANES) + np.inf, zeros(LANES), zeros(LANES)
+    for variable in (COUNT, SURCHARGES):
+        node.cost[variable] = node.high[variable] = 0.0
+    for at in range(0, len(template.moves), LANES):
+        fee, high = vector_at(node.surcharge, at), vector_at(node.high, at)
+        counts = (high > 0.0) & (vector_at(template.counts, at) > 0.0)
+        lowest_fees = minimum(where(counts, fee, np.inf), lowest_fees)
+        dearest += fee + vector_at(node.cost, at) * high
+    least_fee = lowest(lowest_fees) if lowest(lowest_fees) < np.inf else 0.0
+    count_matters = 1.0 * (least_fee > 0 or goal.is_capped)
+    for at in range(0, len(template.moves), LANES):
+        counts, has_room = vector_at(template.counts, at), vector_at(node.high, at) > 0.0
+        surcharge = where(has_room, vector_at(node.surcharge, at) - least_fee * counts, 0.0)
+        negated_highest = minimum(0.0 - surcharge, negated_highest)
+        store(node.surcharge, at, surcharge)
+        store(node.counts, at, count_matters * counts)
+        store(node.on, at, zeros(LANES))
+    node.on[:FIRST_MOVE], node.first[COUNT] = 1.0, 1.0
+    node.cost[COUNT], node.high[COUNT] = least_fee, goal.max_changes
+    node.cost[SURCHARGES] = -lowest(negated_highest)
+    node.high[SURCHARGES] = len(template.moves) * (node.cost[SURCHARGES] > 0)
+    return total(dearest)
 
 
 @subroutine
-def write_answer(
-    space: MoveSpace, moves: Records, best: Floats, batch: RowBatch, task: int
-) -> None:
-    answer = batch.answers[task]
-    for at in range(FIRST_MOVE, len(best)):
-        if best[at] == 0:
-            continue
-        move = moves[at]
-        feature, start = space.features[move.feature], answer[move.feature]
-        low, high = batch.low[task, move.feature], batch.high[task, move.feature]
-        value = start + move.change * best[at]
-        if move.is_discrete:
-            multiple = np.rint(value * feature.denominator / feature.numerator)
-            value = multiple * feature.numerator / feature.denominator + 0.0
-        elif move.change * best[at] in (low - start, high - start):
-            value = high if move.heading > 0 else low
-        answer[move.feature] = min(max(value, low), high)
+def write_answer(table: Moves, best: Floats, low: Floats, high: Floats, answer: Floats) -> None:
+    """The answer holds the row."""
+    for first in range(0, len(table.feature), WORD):
+        bits = nonzero_bits(best, first, len(table.feature))
+        while bits:
+            move, bits = first + lowest_bit(bits), bits & (bits - 1)
+            feature, sense = table.feature[move], table.sense[move]
+            least = max(low[feature], table.lowest[move])
+            most = min(high[feature], table.highest[move])
+            end, value = most if sense > 0 else least, answer[feature] + sense * best[move]
+            if table.step[move] > 0:
+                value = nearest_multiple(value, table.numerator[move], table.denominator[move])
+            elif best[move] == abs(end - answer[feature]):
+                value = end
+            answer[feature] = min(max(value, least), most)

@@ -1,229 +1,233 @@
-"""A dual simplex for boxed variables and a few tight cuts, with a bound-flipping ratio test.
+"""A dual simplex method for boxed variables, with a bound-flipping ratio test.
 
-Nothing is pruned on the tableau's word: `relaxation` proves each bound from the cuts themselves.
+It minimizes a cost subject to cuts, `coefficients . value >= least`, which the caller adds when it
+finds them violated. Only tight cuts take part: each has a row, and its slack takes the column of
+that row's basic variable. Prove nothing on the tableau's word, but from its multipliers.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
-from optworkers._jit.arrays import add_scaled, copy_into
+from optworkers._jit.arrays import LANES, padded_zeros, vector_at
 from optworkers._jit.decorators import inline, inline_ir
-from optworkers._util.arrays import Floats, Records
-from optworkers.counterfactual.solvers.branch_cut.state import (
-    GONE,
-    Cuts,
-    DualTableau,
-    LpNode,
-    live_variables,
+from optworkers._jit.simd import (
+    any_true,
+    lowest,
+    lowest_bit,
+    maximum,
+    minimum,
+    pack,
+    store,
+    where,
+    zeros,
 )
+from optworkers._util.arrays import Floats, Ints, Record, new_record
 
-FEASIBLE, INFEASIBLE, STUCK = 0, 1, 2
-NO_ROW = -1
-
-BOUND_TOLERANCE = 1e-11
-SMALLEST_PIVOT = 1e-11
-# Added to reduced costs in the ratio test, so that the largest pivot wins a tie.
-TIE_BREAK = 1e-13
-
-
-@inline
-def start_tableau(tableau: DualTableau, node: LpNode, moves: Records) -> None:
-    """With no cuts, every variable sits at its lower bound."""
-    for slot, variable in enumerate(live_variables(node)):
-        tableau.nonbasic[slot], tableau.heading[slot] = variable, 1.0
-        tableau.reduced[slot] = moves[variable].cost
-    tableau.size.rows, tableau.size.columns, node.at.objective = 0, node.at.n_live, 0.0
+NONE = -1
+N_VECTORS = 6  # the lines of a tableau before its entries
+# These suit cuts whose largest coefficient is 1.
+BOUND_TOLERANCE, SMALLEST_PIVOT = 1e-11, 1e-11
+TIE_BREAK = 1e-13  # added to reduced costs in the ratio test, so that the largest pivot wins a tie
 
 
-@inline
-def follow_bounds(tableau: DualTableau, node: LpNode) -> None:
-    """Move nonbasic variables to their new bounds, and drop those that can no longer move."""
-    rows, kept = tableau.size.rows, 0
-    for slot in range(tableau.size.columns):
-        variable, width = tableau.nonbasic[slot], np.inf
-        if variable >= 0:
-            low, high = node.low[variable], node.high[variable]
-            bound = low if tableau.heading[slot] > 0 else high
-            if bound != node.value[variable]:
-                _advance(
-                    tableau, node, slot, (bound - node.value[variable]) * tableau.heading[slot]
-                )
-                node.value[variable] = bound
-            width = high - low
-            if high == 0:
-                node.state[variable] = GONE
-        if width > 0:
-            if kept < slot:
-                tableau.nonbasic[kept], tableau.heading[kept] = variable, tableau.heading[slot]
-                tableau.reduced[kept] = tableau.reduced[slot]
-                for row in range(rows):
-                    tableau.entries[row, kept] = tableau.entries[row, slot]
-            tableau.width[kept] = width
-            kept += 1
-    tableau.size.columns = kept
+class Tableau(NamedTuple):
+    """Columns come in whole `LANES`. One that is not needed has the bounds 0 and 0."""
+
+    lines: Floats  # the next seven, which are views of it
+    low: Floats
+    high: Floats
+    value: Floats
+    heading: Floats  # the way that a column can leave its bound
+    width: Floats  # how far; infinite for a slack
+    reduced: Floats
+    entries: Floats  # how fast each row's variable changes with each column
+    basic: Ints  # by row: its variable, or `NONE` for the slack of a cut that is not yet tight ...
+    cuts: Ints  # ... the caller's number for its cut ...
+    multipliers: Floats  # ... and that cut's weight, in a proof of the bound or of infeasibility
+    ratios: Floats
+    state: Record
+
+
+def new_tableau(n_variables: int, most_rows: int) -> Tableau:
+    lines = padded_zeros(N_VECTORS + most_rows, n_variables)
+    low, high, value, heading, width, reduced = lines[:N_VECTORS]
+    by_column = low, high, value, heading, width, reduced, lines[N_VECTORS:]
+    by_row = np.zeros(most_rows, np.int64), np.zeros(most_rows, np.int64), np.zeros(most_rows)
+    state = new_record(rows=int, columns=int, objective=float)
+    return Tableau(lines, *by_column, *by_row, padded_zeros(n_variables), state)
 
 
 @inline
-def add_cut_row(tableau: DualTableau, cuts: Cuts, cut: int) -> int:
-    """Write a violated cut in terms of the nonbasic variables, and return its row."""
-    row, coefficients = tableau.size.rows, cuts.coefficients[cut]
-    entries = tableau.entries[row, : tableau.size.columns]
-    for slot in range(len(entries)):
-        variable = tableau.nonbasic[slot]
-        entries[slot] = coefficients[variable] * tableau.heading[slot] if variable >= 0 else 0.0
-    for other in range(row):
-        add_scaled(entries, tableau.entries[other], coefficients[tableau.basic[other]])
-    tableau.basic[row] = ~cut
-    tableau.size.rows += 1
+def start(lp: Tableau, costs: Floats, n_columns: int) -> None:
+    """Begin at 0, with no cuts. The caller has set `high`, which is finite. No cost is negative."""
+    lp.state.rows, lp.state.columns, lp.state.objective = 0, n_columns, 0.0
+    for at in range(0, lp.state.columns, LANES):
+        store(lp.low, at, zeros(LANES))
+        store(lp.value, at, zeros(LANES))
+        store(lp.heading, at, zeros(LANES) + 1.0)
+        store(lp.width, at, vector_at(lp.high, at))
+        store(lp.reduced, at, vector_at(costs, at))
+
+
+@inline
+def follow_bounds(lp: Tableau) -> None:
+    """Move the nonbasic variables to their bounds, after those have narrowed."""
+    for at in range(0, lp.state.columns, LANES):
+        low, high, value = vector_at(lp.low, at), vector_at(lp.high, at), vector_at(lp.value, at)
+        is_nonbasic = vector_at(lp.width, at) < np.inf
+        bound = where(vector_at(lp.heading, at) > 0.0, low, high)
+        moved = np.int64(pack(is_nonbasic & (abs(bound - value) > 0.0)))
+        while moved:
+            column, moved = at + lowest_bit(moved), moved & (moved - 1)
+            end = lp.low[column] if lp.heading[column] > 0 else lp.high[column]
+            _advance(lp, column, end - lp.value[column])
+            lp.value[column] = end
+        store(lp.width, at, where(is_nonbasic, high - low, np.inf))
+
+
+@inline
+def add_cut(lp: Tableau, coefficients: Floats, cut: int) -> int:
+    """Write a violated cut in terms of the columns, and return its row, for `pivot_out`."""
+    row, entries = lp.state.rows, lp.entries[lp.state.rows]
+    for at in range(0, lp.state.columns, LANES):
+        sums = where(vector_at(lp.width, at) < np.inf, vector_at(coefficients, at), 0.0)
+        for other in range(row):
+            sums += coefficients[lp.basic[other]] * vector_at(lp.entries[other], at)
+        store(entries, at, sums)
+    lp.basic[row], lp.cuts[row], lp.state.rows = NONE, cut, row + 1
     return row
 
 
 @inline
-def most_violated_bound(tableau: DualTableau, node: LpNode) -> tuple[int, float]:
-    """The row of the basic variable that is furthest outside its bounds, or `NO_ROW`; how far."""
-    worst_row, worst = NO_ROW, 0.0
-    for row in range(tableau.size.rows):
-        variable = tableau.basic[row]
-        value = node.value[variable]
-        violation = max(node.low[variable] - value, value - node.high[variable])
+def most_violated_bound(lp: Tableau) -> tuple[int, float]:
+    """The row of the basic variable that is furthest outside its bounds, or `NONE`; how far."""
+    worst_row, worst = NONE, 0.0
+    for row in range(lp.state.rows):
+        variable = lp.basic[row]
+        value = lp.value[variable]
+        violation = max(lp.low[variable] - value, value - lp.high[variable])
         if violation > max(worst, BOUND_TOLERANCE * max(1.0, value)):
             worst_row, worst = row, violation
     return worst_row, worst
 
 
 @inline
-def snap_to_bounds(tableau: DualTableau, node: LpNode) -> None:
-    for variable in tableau.basic[: tableau.size.rows]:
-        if node.value[variable] < node.low[variable] + 1e-14:
-            node.value[variable] = node.low[variable]
-        elif node.value[variable] > node.high[variable] - 1e-14:
-            node.value[variable] = node.high[variable]
+def snap_to_bounds(lp: Tableau) -> None:
+    for variable in lp.basic[: lp.state.rows]:
+        if lp.value[variable] < lp.low[variable] + 1e-14:
+            lp.value[variable] = lp.low[variable]
+        elif lp.value[variable] > lp.high[variable] - 1e-14:
+            lp.value[variable] = lp.high[variable]
+
+
+@inline
+def find_multipliers(lp: Tableau, by_column: Floats, sign: float) -> None:
+    """Given `lp.reduced` and 1, they prove the cost that the tableau has reached."""
+    for row in range(lp.state.rows):
+        column = lp.basic[row]
+        lp.multipliers[row] = 1.0 if column == NONE else max(sign * by_column[column], 0.0)
 
 
 @inline_ir
-def pivot_out(tableau: DualTableau, node: LpNode, cuts: Cuts, row: int, violation: float) -> int:
-    """Make a row's cut tight, or send its variable to the bound that it violates."""
-    leaving, heading = tableau.basic[row], 1.0
-    if leaving >= 0 and node.value[leaving] > node.high[leaving]:
-        heading = -1.0
-        _scale(tableau.entries[row, : tableau.size.columns], heading)
-    slot, violation = _ratio_test(tableau, node, row, violation)
-    if slot < 0:
-        _record_ray(tableau, cuts, row)
-        return INFEASIBLE
-    entering, entries = tableau.nonbasic[slot], tableau.entries[row, : tableau.size.columns]
-    pivot = entries[slot]
-    _advance(tableau, node, slot, violation / pivot)
-    _scale(entries, -1 / pivot)
-    entries[slot] = 1 / pivot
-    for other in range(tableau.size.rows):
+def pivot_out(lp: Tableau, row: int, violation: float) -> bool:
+    """Make a row's cut tight, or send its variable to the bound that it violates.
+
+    If nothing can, returns False, and leaves multipliers whose sum of cuts no point can meet.
+    """
+    leaving, solved = lp.basic[row], lp.entries[row]
+    sense = -1.0 if leaving != NONE and lp.value[leaving] > lp.high[leaving] else 1.0
+    column, violation = _ratio_test(lp, solved, sense, violation)
+    if column == NONE:
+        find_multipliers(lp, solved, -sense)
+        return False
+    inverse, is_slack = 1 / solved[column], lp.width[column] == np.inf
+    _advance(lp, column, sense * violation * inverse)
+    if not is_slack:
+        lp.value[column] += sense * violation * inverse
+    _exchange(lp, row, column, inverse, column if leaving == NONE else leaving)
+    lp.heading[column], lp.width[column] = 1.0, np.inf
+    if leaving != NONE:
+        lp.value[leaving] = lp.low[leaving] if sense > 0 else lp.high[leaving]
+        lp.heading[leaving], lp.width[leaving] = sense, lp.high[leaving] - lp.low[leaving]
+    if is_slack:
+        _drop_row(lp, row, column)
+    else:
+        lp.basic[row] = column
+    return True
+
+
+@inline
+def _ratio_test(lp: Tableau, entries: Floats, sense: float, violation: float) -> tuple[int, float]:
+    """Flip the cheapest columns to their far bounds until one can cover what is left."""
+    for at in range(0, lp.state.columns, LANES):
+        heading = vector_at(lp.heading, at)
+        rate, cost = sense * heading * vector_at(entries, at), heading * vector_at(lp.reduced, at)
+        helps = (rate > SMALLEST_PIVOT) & (vector_at(lp.width, at) > 0.0)
+        store(lp.ratios, at, where(helps, (maximum(cost, 0.0) + TIE_BREAK) / rate, np.inf))
+    column = _take_least(lp.ratios, lp.state.columns)
+    while column != NONE:
+        relief = abs(entries[column]) * lp.width[column]
+        if relief >= violation:
+            break
+        following = _take_least(lp.ratios, lp.state.columns)
+        if following == NONE and relief + BOUND_TOLERANCE >= violation:
+            break
+        _advance(lp, column, lp.heading[column] * lp.width[column])
+        lp.value[column] = lp.high[column] if lp.heading[column] > 0 else lp.low[column]
+        lp.heading[column] *= -1
+        column, violation = following, violation - relief
+    return column, violation
+
+
+@inline
+def _take_least(values: Floats, count: int) -> int:
+    """The position of the least finite value, which becomes infinite; or else `NONE`."""
+    by_lane = zeros(LANES) + np.inf
+    for at in range(0, count, LANES):
+        by_lane = minimum(vector_at(values, at), by_lane)
+    least, at = lowest(by_lane), 0
+    if least == np.inf:
+        return NONE
+    while not any_true(vector_at(values, at) <= least):
+        at += LANES
+    at += lowest_bit(pack(vector_at(values, at) <= least))
+    values[at] = np.inf
+    return at
+
+
+@inline
+def _advance(lp: Tableau, column: int, change: float) -> None:
+    """Let the cost and the basic variables follow a column."""
+    lp.state.objective += lp.reduced[column] * change
+    for row in range(lp.state.rows):
+        if lp.basic[row] != NONE:
+            lp.value[lp.basic[row]] += lp.entries[row, column] * change
+
+
+@inline
+def _exchange(lp: Tableau, row: int, column: int, inverse: float, home: int) -> None:
+    """Solve a row for a column. What leaves the basis goes to `home`, whose slack moves over."""
+    solved = lp.entries[row]
+    for other in range(-1, lp.state.rows):  # the reduced costs lie just before the entries
+        line = lp.lines[N_VECTORS + other]
         if other != row:
-            _substitute(tableau.entries[other], entries, slot)
-    _substitute(tableau.reduced, entries, slot)
-
-    if entering >= 0:
-        node.value[entering] += tableau.heading[slot] * violation / pivot
-        tableau.basic[row] = entering
-        if tableau.heading[slot] < 0:
-            _scale(entries, -1.0)
-    else:  # a cut went slack, and takes no further part
-        tableau.size.rows -= 1
-        tableau.basic[row] = tableau.basic[tableau.size.rows]
-        copy_into(entries, tableau.entries[tableau.size.rows])
-    tableau.nonbasic[slot], tableau.heading[slot], tableau.width[slot] = leaving, heading, np.inf
-    if leaving >= 0:
-        node.value[leaving] = node.low[leaving] if heading > 0 else node.high[leaving]
-        tableau.width[slot] = node.high[leaving] - node.low[leaving]
-    return FEASIBLE
-
-
-@inline_ir
-def _ratio_test(
-    tableau: DualTableau, node: LpNode, row: int, violation: float
-) -> tuple[int, float]:
-    """Flip the cheapest variables to their far bounds until one can cover what is left."""
-    entries, ratios, count = tableau.entries[row], tableau.ratios, 0
-    for slot in range(tableau.size.columns):
-        tableau.candidates[count] = slot
-        ratios[count] = (max(tableau.reduced[slot], 0.0) + TIE_BREAK) / entries[slot]
-        count += entries[slot] > SMALLEST_PIVOT
-    while count:
-        cheapest = _position_of_least(ratios[:count])
-        slot = tableau.candidates[cheapest]
-        relief = entries[slot] * tableau.width[slot]
-        if relief >= violation or (
-            count == 1 and relief + BOUND_TOLERANCE >= violation > relief > 0
-        ):
-            return slot, violation
-        _flip(tableau, node, slot)
-        violation -= relief
-        count -= 1
-        ratios[cheapest], tableau.candidates[cheapest] = ratios[count], tableau.candidates[count]
-    return -1, violation
+            factor = line[column] * inverse
+            for at in range(0, lp.state.columns, LANES):
+                store(line, at, vector_at(line, at) - factor * vector_at(solved, at))
+            line[column], line[home] = line[home], factor
+    for at in range(0, lp.state.columns, LANES):
+        store(solved, at, -inverse * vector_at(solved, at))
+    solved[column], solved[home] = solved[home], inverse
 
 
 @inline
-def _position_of_least(values: Floats) -> int:
-    position, least = 0, values[0]
-    for i in range(len(values)):
-        if values[i] < least:
-            position, least = i, values[i]
-    return position
-
-
-@inline_ir
-def _flip(tableau: DualTableau, node: LpNode, slot: int) -> None:
-    _advance(tableau, node, slot, tableau.width[slot])
-    variable = tableau.nonbasic[slot]
-    node.value[variable] = node.high[variable] if tableau.heading[slot] > 0 else node.low[variable]
-    tableau.heading[slot] *= -1
-    tableau.reduced[slot] *= -1
-    for row in range(tableau.size.rows):
-        tableau.entries[row, slot] *= -1
-
-
-@inline
-def _advance(tableau: DualTableau, node: LpNode, slot: int, distance: float) -> None:
-    """Let the basic variables follow a nonbasic one that leaves its bound."""
-    node.at.objective += tableau.reduced[slot] * distance
-    for row in range(tableau.size.rows):
-        if tableau.basic[row] >= 0:
-            node.value[tableau.basic[row]] += tableau.entries[row, slot] * distance
-
-
-@inline
-def _substitute(target: Floats, definition: Floats, slot: int) -> None:
-    factor, target[slot] = target[slot], 0.0
-    if factor != 0:
-        add_scaled(target[: len(definition)], definition, factor)
-
-
-@inline
-def _scale(values: Floats, factor: float) -> None:
-    for i in range(len(values)):
-        values[i] *= factor
-
-
-@inline_ir
-def record_duals(tableau: DualTableau, cuts: Cuts) -> None:
-    """List the tight cuts with their multipliers."""
-    _list_multipliers(tableau, cuts, tableau.reduced, 1.0)
-
-
-@inline_ir
-def _record_ray(tableau: DualTableau, cuts: Cuts, row: int) -> None:
-    """List the cuts whose weighted sum no point within the bounds can meet."""
-    _list_multipliers(tableau, cuts, tableau.entries[row], -1.0)
-    if tableau.basic[row] < 0:
-        cuts.tight[cuts.size.tight], cuts.multiplier[cuts.size.tight] = ~tableau.basic[row], 1.0
-        cuts.size.tight += 1
-
-
-@inline
-def _list_multipliers(tableau: DualTableau, cuts: Cuts, by_slot: Floats, sign: float) -> None:
-    count = 0
-    for slot in range(tableau.size.columns):
-        if tableau.nonbasic[slot] < 0:
-            cuts.tight[count] = ~tableau.nonbasic[slot]
-            cuts.multiplier[count] = max(sign * by_slot[slot], 0.0)
-            count += 1
-    cuts.size.tight = count
+def _drop_row(lp: Tableau, row: int, column: int) -> None:
+    """The cut in that column went slack, and the row's own cut takes its place."""
+    last = lp.state.rows = lp.state.rows - 1
+    for other in range(last + 1):
+        if lp.basic[other] == column:
+            lp.cuts[other] = lp.cuts[row]
+    lp.basic[row], lp.cuts[row] = lp.basic[last], lp.cuts[last]
+    for at in range(0, lp.state.columns, LANES):
+        store(lp.entries[row], at, vector_at(lp.entries[last], at))

@@ -1,21 +1,25 @@
 """The search itself: refine the node in hand by a round of cuts, split it, or take up the next."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from optworkers._jit.arrays import clear
 from optworkers._jit.clock import now
 from optworkers._jit.decorators import inline, inline_ir, noalloc_kernel
-from optworkers._util.arrays import Floats, Record, Records
+from optworkers._util.arrays import Record, Records
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.branch_cut.branching import (
-    barred_move,
+    Stack,
     branch,
     can_split,
+    clashing_move,
     fractional_variable,
     pop_node,
 )
-from optworkers.counterfactual.solvers.branch_cut.cuts import tangent_cut
+from optworkers.counterfactual.solvers.branch_cut.cuts import Cuts, tangent_cut
 from optworkers.counterfactual.solvers.branch_cut.heuristics import (
+    Trial,
     complete,
     improve,
     keep_decided_moves,
@@ -27,28 +31,32 @@ from optworkers.counterfactual.solvers.branch_cut.points import (
     miss_of,
     offer,
 )
-from optworkers.counterfactual.solvers.branch_cut.relaxation import fix_by_reduced_cost, relax
-from optworkers.counterfactual.solvers.branch_cut.root import set_targets, start_row, write_answer
-from optworkers.counterfactual.solvers.branch_cut.secants import cut_or_split
-from optworkers.counterfactual.solvers.branch_cut.simplex import INFEASIBLE, STUCK, start_tableau
+from optworkers.counterfactual.solvers.branch_cut.relaxation import (
+    INFEASIBLE,
+    STUCK,
+    fix_by_reduced_cost,
+    relax,
+)
+from optworkers.counterfactual.solvers.branch_cut.root import (
+    RowBatch,
+    Template,
+    start_row,
+    write_answer,
+)
+from optworkers.counterfactual.solvers.branch_cut.secants import Raising, cut_or_split
+from optworkers.counterfactual.solvers.branch_cut.simplex import Tableau, start
 from optworkers.counterfactual.solvers.branch_cut.state import (
-    CANCELLED,
     CLOSE,
     CUT_AGAIN,
-    DEADLINE,
+    FIRST_MOVE,
     GIVE_UP,
     NO_VARIABLE,
     SHORTFALL,
-    Cuts,
-    DualTableau,
-    LpNode,
-    MoveSpace,
-    Raising,
-    Requirement,
-    RowBatch,
+    Node,
     RowState,
-    Scratch,
+    Scores,
     find_support,
+    used_moves,
 )
 
 FINISHED, NUMERICAL = Stop.FINISHED.value, Stop.NUMERICAL.value
@@ -65,123 +73,143 @@ WORTH_A_TANGENT = 0.3
 LONGEST_WAIT = 30
 
 
+class SearchState(NamedTuple):
+    """Kernels take these parts one by one, as numba is slow to compile a copy of the whole."""
+
+    template: Template
+    scores: Scores
+    row: RowState
+    node: Node
+    lp: Tableau
+    cuts: Cuts
+    trial: Trial
+    stack: Stack
+
+
 @noalloc_kernel
 def search_rows(
-    space: MoveSpace,
-    requirements: Requirement,
-    moves: Records,
+    template: Template,
+    scores: Scores,
     row: RowState,
-    node: LpNode,
+    node: Node,
+    lp: Tableau,
     cuts: Cuts,
-    tableau: DualTableau,
-    scratch: Scratch,
-    stack: Floats,
+    trial: Trial,
+    stack: Stack,
     raising: Raising | None,
     batch: RowBatch,
-) -> int:
-    """Search the first rows: at least one, and none after the deadline. Returns how many.
+    pause: float,
+) -> bool:
+    """Go on with the batch until the pause. True once it is done, or the deadline ends it.
 
     Without `raising` it can only lower convex scores, and numba compiles half as much.
     """
-    goal, at, clock, orders, tasks = row.goal, node.at, row.clock, batch.orders, batch.tasks
-    time = now(clock)
-    for index in range(len(tasks)):
-        if clock[CANCELLED] or (index > 0 and time >= orders.deadline):
-            return index
-        task, began = tasks[index], time
-        clock[DEADLINE] = int(1e9 * min(began + max(task.limit, 0.0), 9e9))
-        start_row(space, moves, row, node, batch, index)
-        is_possible = set_targets(requirements, goal, batch.inputs[index], batch.targets[index])
-        start_tableau(tableau, node, moves)
-        cuts.size.count = cuts.size.shared = 0
-        if raising is not None:
-            clear(raising.hull.rate)
-            raising.planes.depth[:] = 0
-        stop = RUNNING if is_possible else FINISHED
-        while stop == RUNNING:
-            decision = _refine(requirements, moves, row, node, cuts, tableau, scratch, raising)
+    goal, at, orders, time = row.goal, node.at, batch.orders, now(row.clock)
+    while goal.row < len(batch.inputs):
+        if orders.stop != RUNNING:
+            if goal.row > 0 and time >= orders.deadline:
+                break
+            orders.began, goal.deadline = time, time + batch.instances.seconds[goal.row]
+            is_possible = start_row(template, scores, row, node, batch)
+            start(lp, node.cost, len(template.moves))
+            orders.stop, cuts.size.count, cuts.size.shared = (
+                RUNNING if is_possible else FINISHED,
+                0,
+                0,
+            )
+            if raising is not None:
+                clear(raising.hull.rate)
+                raising.planes.depth[:] = 0
+        while orders.stop == RUNNING:
+            decision, stop = _refine(scores, row, node, lp, cuts, trial, raising), RUNNING
             goal.rounds += 1
             at.rounds += 1
             if decision == GIVE_UP or at.rounds > MOST_ROUNDS_AT_A_NODE:
                 goal.lost_bound, decision = min(goal.lost_bound, at.bound), CLOSE
                 goal.lost_nodes += 1
             if decision == CLOSE:
-                stop = RUNNING if pop_node(node, cuts, tableau, stack, goal.cutoff) else FINISHED
-            elif decision != CUT_AGAIN and not branch(moves, node, cuts, tableau, stack, decision):
+                stop = RUNNING if pop_node(node, cuts, lp, stack, goal.cutoff) else FINISHED
+            elif decision != CUT_AGAIN and not branch(node, cuts, lp, stack, decision):
                 stop = WORK_LIMIT
-            time = now(clock)
-            is_late = time >= began + task.limit or clock[CANCELLED] != 0
-            stop = _why_to_stop(stop, task, goal, orders, is_late)
-        _record_outcome(task, stop, goal, at)
-        if goal.best_cost < np.inf:
-            write_answer(space, moves, row.best, batch, index)
-        task.seconds = time - began
-    return len(tasks)
+            time = now(row.clock)
+            orders.stop = _why_to_stop(stop, goal, batch, time)
+            if orders.stop == RUNNING and time > pause:
+                return False
+        _end_row(template, row, at, batch, time)
+        if time > pause:
+            return False
+    return True
 
 
 @inline
-def _why_to_stop(stop: int, task: Record, goal: Record, orders: Record, is_late: bool) -> int:
-    if goal.cutoff <= task.known_bound or (stop == FINISHED and goal.lost_bound >= goal.cutoff):
+def _why_to_stop(stop: int, goal: Record, batch: RowBatch, time: float) -> int:
+    is_exhausted = stop == FINISHED and goal.lost_bound >= goal.cutoff
+    if is_exhausted or goal.cutoff <= batch.instances.known_bound[goal.row]:
         return FINISHED
-    if is_late:
+    if time >= goal.deadline:
         return TIME_LIMIT
     if stop == FINISHED or goal.lost_nodes > MOST_LOST_NODES:
         return NUMERICAL
-    return WORK_LIMIT if goal.rounds >= orders.most_rounds else stop
+    return WORK_LIMIT if goal.rounds >= batch.orders.most_rounds else stop
 
 
 @inline
-def _record_outcome(task: Record, stop: int, goal: Record, at: Record) -> None:
-    bound = goal.cutoff if goal.best_cost < np.inf else task.cutoff
-    if stop != FINISHED:
+def _end_row(template: Template, row: RowState, at: Record, batch: RowBatch, time: float) -> None:
+    goal, attempts, limits, index = row.goal, batch.attempts, batch.instances.limits, row.goal.row
+    bound = (1 - goal.gap) * batch.instances.ceiling[index]
+    if goal.best_cost < np.inf:
+        bound, attempts.found[index] = goal.cutoff, True
+        ends = limits.low[index], limits.high[index]
+        write_answer(template.table, row.best, *ends, attempts.answers[index])
+    if batch.orders.stop != FINISHED:
         bound = min(bound, at.bound, at.open_bound, goal.lost_bound)
-    scale = goal.shortfall_unit or 1.0
-    task.stop, task.cost, task.lower_bound = stop, goal.best_cost * scale, bound * scale
+    attempts.lower_bound[index] = bound * (goal.shortfall_unit or 1.0)
+    attempts.stop[index], attempts.seconds[index] = batch.orders.stop, time - batch.orders.began
+    batch.costs[index], goal.row = goal.best_cost, index + 1
 
 
 @inline_ir
 def _refine(
-    requirements: Requirement,
-    moves: Records,
+    scores: Scores,
     row: RowState,
-    node: LpNode,
+    node: Node,
+    lp: Tableau,
     cuts: Cuts,
-    tableau: DualTableau,
-    scratch: Scratch,
+    trial: Trial,
     raising: Raising | None,
 ) -> int:
     """Relax the node and look at the relaxed answer. Returns a decision, or a variable to split."""
-    goal, at, targets, earlier_bound = row.goal, node.at, requirements.target, node.at.bound
-    outcome = relax(moves, row, node, cuts, tableau)
+    goal, at, targets, earlier_bound = row.goal, node.at, scores.targets, node.at.bound
+    outcome = relax(row, node, cuts, lp)
     if outcome == STUCK:
         return GIVE_UP
     if outcome == INFEASIBLE or at.bound >= goal.cutoff:
         return CLOSE
 
-    variable = fractional_variable(moves, node, tableau)
+    variable = fractional_variable(node, lp)
     find_support(node, node.value)
     if variable == NO_VARIABLE:
-        variable = barred_move(row.barred, node)
-    evaluate(requirements, moves, node, node.value)
-    offer(targets, moves, row, node, node.value)
+        variable = clashing_move(node)
+    evaluate(scores, node.moves, used_moves(node), node.value)
+    offer(targets, row, node, node.value)
     if at.bound >= goal.cutoff:
         return CLOSE
     n_missed = _mark_misses(targets, at, goal.shortfall_unit * node.value[SHORTFALL])
-    fix_by_reduced_cost(moves, node, goal)
+    fix_by_reduced_cost(node, goal)
 
     n_tangents = 0
     for index in range(len(targets)):
         if targets[index].is_missed and targets[index].sense < 0:
-            tangent_cut(requirements, index, moves, node, cuts, goal, scratch.gains)
+            tangent_cut(scores, index, node, cuts, goal, trial.gains)
             n_tangents += 1
     if goal.rounds >= goal.next_repair:
         if not n_tangents:
-            find_gains(requirements, moves, node, scratch.gains)
-        keep_decided_moves(moves, node, scratch.trial)
-        improved = complete(requirements, moves, row, node, scratch)
+            find_gains(scores, node, FIRST_MOVE, node.size.columns, trial.gains)
+        keep_decided_moves(node, trial.amounts)
+        improved = complete(scores, row, node, trial)
         if raising is not None:  # noqa: SIM102, as numba prunes only a test by itself
             if improved and targets[0].sense > 0:
-                improve(requirements, moves, row, node, scratch)
+                improve(scores, row, node, trial)
         goal.failed_repairs += not improved
         goal.next_repair = goal.rounds + 1 + min(goal.failed_repairs, LONGEST_WAIT)
         if at.bound >= goal.cutoff:
@@ -192,7 +220,7 @@ def _refine(
         variable = NO_VARIABLE
     if raising is not None:  # noqa: SIM102
         if n_missed > n_tangents:
-            variable = cut_or_split(requirements, moves, row, node, cuts, raising, progress)
+            variable = cut_or_split(scores, row, node, cuts, raising, progress)
     if variable != NO_VARIABLE and can_split(node, variable):
         return variable
     return CUT_AGAIN if at.idle_rounds < MOST_IDLE_ROUNDS else GIVE_UP

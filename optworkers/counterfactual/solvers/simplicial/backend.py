@@ -79,23 +79,26 @@ class SimplicialSearch(RowByRow):
     def reach(self, instances: Instances) -> Reach:
         """Seek any answer at all, for free, and raise the goal past each one that is found."""
         senses = np.where(instances.lower[:, 0] > -np.inf, 1, -1)
-        reach = Reach(np.full(len(senses), np.nan), senses * np.inf, np.zeros(len(senses)))
+        (bounds, seconds), answers = np.zeros((2, len(senses))), instances.limits.rows.copy()
+        found = np.zeros(len(senses), bool)
         anywhere = np.full_like(instances.lower, np.inf)
-        unbounded = instances._replace(lower=-anywhere, upper=anywhere)
+        unbounded = instances._replace(
+            limits=instances.limits.free(), lower=-anywhere, upper=anywhere
+        )
         for row, sense in enumerate(senses.tolist()):
             turns, instance = self._turns_for(((0, sense),)), unbounded.take(slice(row, row + 1))
             started, best = time.monotonic(), turns.incumbent.state
             moves = turns.catalogue.moves(instance)
             best["seeks_reach"] = True
-            moves = moves._replace(price=np.zeros_like(moves.price), fee=0.0)
             stop = started + REACH_SHARE * instances.seconds[row]
             is_settled = turns.run(moves, 0.0, np.inf, stop, REACH_WORK) == np.inf
             highest = moves.requirements[0]["goal"] if best["n_found"] else -np.inf
-            reach.bound[row] = sense * (highest if is_settled else np.inf)
+            bounds[row] = sense * (highest if is_settled else np.inf)
             if (answer := _answer(turns, instance)) is not None:
-                reach.attained[row] = self.problem.score(answer[None]).item()
-            reach.seconds[row] = time.monotonic() - started
-        return reach
+                found[row], answers[row] = True, answer
+            seconds[row] = time.monotonic() - started
+        attained = np.where(found, self.problem.score(answers)[:, 0], np.nan)
+        return Reach(attained, bounds, seconds, answers)
 
     @cached_property
     def _scores(self) -> list[Network]:

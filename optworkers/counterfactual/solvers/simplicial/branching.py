@@ -6,7 +6,7 @@ from optworkers._jit.decorators import inline
 from optworkers._util.arrays import Floats
 from optworkers.counterfactual.solvers.simplicial.master import Master
 from optworkers.counterfactual.solvers.simplicial.moves import (
-    Moves,
+    RowMoves,
     is_between_steps,
     next_above,
     round_down,
@@ -36,7 +36,7 @@ UNUSED_SHARE = 1e-3  # of its room counts for every move, so that all shrink in 
 
 @inline
 def split(
-    moves: Moves,
+    moves: RowMoves,
     master: Master,
     step: Step,
     excess: float,
@@ -50,8 +50,8 @@ def split(
     meet their goals at the master's solution, which must then break some other rule.
     """
     terms = master.terms
-    spare = terms.budget - moves.fee * terms.fewest
-    if terms.fewest < terms.most and moves.fee > COUNT_SHARE * spare:
+    spare = terms.budget - moves.slot_fee * terms.fewest
+    if terms.fewest < terms.most and moves.slot_fee > COUNT_SHARE * spare:
         twin.known[MOST_NEW], node.known[FEWEST_NEW] = terms.fewest, terms.fewest + 1
         return True
 
@@ -74,13 +74,13 @@ def split(
     if moves.step[move] > 0 and high >= low + room:  # rounding has snapped the cut to the end
         high = low
     node.high[move], twin.low[move] = high, max(next_above(moves, move, high), LEAST_AMOUNT)
-    if low == 0:
+    if low == 0 and moves.counts[move]:
         twin.known[FEWEST_NEW], twin.known[MOST_NEW] = max(terms.fewest - 1, 0), terms.most - 1
     return twin.low[move] > low and high < low + room
 
 
 @inline
-def _broken_rule(moves: Moves, node: Region, master: Master) -> tuple[int, float]:
+def _broken_rule(moves: RowMoves, node: Region, master: Master) -> tuple[int, float]:
     """A new move that the master makes without its fee or slot, or else one between two steps."""
     is_capped = moves.max_changes < len(moves.state) or len(moves.excluded) > 0
     chosen, cut, highest = NO_MOVE, 0.0, 0.0
@@ -88,7 +88,7 @@ def _broken_rule(moves: Moves, node: Region, master: Master) -> tuple[int, float
         amount, room = master.amounts[move], master.room[move]
         if amount <= 0 or room == 0:
             continue
-        if master.is_new[move] and (moves.fee > 0 or is_capped):
+        if master.is_new[move] and (moves.fee[move] > 0 or is_capped):
             priority, own_cut = 2 + amount / room if amount < room else 1.5, 0.0
         elif is_between_steps(moves, move, node.low[move] + amount):
             priority, own_cut = min(moves.step[move] / room, 1.0), amount
@@ -111,7 +111,7 @@ def _loosest_neuron(trace: Floats, n_places: int) -> tuple[int, float]:
 
 
 @inline
-def _spread(moves: Moves, amounts: Floats) -> float:
+def _spread(moves: RowMoves, amounts: Floats) -> float:
     """How many equal moves the solution amounts to."""
     total, squares = 0.0, 1e-200
     for move in range(len(amounts)):
@@ -121,7 +121,7 @@ def _spread(moves: Moves, amounts: Floats) -> float:
 
 
 @inline
-def _widest_move(moves: Moves, master: Master, amounts: Floats) -> int:
+def _widest_move(moves: RowMoves, master: Master, amounts: Floats) -> int:
     """The move that takes the solution furthest through the neurons that it feeds."""
     widest, most = NO_MOVE, -np.inf
     for move in range(len(amounts)):

@@ -7,6 +7,7 @@ import numpy as np
 from optworkers._jit.arrays import clear, copy_into
 from optworkers._jit.decorators import inline, inline_ir
 from optworkers._util.arrays import Floats, Ints, Record, new_record
+from optworkers.counterfactual.models.packed_network import PackedNetworks, count_networks
 from optworkers.counterfactual.solvers.primal_simplex import (
     NO_ROW,
     Dictionary,
@@ -16,9 +17,8 @@ from optworkers.counterfactual.solvers.primal_simplex import (
     new_dictionary,
     reset,
 )
-from optworkers.counterfactual.solvers.simplicial.layout import BoundLayout, count_networks
 from optworkers.counterfactual.solvers.simplicial.moves import (
-    Moves,
+    RowMoves,
     is_between_steps,
     next_above,
     rank_largest,
@@ -52,10 +52,10 @@ class Incumbent(NamedTuple):
     state: Record
 
 
-def new_incumbent(layout: BoundLayout, n_moves: int, n_requirements: int) -> Incumbent:
+def new_incumbent(networks: PackedNetworks, n_moves: int, n_requirements: int) -> Incumbent:
     return Incumbent(
         best=np.zeros(n_moves),
-        point=new_point(layout, n_moves, n_requirements),
+        point=new_point(networks, n_moves, n_requirements),
         merit=np.zeros(n_moves),
         ranked=np.zeros(n_moves, np.int64),
         program=new_dictionary(n_requirements + MOST_POLISH_ROWS, n_moves),
@@ -64,19 +64,19 @@ def new_incumbent(layout: BoundLayout, n_moves: int, n_requirements: int) -> Inc
 
 
 @inline_ir
-def offer(layout: BoundLayout, moves: Moves, incumbent: Incumbent, mends: bool) -> None:
+def offer(networks: PackedNetworks, moves: RowMoves, incumbent: Incumbent, mends: bool) -> None:
     """Keep the point if it is, or leads to, a better answer. This changes the point.
 
     A valid one is always polished, and one that misses a requirement only if `mends` is set.
     """
-    is_valid = evaluate(layout, moves, incumbent.point)
+    is_valid = evaluate(networks, moves, incumbent.point)
     for is_polished in (False, True):
         if is_polished and (is_valid or mends):
-            is_valid = _polish(layout, moves, incumbent)
+            is_valid = _polish(networks, moves, incumbent)
         if is_valid and incumbent.state.seeks_reach:
-            _raise_goal(layout, moves, incumbent)
+            _raise_goal(networks, moves, incumbent)
         elif is_valid:
-            _trim(layout, moves, incumbent)
+            _trim(networks, moves, incumbent)
             cost = tally(moves, incumbent.point.amounts)[0]
             if cost < incumbent.state.cost:
                 copy_into(incumbent.best, incumbent.point.amounts)
@@ -85,11 +85,11 @@ def offer(layout: BoundLayout, moves: Moves, incumbent: Incumbent, mends: bool) 
 
 
 @inline_ir
-def _raise_goal(layout: BoundLayout, moves: Moves, incumbent: Incumbent) -> None:
+def _raise_goal(networks: PackedNetworks, moves: RowMoves, incumbent: Incumbent) -> None:
     """To just past the score of a point that meets it."""
     point, target = incumbent.point, moves.requirements[0]
     target.goal = 0.0  # so that the slack is the score, with all its digits
-    evaluate(layout, moves, point)
+    evaluate(networks, moves, point)
     score = point.slacks[0]
     target.goal = score + max(REACH_GAP * abs(score), 2 * target.tolerance)
     copy_into(incumbent.best, point.amounts)
@@ -97,7 +97,7 @@ def _raise_goal(layout: BoundLayout, moves: Moves, incumbent: Incumbent) -> None
 
 
 @inline
-def rank_donors(moves: Moves, point: Point, merit: Floats, most: int, ranked: Ints) -> int:
+def rank_donors(moves: RowMoves, point: Point, merit: Floats, most: int, ranked: Ints) -> int:
     """The moves that a settled point makes, those that do least for their price first."""
     for move in range(len(point.amounts)):
         efficiency = point.slopes[move] / (moves.price[move] + 1e-100)
@@ -106,17 +106,17 @@ def rank_donors(moves: Moves, point: Point, merit: Floats, most: int, ranked: In
 
 
 @inline_ir
-def _trim(layout: BoundLayout, moves: Moves, incumbent: Incumbent) -> None:
+def _trim(networks: PackedNetworks, moves: RowMoves, incumbent: Incumbent) -> None:
     """Take back as much of each move as the point can spare, by regula falsi and bisection."""
     point, amounts = incumbent.point, incumbent.point.amounts
-    settle(layout, moves, point)
+    settle(networks, moves, point)
     high_score, has_slack = point.state.score, True
     for rank in range(rank_donors(moves, point, incumbent.merit, len(amounts), incumbent.ranked)):
         move = incumbent.ranked[rank]
         high, low, low_score, amount, amounts[move] = amounts[move], 0.0, 0.0, 0.0, 0.0
-        place(layout, moves, point)  # afresh, since taking away a huge amount would lose digits
+        place(networks, moves, point)  # afresh, since taking away a huge amount would lose digits
         for turn in range(MOST_TRIM_STEPS if has_slack else 1):
-            score = score_after(layout, moves, point, (move, amount), NO_CHANGE)
+            score = score_after(networks, moves, point, (move, amount), NO_CHANGE)
             if score >= 0:
                 high, high_score = amount, score
             else:
@@ -132,7 +132,7 @@ def _trim(layout: BoundLayout, moves: Moves, incumbent: Incumbent) -> None:
 
 
 @inline_ir
-def _polish(layout: BoundLayout, moves: Moves, incumbent: Incumbent) -> bool:
+def _polish(networks: PackedNetworks, moves: RowMoves, incumbent: Incumbent) -> bool:
     """Whether other amounts of the point's moves make a valid point, and a cheaper one.
 
     This is Kelley's cutting-plane method: each requirement that a trial misses adds its tangent.
@@ -148,10 +148,10 @@ def _polish(layout: BoundLayout, moves: Moves, incumbent: Incumbent) -> bool:
             low, high = moves.first[move] / amounts[move], moves.room[move] / amounts[move]
             add_column(program, low, 1.0, max(high, 1.0), -moves.price[move] * amounts[move] / cost)
     for turn in range(MOST_POLISH_ROUNDS):
-        settle(layout, moves, point)
+        settle(networks, moves, point)
         is_valid = point.state.score >= 0
         for at in range(len(point.slacks)):
-            if is_missed(point, at) or (turn == 0 and at < count_networks(layout)):
+            if is_missed(point, at) or (turn == 0 and at < count_networks(networks)):
                 constant = point.slacks[at]
                 for column in range(count):
                     slope = point.gradients[at, used[column]]
@@ -174,7 +174,7 @@ def _polish(layout: BoundLayout, moves: Moves, incumbent: Incumbent) -> bool:
 
 
 @inline_ir
-def _round_up_a_step(moves: Moves, incumbent: Incumbent, count: int) -> bool:
+def _round_up_a_step(moves: RowMoves, incumbent: Incumbent, count: int) -> bool:
     """Require the next step of the coarsest move that lies between two, if there is one."""
     amounts, program, chosen, dearest = incumbent.point.amounts, incumbent.program, -1, -1.0
     for column in range(count):

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optworkers._jit.arrays import clear, copy_into
+from optworkers._jit.arrays import clear, copy_into, dot
 from optworkers._jit.clock import now
 from optworkers._jit.decorators import inline, inline_ir, noalloc_kernel
 from optworkers._util.arrays import Floats, Ints, Record, new_record
+from optworkers.counterfactual.models.packed_network import PackedNetworks
 from optworkers.counterfactual.solvers.simplicial.incumbent import Incumbent, offer, rank_donors
-from optworkers.counterfactual.solvers.simplicial.layout import BoundLayout
 from optworkers.counterfactual.solvers.simplicial.moves import (
-    Moves,
+    RowMoves,
     add_move,
     affordable,
     may_begin,
@@ -48,8 +48,8 @@ def new_climber(n_moves: int) -> Climber:
 
 @noalloc_kernel
 def search_locally(
-    layout: BoundLayout,
-    moves: Moves,
+    networks: PackedNetworks,
+    moves: RowMoves,
     climber: Climber,
     incumbent: Incumbent,
     until: float,
@@ -63,13 +63,13 @@ def search_locally(
             copy_into(point.amounts, climber.amounts)
             was_climbing = state.share > 0
             if not was_climbing:
-                _restart(layout, moves, climber, incumbent)
-            elif not _best_transfer(layout, moves, climber, incumbent):
+                _restart(networks, moves, climber, incumbent)
+            elif not _best_transfer(networks, moves, climber, incumbent):
                 state.share = state.share / 2 if state.share > LAST_SHARE else 0.0
             copy_into(climber.amounts, point.amounts)
             mends = was_climbing and state.share == 0
         if mends or not was_climbing or point.state.score >= 0:
-            offer(layout, moves, incumbent, mends)
+            offer(networks, moves, incumbent, mends)
         if best.cost < cost:
             copy_into(climber.amounts, incumbent.best)
         state.work += 0 if best.has_candidate else point.state.evaluations - evaluations + 1
@@ -80,13 +80,13 @@ def search_locally(
 
 @inline
 def _transfer(
-    moves: Moves, amounts: Floats, spare: float, donor: int, kept: float, recipient: int
+    moves: RowMoves, amounts: Floats, spare: float, donor: int, kept: float, recipient: int
 ) -> tuple[float, float]:
     """The changes of both when the donor offers all but `kept`, and takes back what is left."""
     own = amounts[recipient]
-    residual = spare - (0.0 if own > 0 else moves.fee)
+    residual = spare - (0.0 if own > 0 else moves.fee[recipient])
     if donor != NO_MOVE:
-        residual += (amounts[donor] - kept) * moves.price[donor] + (0.0 if kept > 0 else moves.fee)
+        residual += (amounts[donor] - kept) * moves.price[donor] + (kept == 0) * moves.fee[donor]
     received = max(
         round_down(moves, recipient, own + affordable(moves, recipient, residual)) - own, 0
     )
@@ -100,16 +100,16 @@ def _transfer(
 
 @inline_ir
 def _best_transfer(
-    layout: BoundLayout, moves: Moves, climber: Climber, incumbent: Incumbent
+    networks: PackedNetworks, moves: RowMoves, climber: Climber, incumbent: Incumbent
 ) -> bool:
     """Make the best of the transfers that the slopes suggest. Returns whether one helped."""
     point, merit = incumbent.point, incumbent.merit
     amounts, slopes = point.amounts, point.slopes
-    settle(layout, moves, point)
+    settle(networks, moves, point)
     best_score = point.state.score + 1e-6 * abs(point.state.score)
     best = (NO_MOVE, 0.0), (NO_MOVE, 0.0)
     cost, slots = tally(moves, amounts)
-    spare, spending = incumbent.state.cost - cost, cost - moves.fee * (moves.max_changes - slots)
+    spare, spending = incumbent.state.cost - cost, dot(amounts, moves.price)
     for rank in range(
         NO_MOVE, rank_donors(moves, point, merit, min(MOST_DONORS, len(merit)), climber.donors)
     ):
@@ -120,10 +120,10 @@ def _best_transfer(
                 min(affordable(moves, donor, spending), moves.room[donor]) * climber.state.share
             )
             kept = round_down(moves, donor, amounts[donor] - max(offered, moves.step[donor]))
-        has_slot = slots > 0 or (donor != NO_MOVE and kept == 0)
+        free_slots = slots + (donor != NO_MOVE and kept == 0 and moves.counts[donor])
         for move in range(len(amounts)):
             merit[move] = -np.inf
-            if move != donor and (amounts[move] > 0 or (has_slot and may_begin(moves, move))):
+            if move != donor and (amounts[move] > 0 or may_begin(moves, move, free_slots)):
                 given, received = _transfer(moves, amounts, spare, donor, kept, move)
                 if received > 0:
                     merit[move] = slopes[donor] * given + slopes[move] * received
@@ -134,7 +134,7 @@ def _best_transfer(
             if choice < count:
                 recipient = climber.recipients[choice]
                 given, received = _transfer(moves, amounts, spare, donor, kept, recipient)
-            score = score_after(layout, moves, point, (donor, given), (recipient, received))
+            score = score_after(networks, moves, point, (donor, given), (recipient, received))
             if score > best_score:
                 best_score, best = score, ((donor, given), (recipient, received))
     for move, change in best:
@@ -152,7 +152,9 @@ def _random(state: Record) -> float:
 
 
 @inline_ir
-def _restart(layout: BoundLayout, moves: Moves, climber: Climber, incumbent: Incumbent) -> None:
+def _restart(
+    networks: PackedNetworks, moves: RowMoves, climber: Climber, incumbent: Incumbent
+) -> None:
     """Each move alone is offered first. Then climbs begin at the row, and after that by turns at
     one move, near the best answer, and at a few random moves.
     """
@@ -165,7 +167,7 @@ def _restart(layout: BoundLayout, moves: Moves, climber: Climber, incumbent: Inc
     amounts, n_climbs = point.amounts, state.n_starts - len(starts)
     clear(amounts)
     if state.n_starts == 0:
-        settle(layout, moves, point)
+        settle(networks, moves, point)
         for move in range(len(starts)):
             incumbent.merit[move], starts[move] = (
                 point.slopes[move] / (moves.price[move] + 1e-100),
@@ -182,7 +184,7 @@ def _restart(layout: BoundLayout, moves: Moves, climber: Climber, incumbent: Inc
     count, state.share = 1 if kind == 1 else 2 + int(3 * _random(state)), 0.5
     for _ in range(count):
         move = starts[int(len(starts) * _random(state) ** 2)]
-        most = min(affordable(moves, move, budget / count - moves.fee), moves.room[move])
+        most = min(affordable(moves, move, budget / count - moves.fee[move]), moves.room[move])
         add_move(moves, amounts, move, most * (0.2 + 0.8 * _random(state)), budget)
     scale = 1 - tally(moves, amounts)[0] / budget
     for move in range(len(amounts) if kind == 1 and incumbent.state.n_found else 0):

@@ -1,8 +1,9 @@
 """The master problem: a node's best convex combination, given a linear bound on each slack.
 
 This linear program maximizes the least slack of the networks, within the linear constraints and the
-budget. A new move also takes a slot, for which it pays the fee. Any non-negative multipliers give a
-valid bound by Lagrangian duality; the program's duals only make it tight.
+budget. A new move takes a slot, for the least fee of any move, and pays the rest of its own fee as
+a surcharge. Any non-negative multipliers give a valid bound by Lagrangian duality; the program's
+duals only make it tight.
 """
 
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from optworkers.counterfactual.solvers.primal_simplex import (
     new_dictionary,
     reset,
 )
-from optworkers.counterfactual.solvers.simplicial.moves import Moves
+from optworkers.counterfactual.solvers.simplicial.moves import RowMoves
 
 # Constraints, and the rule of one move a feature, become rows only when a master breaks them.
 MOST_LATE_ROWS = 192
@@ -69,7 +70,7 @@ def new_master(n_moves: int, n_requirements: int, n_networks: int) -> Master:
 
 
 @subroutine
-def solve_master(moves: Moves, master: Master, n_networks: int, n_requirements: int) -> float:
+def solve_master(moves: RowMoves, master: Master, n_networks: int, n_requirements: int) -> float:
     """Set the multipliers of the leading requirements, and bound their weighted slack."""
     program, terms = master.program, master.terms
     reset(program)
@@ -107,23 +108,25 @@ def solve_master(moves: Moves, master: Master, n_networks: int, n_requirements: 
 
 
 @inline_ir
-def _add_limits(moves: Moves, master: Master) -> tuple[int, int]:
+def _add_limits(moves: RowMoves, master: Master) -> tuple[int, int]:
     """The rows of the budget, if there is one, and of the slots."""
     program, terms = master.program, master.terms
     coefficients = program.coefficients
-    coefficients[SLOTS], coefficients[LEAST_SLACK] = -moves.fee, 0.0
+    coefficients[SLOTS], coefficients[LEAST_SLACK] = -moves.slot_fee, 0.0
     for position in range(terms.n_open):
         move = master.open_moves[position]
-        coefficients[FIRST_MOVE + position] = -moves.price[move] * master.room[move]
+        cost = moves.price[move] * master.room[move] + surcharge(moves, master, move)
+        coefficients[FIRST_MOVE + position] = -cost
     budget_row = add_row(program, terms.budget) if terms.budget < np.inf else NO_ROW
     coefficients[SLOTS] = 1.0
     for position in range(terms.n_open):
-        coefficients[FIRST_MOVE + position] = -1.0 * master.is_new[master.open_moves[position]]
+        move = master.open_moves[position]
+        coefficients[FIRST_MOVE + position] = -1.0 * takes_slot(moves, master, move)
     return budget_row, add_row(program, 0.0)
 
 
 @inline_ir
-def _slack_unit(moves: Moves, master: Master, n_networks: int) -> float:
+def _slack_unit(moves: RowMoves, master: Master, n_networks: int) -> float:
     """The most that one move changes a network's slack, which scales the objective."""
     largest = 0.0
     for at in range(n_networks):
@@ -145,7 +148,7 @@ def _add_requirement(master: Master, at: int, slack_unit: float) -> None:
 
 
 @inline_ir
-def _add_broken_rows(moves: Moves, master: Master, n_requirements: int) -> None:
+def _add_broken_rows(moves: RowMoves, master: Master, n_requirements: int) -> None:
     program, n_open = master.program, master.terms.n_open
     for at in range(n_requirements):
         is_missing = master.rows[at] == NO_ROW
@@ -164,7 +167,7 @@ def _add_broken_rows(moves: Moves, master: Master, n_requirements: int) -> None:
 
 
 @inline
-def _ends_a_feature(moves: Moves, master: Master, position: int) -> bool:
+def _ends_a_feature(moves: RowMoves, master: Master, position: int) -> bool:
     if position + 1 == master.terms.n_open:
         return True
     open_moves = master.open_moves
@@ -172,7 +175,7 @@ def _ends_a_feature(moves: Moves, master: Master, position: int) -> bool:
 
 
 @inline_ir
-def _lagrangian(moves: Moves, master: Master, n_requirements: int) -> float:
+def _lagrangian(moves: RowMoves, master: Master, n_requirements: int) -> float:
     """With all limits priced, each feature makes its best move in full, or none."""
     terms, bound = master.terms, value_of_limits(moves, master)
     clear(master.gain)
@@ -184,7 +187,7 @@ def _lagrangian(moves: Moves, master: Master, n_requirements: int) -> float:
     for last in range(terms.n_open):
         move = master.open_moves[last]
         reduced_gain = master.room[move] * net_gain(moves, master, move)
-        reduced_gain -= terms.slot_price if master.is_new[move] else 0.0
+        reduced_gain -= entry_charge(moves, master, move)
         master.reduced_gain[move] = reduced_gain
         bound += 0.0 * reduced_gain  # an overflow must not pass for a move that gains nothing
         best, second = max(best, reduced_gain), max(second, min(best, reduced_gain))
@@ -198,15 +201,32 @@ def _lagrangian(moves: Moves, master: Master, n_requirements: int) -> float:
 
 
 @inline
-def value_of_limits(moves: Moves, master: Master) -> float:
+def value_of_limits(moves: RowMoves, master: Master) -> float:
     """Of the budget and the slots, at their multipliers."""
     terms = master.terms
-    per_slot = terms.slot_price - terms.budget_price * moves.fee
+    per_slot = terms.slot_price - terms.budget_price * moves.slot_fee
     of_budget = terms.budget_price * terms.budget if terms.budget_price > 0 else 0.0
     return of_budget + per_slot * (terms.most if per_slot > 0 else terms.fewest)
 
 
 @inline
-def net_gain(moves: Moves, master: Master, move: int) -> float:
+def takes_slot(moves: RowMoves, master: Master, move: int) -> bool:
+    return master.is_new[move] & moves.counts[move]
+
+
+@inline
+def surcharge(moves: RowMoves, master: Master, move: int) -> float:
+    return master.is_new[move] * (moves.fee[move] - moves.slot_fee * moves.counts[move])
+
+
+@inline
+def entry_charge(moves: RowMoves, master: Master, move: int) -> float:
+    """What any amount of a move uses of the slots and of the budget, at their multipliers."""
+    of_slot = master.terms.slot_price * takes_slot(moves, master, move)
+    return of_slot + master.terms.budget_price * surcharge(moves, master, move)
+
+
+@inline
+def net_gain(moves: RowMoves, master: Master, move: int) -> float:
     """Of a unit of a move, less the budget that it uses."""
     return master.gain[move] - master.terms.budget_price * moves.price[move]

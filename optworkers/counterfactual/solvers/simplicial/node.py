@@ -8,19 +8,18 @@ from optworkers._jit.arrays import copy_into, dot
 from optworkers._jit.clock import now
 from optworkers._jit.decorators import inline, inline_ir, subroutine
 from optworkers._util.arrays import Floats, Ints, Record, new_record
-from optworkers.counterfactual.solvers.simplicial.layout import (
-    BoundLayout,
-    by_place,
-    count_networks,
-)
+from optworkers.counterfactual.models.packed_network import PackedNetworks, by_place, count_networks
 from optworkers.counterfactual.solvers.simplicial.master import (
     Master,
+    entry_charge,
     net_gain,
     new_master,
     solve_master,
+    surcharge,
+    takes_slot,
 )
 from optworkers.counterfactual.solvers.simplicial.moves import (
-    Moves,
+    RowMoves,
     affordable,
     feed,
     may_begin,
@@ -47,11 +46,11 @@ class Region(NamedTuple):
 
     low: Floats
     high: Floats
-    known: Floats  # of its answers: the `FEWEST_NEW` and `MOST_NEW` moves, and their `LEAST_COST`
+    known: Floats  # of its answers: the `FEWEST_NEW` and `MOST_NEW` slots, and their `LEAST_COST`
     relaxation: ReluRelaxation
 
 
-def root_line(moves: Moves, least_cost: float) -> Floats:
+def root_line(moves: RowMoves, least_cost: float) -> Floats:
     """A node is stored as one line of numbers, which `node_in` reads."""
     relaxation = np.repeat([0.5, 0.0, -1.0], len(moves.origin))
     known = [0, moves.max_changes, least_cost]
@@ -59,7 +58,7 @@ def root_line(moves: Moves, least_cost: float) -> Floats:
 
 
 @inline_ir
-def node_in(line: Floats, moves: Moves) -> Region:
+def node_in(line: Floats, moves: RowMoves) -> Region:
     width, count = len(moves.origin), len(moves.price)
     relaxation = ReluRelaxation(line[:width], line[width : 2 * width], line[2 * width : 3 * width])
     amounts = line[3 * width :]
@@ -80,39 +79,42 @@ class Simplex(NamedTuple):
     state: Record
 
 
-def new_simplex(layout: BoundLayout, n_moves: int, n_requirements: int) -> Simplex:
+def new_simplex(networks: PackedNetworks, n_moves: int, n_requirements: int) -> Simplex:
     return Simplex(
-        apex=by_place(layout)[: len(layout.to_output)],
+        apex=by_place(networks)[: len(networks.to_output)],
         length=np.zeros(n_moves),
-        master=new_master(n_moves, n_requirements, len(layout.first_layers) - 1),
-        sweeps=new_sweeps(layout),
+        master=new_master(n_moves, n_requirements, len(networks.first_layers) - 1),
+        sweeps=new_sweeps(networks),
         working_set=np.zeros(LARGEST_WORKING_SET, np.int64),
         weights=np.zeros(LARGEST_WORKING_SET),
-        traces=by_place(layout, LARGEST_WORKING_SET + 1, TRACE_LINES),
+        traces=by_place(networks, LARGEST_WORKING_SET + 1, TRACE_LINES),
         clock=np.zeros(2, np.int64),
         state=new_record(size=int, evaluations=int, deadline=float),
     )
 
 
 @inline_ir
-def enclose(moves: Moves, node: Region, budget: float, simplex: Simplex) -> bool:
+def enclose(moves: RowMoves, node: Region, budget: float, simplex: Simplex) -> bool:
     """Fit the simplex around the node's points that cost no more. Returns whether there are any."""
     master, terms = simplex.master, simplex.master.terms
     cost, slots = tally(moves, node.low)
     terms.budget, terms.fewest = budget - cost, int(node.known[FEWEST_NEW])
-    node.known[LEAST_COST] = max(node.known[LEAST_COST], cost + moves.fee * terms.fewest)
-    spare, most = terms.budget - moves.fee * terms.fewest, min(slots, node.known[MOST_NEW])
+    node.known[LEAST_COST] = max(node.known[LEAST_COST], cost + moves.slot_fee * terms.fewest)
+    spare, most = terms.budget - moves.slot_fee * terms.fewest, min(slots, node.known[MOST_NEW])
     if node.known[LEAST_COST] >= budget or most < terms.fewest:
         return False
-    terms.most = int(min(most, terms.fewest + spare / moves.fee + 1e-9) if moves.fee > 0 else most)
+    terms.most = int(
+        min(most, terms.fewest + spare / moves.slot_fee + 1e-9) if moves.slot_fee > 0 else most
+    )
 
     weights, spread, terms.n_open = master.gains[0], 0.0, 0
     for move in range(len(node.low)):
         low, is_new = node.low[move], node.low[move] == 0
         master.room[move], master.is_new[move], weights[move] = 0.0, is_new, 0.0
-        if node.high[move] <= low or (is_new and not (terms.most > 0 and may_begin(moves, move))):
+        if node.high[move] <= low or (is_new and not may_begin(moves, move, terms.most)):
             continue
-        residual = spare - moves.fee if is_new and terms.fewest == 0 else spare
+        residual = spare - surcharge(moves, master, move)
+        residual -= moves.slot_fee * (takes_slot(moves, master, move) and terms.fewest == 0)
         high = round_down(
             moves, move, min(node.high[move], low + affordable(moves, move, residual))
         )
@@ -127,7 +129,7 @@ def enclose(moves: Moves, node: Region, budget: float, simplex: Simplex) -> bool
 
 
 @inline_ir
-def _place_vertices(moves: Moves, simplex: Simplex, spread: float) -> None:
+def _place_vertices(moves: RowMoves, simplex: Simplex, spread: float) -> None:
     """Any positive weights will do, once they are scaled so that no point's weighted sum exceeds 1.
 
     Prices are best where the budget binds. In a box, square roots make the least total slack.
@@ -149,7 +151,7 @@ def _place_vertices(moves: Moves, simplex: Simplex, spread: float) -> None:
 
 @subroutine
 def score_vertices(
-    layout: BoundLayout, moves: Moves, node: Region, simplex: Simplex, with_traces: np.bool_
+    networks: PackedNetworks, moves: RowMoves, node: Region, simplex: Simplex, with_traces: np.bool_
 ) -> bool:
     """Set the master problem's slacks and gains; or else the traces of the working set.
 
@@ -163,7 +165,7 @@ def score_vertices(
         copy_into(master.gains[at], moves.terms[at])
         for move in range(len(node.low)):
             master.gains[at, move] += moves.errors[at, move]
-    for network in range(count_networks(layout)):
+    for network in range(count_networks(networks)):
         at_apex, state.evaluations = 0.0, state.evaluations + (count + 1) * (1 + with_traces)
         for turn in range(APEX, count):
             if (turn + 2) % VERTICES_PER_LOOK == 0 and now(simplex.clock) > state.deadline:
@@ -171,11 +173,11 @@ def score_vertices(
             move = 0 if turn == APEX else listed[turn]
             edge = simplex.apex if turn == APEX else moves.edges[move]
             length, sweeps = 0.0 if turn == APEX else simplex.length[move], simplex.sweeps
-            score = relaxed_score(layout, network, relaxation, sweeps, simplex.apex, edge, length)
+            score = relaxed_score(networks, network, relaxation, sweeps, simplex.apex, edge, length)
             if with_traces:
                 trace = simplex.traces[turn]
                 trace_optimum(
-                    layout, network, relaxation, sweeps, simplex.apex, edge, length, trace
+                    networks, network, relaxation, sweeps, simplex.apex, edge, length, trace
                 )
             elif turn == APEX:
                 at_apex = score
@@ -186,14 +188,14 @@ def score_vertices(
 
 
 @inline
-def fix_by_reduced_cost(moves: Moves, node: Region, master: Master, bound: float) -> None:
+def fix_by_reduced_cost(moves: RowMoves, node: Region, master: Master, bound: float) -> None:
     """Cut off the amounts with which the bound would be negative."""
     for position in range(master.terms.n_open):
         move = master.open_moves[position]
         reduced_gain, net = master.reduced_gain[move], net_gain(moves, master, move)
         without = bound - max(reduced_gain, master.rival[move])
         if without + reduced_gain < 0:
-            left = without - (master.terms.slot_price if master.is_new[move] else 0.0)
+            left = without - entry_charge(moves, master, move)
             kept = min(left / -net, master.room[move]) if left > 0 and net < 0 else 0.0
             node.high[move] = max(round_down(moves, move, node.low[move] + kept), node.low[move])
             room = node.high[move] - node.low[move]

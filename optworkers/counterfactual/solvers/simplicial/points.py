@@ -6,17 +6,16 @@ import numpy as np
 
 from optworkers._jit.arrays import add_scaled, clear, copy_into, dot
 from optworkers._jit.decorators import inline, subroutine
-from optworkers._jit.simd import load_vector, maximum, store, where
 from optworkers._util.arrays import Floats, Record, new_record
-from optworkers.counterfactual.solvers.simplicial.layout import (
-    LINE,
-    BoundLayout,
-    add_product,
+from optworkers.counterfactual.models.packed_network import (
+    PackedNetworks,
+    backward,
     by_place,
     count_networks,
+    forward,
     places_of,
 )
-from optworkers.counterfactual.solvers.simplicial.moves import Moves, feed
+from optworkers.counterfactual.solvers.simplicial.moves import RowMoves, feed
 
 NO_MOVE = -1  # stands for a move
 Change = tuple[int, float]  # a move, and what is added to its amount
@@ -41,8 +40,10 @@ class Point(NamedTuple):
     state: Record
 
 
-def new_point(layout: BoundLayout, n_moves: int, n_requirements: int) -> Point:
-    direct, outputs, sensitivity = (line[: len(layout.to_output)] for line in by_place(layout, 3))
+def new_point(networks: PackedNetworks, n_moves: int, n_requirements: int) -> Point:
+    direct, outputs, sensitivity = (
+        line[: len(networks.to_output)] for line in by_place(networks, 3)
+    )
     direct_slacks, leeway, slacks = np.zeros((3, n_requirements))
     (amounts, slopes), gradients = np.zeros((2, n_moves)), np.zeros((n_requirements, n_moves))
     state = new_record(score=float, evaluations=int)
@@ -61,24 +62,24 @@ def new_point(layout: BoundLayout, n_moves: int, n_requirements: int) -> Point:
 
 
 @subroutine
-def place(layout: BoundLayout, moves: Moves, point: Point) -> None:
+def place(networks: PackedNetworks, moves: RowMoves, point: Point) -> None:
     """Take in the point's amounts."""
     feed(moves, point.amounts, point.direct, point.direct_slacks)
     for at in range(len(point.leeway)):
         point.leeway[at] = moves.requirements[at].tolerance
     for move in range(len(point.amounts)):
         if point.amounts[move] > 0:
-            for at in range(count_networks(layout), len(point.leeway)):
+            for at in range(count_networks(networks), len(point.leeway)):
                 term = point.amounts[move] * moves.terms[at, move]
                 point.leeway[at] += moves.leeway[move] * abs(term)
 
 
 @subroutine
 def score_after(
-    layout: BoundLayout, moves: Moves, point: Point, one: Change, other: Change
+    networks: PackedNetworks, moves: RowMoves, point: Point, one: Change, other: Change
 ) -> float:
     """After two changes to the placed point: the networks' least slack, or all that is missed."""
-    slacks, n_networks = point.slacks, count_networks(layout)
+    slacks, n_networks = point.slacks, count_networks(networks)
     copy_into(point.outputs, point.direct)
     copy_into(slacks, point.direct_slacks)
     for move, change in (one, other):
@@ -86,7 +87,9 @@ def score_after(
             add_scaled(point.outputs, moves.edges[move], change)
             for at in range(len(slacks)):
                 slacks[at] += change * moves.terms[at, move]
-    _forward(layout, point)
+    for network in range(n_networks):
+        slacks[network] += forward(networks, network, point.outputs)
+    point.state.evaluations += n_networks
     least, missed = np.inf, 0.0
     for at in range(len(slacks)):
         slack = (slacks[at] + point.leeway[at]) / moves.requirements[at].unit
@@ -95,26 +98,11 @@ def score_after(
     return least if missed == 0 else missed
 
 
-@inline
-def _forward(layout: BoundLayout, point: Point) -> None:
-    outputs = point.outputs
-    for number in range(len(layout.layers)):
-        layer = layout.layers[number]
-        for at in range(layer.start, layer.end, LINE):
-            store(outputs, at, maximum(load_vector(outputs, at, LINE), 0.0))
-        places, fed = (layer.start, layer.end), (layer.end, layer.fed_end)
-        add_product(layout.onward, places, fed, outputs, outputs)
-    for network in range(count_networks(layout)):
-        start, end = places_of(layout, network)
-        point.slacks[network] += dot(outputs[start:end], layout.to_output[start:end])
-    point.state.evaluations += count_networks(layout)
-
-
 @subroutine
-def evaluate(layout: BoundLayout, moves: Moves, point: Point) -> bool:
+def evaluate(networks: PackedNetworks, moves: RowMoves, point: Point) -> bool:
     """Place and score the point. Returns whether it meets every requirement."""
-    place(layout, moves, point)
-    point.state.score = score_after(layout, moves, point, NO_CHANGE, NO_CHANGE)
+    place(networks, moves, point)
+    point.state.score = score_after(networks, moves, point, NO_CHANGE, NO_CHANGE)
     return point.state.score >= 0
 
 
@@ -124,24 +112,17 @@ def is_missed(point: Point, at: int) -> bool:
 
 
 @subroutine
-def settle(layout: BoundLayout, moves: Moves, point: Point) -> None:
+def settle(networks: PackedNetworks, moves: RowMoves, point: Point) -> None:
     """Evaluate the point, and find its gradients and slopes."""
-    evaluate(layout, moves, point)
-    sensitivity, n_networks = point.sensitivity, count_networks(layout)
-    copy_into(sensitivity, layout.to_output)
-    for number in range(len(layout.layers) - 1, -1, -1):
-        layer = layout.layers[number]
-        for at in range(layer.start, layer.end, LINE):
-            fires = load_vector(point.outputs, at, LINE) > 0.0
-            store(sensitivity, at, where(fires, load_vector(sensitivity, at, LINE), 0.0))
-        places, feeders = (layer.start, layer.end), (layer.feeders_start, layer.feeders_end)
-        add_product(layout.inward, places, feeders, sensitivity, sensitivity)
+    evaluate(networks, moves, point)
+    sensitivity, n_networks = point.sensitivity, count_networks(networks)
     clear(point.slopes)
     for at in range(len(point.slacks)):
         gradient, unit = point.gradients[at], moves.requirements[at].unit
         copy_into(gradient, moves.terms[at])
         if at < n_networks:
-            start, end = places_of(layout, at)
+            backward(networks, at, point.outputs, sensitivity)
+            start, end = places_of(networks, at)
             for move in range(len(gradient)):
                 gradient[move] += dot(sensitivity[start:end], moves.edges[move, start:end])
         if is_missed(point, at) or (at < n_networks and point.state.score >= 0):

@@ -9,20 +9,24 @@ That best score is bounded in two sweeps. Forwards, each layer's outputs are put
 the corner likely to score best and the widths from there. Backwards, each ReLU is replaced by a
 plane that is exact at that corner, so the bound is exact wherever the corner is indeed the best.
 
+The last layer is folded: its neurons only lower the score, and feed no other. Each is bounded by
+one line at all vertices, so no vertex needs to compute them.
+
 A neuron that the search has split is linear instead, and its parameter is the Lagrange multiplier
 of the sign of y, as a share of its influence.
 """
 
 from typing import NamedTuple
 
+from optworkers._jit.arrays import LANES
+from optworkers._jit.arrays import vector_at as _at
 from optworkers._jit.decorators import inline
-from optworkers._jit.simd import Vector, load_vector, maximum, minimum, store, total, where, zeros
+from optworkers._jit.simd import Vector, maximum, minimum, store, total, where, zeros
 from optworkers._util.arrays import Floats
-from optworkers.counterfactual.solvers.simplicial.layout import (
-    LINE,
-    BoundLayout,
+from optworkers.counterfactual.models.packed_network import (
+    PackedNetworks,
+    add_interval_product,
     add_product,
-    add_products,
     by_place,
     count_networks,
     places_of,
@@ -61,14 +65,9 @@ class Sweeps(NamedTuple):
     paired_amounts: Floats
 
 
-def new_sweeps(layout: BoundLayout) -> Sweeps:
+def new_sweeps(networks: PackedNetworks) -> Sweeps:
     pairs = ("extents", "effects", "shifts", "by_width", "paired_amounts")
-    return Sweeps._make(by_place(layout, *[2] * (name in pairs)) for name in Sweeps._fields)
-
-
-@inline
-def _at(values: Floats, place: int) -> Vector:
-    return load_vector(values, place, LINE)
+    return Sweeps._make(by_place(networks, *[2] * (name in pairs)) for name in Sweeps._fields)
 
 
 @inline
@@ -78,20 +77,20 @@ def _store_pair(pair: Floats, place: int, signed: Vector, absolute: Vector) -> N
 
 
 @inline
-def fix_relaxation(layout: BoundLayout, relaxation: ReluRelaxation, sweeps: Sweeps) -> None:
+def fix_relaxation(networks: PackedNetworks, relaxation: ReluRelaxation, sweeps: Sweeps) -> None:
     """Prepare what does not depend on the vertex."""
-    to_output = layout.to_output
-    for at in range(0, len(to_output), LINE):
+    to_output = networks.to_output
+    for at in range(0, len(to_output), LANES):
         split, parameter = _at(relaxation.splits, at), _at(relaxation.parameters, at)
         store(sweeps.slopes, at, where(abs(split) > 0.0, maximum(split, 0.0), parameter))
-        store(sweeps.multipliers, at, split * parameter * _at(layout.influence, at))
+        store(sweeps.multipliers, at, split * parameter * _at(networks.influence, at))
         store(sweeps.shared_effect, at, _at(to_output, at))
-    for network in range(count_networks(layout)):
-        folded = layout.layers[layout.first_layers[network + 1] - 1]
-        for at in range(folded.start, folded.end, LINE):
+    for network in range(count_networks(networks)):
+        folded = networks.layers[networks.first_layers[network + 1] - 1]
+        for at in range(folded.start, folded.end, LANES):
             store(sweeps.direct_effect, at, _at(to_output, at) * _at(sweeps.slopes, at))
         places, feeders = (folded.start, folded.end), (folded.feeders_start, folded.feeders_end)
-        add_product(layout.inward, places, feeders, sweeps.direct_effect, sweeps.shared_effect)
+        add_product(networks.inward, places, feeders, sweeps.direct_effect, sweeps.shared_effect)
 
 
 @inline
@@ -126,7 +125,7 @@ def _plane(
 
 @inline
 def relaxed_score(
-    layout: BoundLayout,
+    networks: PackedNetworks,
     network: int,
     relaxation: ReluRelaxation,
     sweeps: Sweeps,
@@ -134,30 +133,33 @@ def relaxed_score(
     edge: Floats,
     length: float,
 ) -> float:
-    """The most that a network's neurons add, where the inputs feed `apex + length * edge`."""
-    first, folded = layout.first_layers[network], layout.first_layers[network + 1] - 1
-    score = zeros(LINE)
-    for at in range(layout.layers[first].start, layout.layers[folded].start, LINE):
+    """The most that a network scores where the inputs feed `apex + length * edge`."""
+    first, folded = networks.first_layers[network], networks.first_layers[network + 1] - 1
+    bypass, unfolded_end = places_of(networks, network)[0], networks.layers[folded].start
+    score = _at(apex, bypass) + length * _at(edge, bypass)
+    for at in range(networks.layers[first].start, unfolded_end, LANES):
         store(sweeps.corner_input, at, _at(apex, at) + length * _at(edge, at))
-        _store_pair(sweeps.extents, at, zeros(LINE), zeros(LINE))
-        _store_pair(sweeps.effects, at, _at(sweeps.shared_effect, at), zeros(LINE))
-    for at in range(layout.layers[folded].start, layout.layers[folded].end, LINE):
+        _store_pair(sweeps.extents, at, zeros(LANES), zeros(LANES))
+        _store_pair(sweeps.effects, at, _at(sweeps.shared_effect, at), zeros(LANES))
+    for at in range(unfolded_end, networks.layers[folded].end, LANES):
         score += (_at(apex, at) + length * _at(edge, at)) * _at(sweeps.direct_effect, at)
 
     for number in range(first, folded):
-        layer = layout.layers[number]
-        places, fed = (layer.start, layer.end), (layer.end, layer.unfolded_end)
-        for at in range(layer.start, layer.end if fed[1] > fed[0] else 0, LINE):
+        layer = networks.layers[number]
+        places, fed = (layer.start, layer.end), (layer.end, min(layer.fed_end, unfolded_end))
+        for at in range(layer.start, layer.end if fed[1] > fed[0] else 0, LANES):
             _enclose_outputs(relaxation, sweeps, at)
-        add_product(layout.onward, places, fed, sweeps.corner, sweeps.corner_input)
-        add_products(layout.onward, places, fed, sweeps.paired_amounts, sweeps.extents)
+        add_product(networks.onward, places, fed, sweeps.corner, sweeps.corner_input)
+        add_interval_product(networks.onward, places, fed, sweeps.paired_amounts, sweeps.extents)
 
     for number in range(folded - 1, first - 1, -1):
-        layer = layout.layers[number]
-        for at in range(layer.start, layer.end, LINE):
+        layer = networks.layers[number]
+        for at in range(layer.start, layer.end, LANES):
             score += _substitute_planes(relaxation, sweeps, at)
         places, feeders = (layer.start, layer.end), (layer.feeders_start, layer.feeders_end)
-        add_products(layout.inward, places, feeders, sweeps.paired_amounts, sweeps.effects)
+        add_interval_product(
+            networks.inward, places, feeders, sweeps.paired_amounts, sweeps.effects
+        )
     return total(score)
 
 
@@ -189,7 +191,7 @@ def _substitute_planes(relaxation: ReluRelaxation, sweeps: Sweeps, at: int) -> V
 
 @inline
 def trace_optimum(
-    layout: BoundLayout,
+    networks: PackedNetworks,
     network: int,
     relaxation: ReluRelaxation,
     sweeps: Sweeps,
@@ -199,36 +201,40 @@ def trace_optimum(
     trace: Floats,
 ) -> None:
     """Differentiate the last `relaxed_score` in reverse mode. Only speed depends on the result."""
-    first, folded = layout.first_layers[network], layout.first_layers[network + 1] - 1
-    start, end = places_of(layout, network)
-    for at in range(start, end, LINE):
+    first, folded = networks.first_layers[network], networks.first_layers[network + 1] - 1
+    (start, end), unfolded_end = places_of(networks, network), networks.layers[folded].start
+    for at in range(start, end, LANES):
         store(sweeps.optimum, at, _at(apex, at) + length * _at(edge, at))
         store(sweeps.by_corner, at, _at(sweeps.shared_effect, at) - _at(sweeps.effects[0], at))
-        _store_pair(sweeps.shifts, at, zeros(LINE), zeros(LINE))
-        _store_pair(sweeps.by_width, at, zeros(LINE), zeros(LINE))
+        _store_pair(sweeps.shifts, at, zeros(LANES), zeros(LANES))
+        _store_pair(sweeps.by_width, at, zeros(LANES), zeros(LANES))
 
     for number in range(first, folded):
-        layer = layout.layers[number]
-        for at in range(layer.start, layer.end, LINE):
+        layer = networks.layers[number]
+        for at in range(layer.start, layer.end, LANES):
             slope, share, _ = _plane(relaxation, sweeps, at, _at(sweeps.effects[0], at))
             output = slope * _at(sweeps.optimum, at) + share * _push(sweeps, at)
             store(trace[OUTPUT_VALUE], at, output)
             shift = output - _at(sweeps.corner, at)
             _store_pair(sweeps.paired_amounts, at, shift, _at(relaxation.inwards, at) * shift)
         places = layer.start, layer.end
-        fed, unfolded = (layer.end, layer.fed_end), (layer.end, layer.unfolded_end)
-        add_product(layout.onward, places, fed, trace[OUTPUT_VALUE], sweeps.optimum)
-        add_products(layout.onward, places, unfolded, sweeps.paired_amounts, sweeps.shifts)
+        fed, unfolded = (layer.end, layer.fed_end), (layer.end, min(layer.fed_end, unfolded_end))
+        add_product(networks.onward, places, fed, trace[OUTPUT_VALUE], sweeps.optimum)
+        add_interval_product(
+            networks.onward, places, unfolded, sweeps.paired_amounts, sweeps.shifts
+        )
 
-    for at in range(layout.layers[folded].start, end, LINE):
-        store(trace[GRADIENT], at, _at(layout.to_output, at) * _at(sweeps.optimum, at))
+    for at in range(unfolded_end, end, LANES):
+        store(trace[GRADIENT], at, _at(networks.to_output, at) * _at(sweeps.optimum, at))
     for number in range(folded - 1, first - 1, -1):
-        layer = layout.layers[number]
-        for at in range(layer.start, layer.end, LINE):
-            _differentiate(layout, relaxation, sweeps, trace, at)
+        layer = networks.layers[number]
+        for at in range(layer.start, layer.end, LANES):
+            _differentiate(networks, relaxation, sweeps, trace, at)
         places, feeders = (layer.start, layer.end), (layer.feeders_start, layer.feeders_end)
-        add_product(layout.inward, places, feeders, sweeps.amounts, sweeps.by_corner)
-        add_products(layout.inward, places, feeders, sweeps.paired_amounts, sweeps.by_width)
+        add_product(networks.inward, places, feeders, sweeps.amounts, sweeps.by_corner)
+        add_interval_product(
+            networks.inward, places, feeders, sweeps.paired_amounts, sweeps.by_width
+        )
 
 
 @inline
@@ -240,7 +246,7 @@ def _push(sweeps: Sweeps, at: int) -> Vector:
 
 @inline
 def _differentiate(
-    layout: BoundLayout, relaxation: ReluRelaxation, sweeps: Sweeps, trace: Floats, at: int
+    networks: PackedNetworks, relaxation: ReluRelaxation, sweeps: Sweeps, trace: Floats, at: int
 ) -> None:
     """From the derivatives by some neurons' boxes, to those by their parameters and inputs."""
     effect, optimum = _at(sweeps.effects[0], at), _at(sweeps.optimum, at)
@@ -255,7 +261,9 @@ def _differentiate(
     by_bottom = where(inwards > 0.0, by_near_end, by_far_end)
     by_slope = by_bottom * (preactivation - fall) + minimum(effect, 0.0) * optimum
     store(
-        trace[GRADIENT], at, where(is_split, split * _at(layout.influence, at) * optimum, by_slope)
+        trace[GRADIENT],
+        at,
+        where(is_split, split * _at(networks.influence, at) * optimum, by_slope),
     )
     store(trace[PREACTIVATION], at, optimum)
     store(trace[SENSITIVITY], at, where(is_split, 0.0, by_top + maximum(effect, 0.0)))

@@ -12,15 +12,14 @@ import numpy as np
 from optworkers._jit.arrays import add_scaled, clear, copy_into, dot
 from optworkers._jit.decorators import inline, inline_fastmath
 from optworkers._util.arrays import Floats
-from optworkers.counterfactual.solvers.simplicial.layout import (
-    SPARE_PLACES,
-    BoundLayout,
+from optworkers.counterfactual.models.packed_network import (
+    PackedNetworks,
     by_place,
     count_networks,
     places_of,
 )
 from optworkers.counterfactual.solvers.simplicial.master import value_of_limits
-from optworkers.counterfactual.solvers.simplicial.moves import Moves, rank_largest
+from optworkers.counterfactual.solvers.simplicial.moves import RowMoves, rank_largest
 from optworkers.counterfactual.solvers.simplicial.node import APEX, LARGEST_WORKING_SET, Simplex
 from optworkers.counterfactual.solvers.simplicial.relaxed_network import (
     GRADIENT,
@@ -30,6 +29,7 @@ from optworkers.counterfactual.solvers.simplicial.relaxed_network import (
     ReluRelaxation,
 )
 
+SPARE_PLACES = 16  # after the last neuron, for the multipliers of requirements
 # The constants below were set on benchmarks/counterfactual_networks.py.
 # How many vertices steer the slopes. More cost time, and fewer let the slopes neglect the rest.
 WORKING_SET = 10
@@ -53,10 +53,10 @@ class Step(NamedTuple):
     trace: Floats  # ... and that of its traces
 
 
-def new_step(layout: BoundLayout, n_moves: int) -> Step:
-    rates, unclipped, change = by_place(layout, 3)
+def new_step(networks: PackedNetworks, n_moves: int) -> Step:
+    rates, unclipped, change = by_place(networks, 3)
     curvature, usage, gain = np.zeros((3, LARGEST_WORKING_SET))
-    amounts, trace = np.zeros(n_moves), by_place(layout, TRACE_LINES)
+    amounts, trace = np.zeros(n_moves), by_place(networks, TRACE_LINES)
     return Step(rates, unclipped, change, curvature, usage, gain, amounts, trace)
 
 
@@ -80,14 +80,14 @@ def choose_working_set(simplex: Simplex, step: Step) -> None:
 
 @inline
 def weigh_requirements(
-    layout: BoundLayout, moves: Moves, simplex: Simplex, parameters: Floats
+    networks: PackedNetworks, moves: RowMoves, simplex: Simplex, parameters: Floats
 ) -> None:
     """Scale each network's traces by its multiplier, and let the step move the multipliers too.
 
     Otherwise its combination could trade one requirement for another for free. They take the spare
     places, as halves of themselves. Only the slopes are kept: the next master sets these anew.
     """
-    master, n_networks = simplex.master, count_networks(layout)
+    master, n_networks = simplex.master, count_networks(networks)
     multipliers, first_spare = master.multipliers, len(parameters) - SPARE_PLACES
     parameters[first_spare:] = 0.5
     for vertex in range(APEX, simplex.state.size):
@@ -95,7 +95,7 @@ def weigh_requirements(
         for network in range(n_networks):
             weighted_slack += multipliers[network] * _slack_at(simplex, vertex, network)
             weight += multipliers[network] * moves.requirements[network].unit
-            start, end = places_of(layout, network)
+            start, end = places_of(networks, network)
             scale = max(multipliers[network], LEAST_MULTIPLIER)
             for at in range(start, end):
                 trace[GRADIENT, at] *= scale
@@ -151,7 +151,7 @@ def _scale_rates(simplex: Simplex, step: Step, stride: float) -> None:
 
 @inline
 def improve_parameters(
-    moves: Moves, simplex: Simplex, step: Step, parameters: Floats, stride: float
+    moves: RowMoves, simplex: Simplex, step: Step, parameters: Floats, stride: float
 ) -> float:
     """Take a step, leave its weights in the simplex, and guess how far the bound falls."""
     master, weights, size = simplex.master, simplex.weights, simplex.state.size

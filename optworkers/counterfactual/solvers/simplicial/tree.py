@@ -8,6 +8,7 @@ from optworkers._jit.arrays import copy_into
 from optworkers._jit.clock import now
 from optworkers._jit.decorators import inline_ir, noalloc_kernel
 from optworkers._util.arrays import Record, new_record
+from optworkers.counterfactual.models.packed_network import PackedNetworks, count_networks
 from optworkers.counterfactual.solvers.simplicial.branching import LEAST_AMOUNT, split
 from optworkers.counterfactual.solvers.simplicial.frontier import (
     RESERVE,
@@ -17,9 +18,8 @@ from optworkers.counterfactual.solvers.simplicial.frontier import (
     pop,
     push,
 )
-from optworkers.counterfactual.solvers.simplicial.layout import BoundLayout, count_networks
 from optworkers.counterfactual.solvers.simplicial.master import solve_master
-from optworkers.counterfactual.solvers.simplicial.moves import Moves, add_move, rank_largest
+from optworkers.counterfactual.solvers.simplicial.moves import RowMoves, add_move, rank_largest
 from optworkers.counterfactual.solvers.simplicial.node import (
     LEAST_COST,
     Region,
@@ -61,17 +61,17 @@ class SearchTree(NamedTuple):
     state: Record
 
 
-def new_tree(layout: BoundLayout, n_moves: int, n_requirements: int) -> SearchTree:
+def new_tree(networks: PackedNetworks, n_moves: int, n_requirements: int) -> SearchTree:
     return SearchTree(
-        new_frontier(3 * len(layout.to_output) + 2 * n_moves + LEAST_COST + 1),
-        new_simplex(layout, n_moves, n_requirements),
-        new_step(layout, n_moves),
+        new_frontier(3 * len(networks.to_output) + 2 * n_moves + LEAST_COST + 1),
+        new_simplex(networks, n_moves, n_requirements),
+        new_step(networks, n_moves),
         # `set_aside` is the least cost of the nodes that could be neither closed nor split.
         new_record(passes=int, nodes=int, set_aside=float),
     )
 
 
-def start_tree(tree: SearchTree, moves: Moves, known_bound: float, deadline: float) -> None:
+def start_tree(tree: SearchTree, moves: RowMoves, known_bound: float, deadline: float) -> None:
     """Begin a row. A pass that is under way at the deadline is abandoned."""
     frontier, state = tree.frontier, tree.state
     line = frontier.heap[0]
@@ -90,8 +90,8 @@ def lower_bound(tree: SearchTree, budget: float) -> float:
 
 @noalloc_kernel
 def search_tree(
-    layout: BoundLayout,
-    moves: Moves,
+    networks: PackedNetworks,
+    moves: RowMoves,
     tree: SearchTree,
     point: Point,
     budget: float,
@@ -105,7 +105,7 @@ def search_tree(
     state, frontier, simplex = tree.state, tree.frontier, tree.simplex
     while frontier.state.size > 0 and simplex.state.evaluations < until:
         node = node_in(frontier.lines[frontier.heap[0]], moves)
-        excess = _bound(layout, moves, tree, node, budget)
+        excess = _bound(networks, moves, tree, node, budget)
         time, is_candidate = now(simplex.clock), False
         if time > simplex.state.deadline and excess == np.inf:
             break
@@ -115,8 +115,10 @@ def search_tree(
             pop(frontier)
             state.passes, state.nodes = 0, state.nodes + 1
         elif not (state.passes < ROOT_PASSES if state.nodes == 0 else is_promising):
-            is_exact = excess < np.inf and _round_solution(layout, moves, tree, node, point, budget)
-            is_candidate = is_exact or (excess < np.inf and evaluate(layout, moves, point))
+            is_exact = excess < np.inf and _round_solution(
+                networks, moves, tree, node, point, budget
+            )
+            is_candidate = is_exact or (excess < np.inf and evaluate(networks, moves, point))
             _branch(moves, tree, node, excess, is_exact)
             state.passes, state.nodes = 0, state.nodes + 1
         if is_candidate or time > pause:
@@ -125,7 +127,7 @@ def search_tree(
 
 
 @inline_ir
-def _branch(moves: Moves, tree: SearchTree, node: Region, excess: float, is_exact: bool) -> None:
+def _branch(moves: RowMoves, tree: SearchTree, node: Region, excess: float, is_exact: bool) -> None:
     """Replace the top node by its two parts."""
     frontier, least_cost = tree.frontier, node.known[LEAST_COST]
     priority = frontier.priority[frontier.heap[0]]
@@ -147,7 +149,7 @@ def _branch(moves: Moves, tree: SearchTree, node: Region, excess: float, is_exac
 
 @inline_ir
 def _bound(
-    layout: BoundLayout, moves: Moves, tree: SearchTree, node: Region, budget: float
+    networks: PackedNetworks, moves: RowMoves, tree: SearchTree, node: Region, budget: float
 ) -> float:
     """-inf if the node holds no answer. Else improve its relaxation, and guess its next bound.
 
@@ -157,10 +159,10 @@ def _bound(
     simplex.state.evaluations += 1
     if not enclose(moves, node, budget, simplex):
         return -np.inf
-    fix_relaxation(layout, relaxation, simplex.sweeps)
-    if not score_vertices(layout, moves, node, simplex, np.bool_(False)):
+    fix_relaxation(networks, relaxation, simplex.sweeps)
+    if not score_vertices(networks, moves, node, simplex, np.bool_(False)):
         return np.inf
-    bound = solve_master(moves, master, count_networks(layout), len(master.slacks))
+    bound = solve_master(moves, master, count_networks(networks), len(master.slacks))
     if not np.isfinite(bound):
         return np.inf
     if bound < 0:
@@ -171,9 +173,9 @@ def _bound(
     fix_by_reduced_cost(moves, node, master, bound)
 
     choose_working_set(simplex, tree.step)
-    if not score_vertices(layout, moves, node, simplex, np.bool_(True)):
+    if not score_vertices(networks, moves, node, simplex, np.bool_(True)):
         return np.inf
-    weigh_requirements(layout, moves, simplex, relaxation.parameters)
+    weigh_requirements(networks, moves, simplex, relaxation.parameters)
     stride = STRIDE * DECAY**tree.state.passes
     fall = improve_parameters(moves, simplex, tree.step, relaxation.parameters, stride)
     settle_stable_neurons(simplex, tree.step, relaxation)
@@ -185,14 +187,19 @@ def _bound(
 
 @inline_ir
 def _round_solution(
-    layout: BoundLayout, moves: Moves, tree: SearchTree, node: Region, point: Point, budget: float
+    networks: PackedNetworks,
+    moves: RowMoves,
+    tree: SearchTree,
+    node: Region,
+    point: Point,
+    budget: float,
 ) -> bool:
     """Whether the networks meet their goals at the master's solution. Rounds it to a point."""
     master, is_exact = tree.simplex.master, True
     for move in range(len(node.low)):
         point.amounts[move] = node.low[move] + master.amounts[move]
-    evaluate(layout, moves, point)
-    for network in range(count_networks(layout)):
+    evaluate(networks, moves, point)
+    for network in range(count_networks(networks)):
         is_exact &= not is_missed(point, network)
 
     # Where the relaxation is loose, the step's combination is the better guess. The heaviest

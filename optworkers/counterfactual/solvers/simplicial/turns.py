@@ -9,7 +9,7 @@ from optworkers.counterfactual.solvers.ceilings import RisingCeilings
 from optworkers.counterfactual.solvers.simplicial.catalogue import Catalogue
 from optworkers.counterfactual.solvers.simplicial.incumbent import new_incumbent
 from optworkers.counterfactual.solvers.simplicial.local_search import new_climber, search_locally
-from optworkers.counterfactual.solvers.simplicial.moves import Moves
+from optworkers.counterfactual.solvers.simplicial.moves import RowMoves
 from optworkers.counterfactual.solvers.simplicial.tree import (
     SearchTree,
     lower_bound,
@@ -31,11 +31,11 @@ class Turns:
     """Work decides whose turn it is, and time only when a proof is given up."""
 
     def __init__(self, catalogue: Catalogue, gap: float) -> None:
-        layout, sizes = catalogue.layout, (catalogue.n_moves, catalogue.n_requirements)
+        networks, sizes = catalogue.networks, (catalogue.n_moves, catalogue.n_requirements)
         self.catalogue, self._gap = catalogue, gap
-        self.incumbent, self._climber = new_incumbent(layout, *sizes), new_climber(sizes[0])
-        self.tree, self._lower_tree = new_tree(layout, *sizes), new_tree(layout, *sizes)
-        self._unit = (catalogue.n_moves + 10) * (len(layout.first_layers) - 1)
+        self.incumbent, self._climber = new_incumbent(networks, *sizes), new_climber(sizes[0])
+        self.tree, self._lower_tree = new_tree(networks, *sizes), new_tree(networks, *sizes)
+        self._unit = (catalogue.n_moves + 10) * (len(networks.first_layers) - 1)
         self._work, self._to_climb, self._to_bound = 0, 0.0, 0.0
 
     @property
@@ -47,13 +47,13 @@ class Turns:
     def has_open_nodes(self) -> bool:
         return bool(self.tree.frontier.state["size"] > 0)
 
-    def warm_up(self, moves: Moves) -> None:
-        layout = self.catalogue.layout
-        search_locally(layout, moves, self._climber, self.incumbent, 0.0, 0.0)
-        search_tree(layout, moves, self.tree, self.incumbent.point, 0.0, 0.0, 0.0)
+    def warm_up(self, moves: RowMoves) -> None:
+        networks = self.catalogue.networks
+        search_locally(networks, moves, self._climber, self.incumbent, 0.0, 0.0)
+        search_tree(networks, moves, self.tree, self.incumbent.point, 0.0, 0.0, 0.0)
 
     def run(
-        self, moves: Moves, known_bound: float, ceiling: float, deadline: float, most_work: float
+        self, moves: RowMoves, known_bound: float, ceiling: float, deadline: float, most_work: float
     ) -> float:
         """Seek answers that cost less than the ceiling. Returns a lower bound on all."""
         best, climbed, started = self.incumbent.state, self._climber.state, time.monotonic()
@@ -71,7 +71,7 @@ class Turns:
         return min(bound, self.budget)
 
     def _search_under_ceilings(
-        self, moves: Moves, bound: float, started: float, deadline: float
+        self, moves: RowMoves, bound: float, started: float, deadline: float
     ) -> float:
         """Raise the bound for as long as a whole proof looks out of reach in the time left."""
         tree, ceilings = self._lower_tree, RisingCeilings(self.budget)
@@ -87,9 +87,9 @@ class Turns:
         return bound
 
     def _search(
-        self, moves: Moves, tree: SearchTree, most_cost: float, stop: float, most_work: float
+        self, moves: RowMoves, tree: SearchTree, most_cost: float, stop: float, most_work: float
     ) -> float:
-        layout, incumbent = self.catalogue.layout, self.incumbent
+        networks, incumbent = self.catalogue.networks, self.incumbent
         best, climbed, bounded = incumbent.state, self._climber.state, tree.simplex.state
         for pause in pauses(stop):
             if tree.frontier.state["size"] == 0 or self._work >= most_work:
@@ -98,11 +98,11 @@ class Turns:
             if climbed["work"] >= to_climb:
                 bounded["evaluations"], until = self._work, float(min(self._to_bound, most_work))
                 best["has_candidate"] = search_tree(
-                    layout, moves, tree, incumbent.point, budget, until, pause
+                    networks, moves, tree, incumbent.point, budget, until, pause
                 )
                 self._work = int(bounded["evaluations"])
             if best["has_candidate"] or climbed["work"] < to_climb:
-                search_locally(layout, moves, self._climber, incumbent, to_climb, pause)
+                search_locally(networks, moves, self._climber, incumbent, to_climb, pause)
             if self._work >= self._to_bound:
                 self._to_climb = min(self._work, EVEN_UNTIL * self._unit) + LATE_SHARE * self._work
                 self._to_bound = GROWTH * self._work
