@@ -7,9 +7,9 @@ from dataclasses import replace
 from os import PathLike, fspath
 from typing import Any
 
+from optworkers.counterfactual.models.boosters.files import read_booster
 from optworkers.counterfactual.models.choice import choose, is_same_class
 from optworkers.counterfactual.models.comparison import compared
-from optworkers.counterfactual.models.ensembles.native import read_native
 from optworkers.counterfactual.models.fitted.judges import libraries_of
 from optworkers.counterfactual.models.fitted.reading import read_fitted
 from optworkers.counterfactual.models.fitted.table import Example
@@ -97,7 +97,7 @@ def read(source: Any, example: Example) -> Reading:
         case Format.NPZ:
             return npz_reading(content)
         case booster:
-            return read_native(content, booster)
+            return read_booster(content, booster, example.hints)
 
 
 def chosen(reading: Reading, output: Any, wanted_class: Any, example: Example) -> Model:

@@ -37,6 +37,15 @@ class Votes(NamedTuple):
     value: Floats
 
 
+class Nodes(NamedTuple):
+    """One tree, with its root first. A right child follows its left sibling."""
+
+    left: Ints  # LEAF at a leaf
+    column: Ints
+    threshold: Floats
+    leaf_values: Floats  # (leaves, outputs)
+
+
 class Unfolded(NamedTuple):
     """Trees that share no nodes, level by level. A right child follows its left sibling."""
 
@@ -59,6 +68,21 @@ class Trees:
         check_nodes(len(self.splits.left))
         if not (np.isfinite(self.votes.value).all() and np.isfinite(self.base).all()):
             raise InputError("some of its leaves are NaN or infinite. Train it again.")
+
+    @classmethod
+    def of_nodes(cls, trees: Sequence[Nodes], base: Floats) -> "Trees":
+        """Empty cells go right."""
+        sizes = np.array([len(tree.left) for tree in trees])
+        roots = np.cumsum(sizes) - sizes
+        left, column, threshold, values = map(np.concatenate, zip(*trees, strict=True))
+        leaves, left = np.flatnonzero(left == LEAF), left + np.repeat(roots, sizes)
+        right = left + 1
+        left[leaves] = right[leaves] = LEAF
+        splits = Splits(left, right, column, threshold * 1.0, np.zeros(len(left), bool), {})
+        outputs = np.tile(np.arange(len(base)), len(leaves))
+        return cls(
+            roots, splits, Votes(leaves.repeat(len(base)), outputs, values.ravel() * 1.0), base
+        )
 
     @property
     def n_outputs(self) -> int:

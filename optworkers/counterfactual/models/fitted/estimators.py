@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse, special
 
+from optworkers.counterfactual.models.boosters.booster import NO_HINTS, Hints
 from optworkers.counterfactual.models.column import Column
-from optworkers.counterfactual.models.ensembles.native import LINKS, read_native, trees_of
+from optworkers.counterfactual.models.ensembles.imported import link_of, trees_of
 from optworkers.counterfactual.models.ensembles.trees import TreeSum
-from optworkers.counterfactual.models.fitted.boosters import booster_file, catboost_file
-from optworkers.counterfactual.models.fitted.judges import in_words, kind_of, kinds_of
+from optworkers.counterfactual.models.fitted.boosters import booster_reading, is_booster
+from optworkers.counterfactual.models.fitted.judges import in_words, kind_of, kinds_of, libraries_of
 from optworkers.counterfactual.models.inputs import ModelInput
 from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.network_model import NetworkSum
-from optworkers.counterfactual.models.readers.assembly import onnx_reading
 from optworkers.counterfactual.models.reading import Reading
 from optworkers.counterfactual.models.structure import Structure, Unreadable
 
@@ -38,12 +38,12 @@ class Final(NamedTuple):
         return cls(output.structure, reading.inputs, None, output.threshold, output.classes)
 
 
-def read_final(last: Any) -> Final:
+def read_final(last: Any, hints: Hints = NO_HINTS) -> Final:
     name = type(last).__name__
     kinds = (key for kind in kinds_of(last) for key in (kind, kind.partition(".")[0]))
     reader = next((READERS[kind] for kind in kinds if kind in READERS), _linear)
     try:
-        return reader(last)
+        return _booster(last, hints) if is_booster(last) else reader(last)
     except Unreadable:
         raise
     except Exception as error:  # a limit on size, or attributes that are not as we know them
@@ -109,7 +109,7 @@ def _trees(last: Any) -> Final:
     terms = TreeSum.of(
         trees_of(imported), [Column.of(k, dtype) for k in range(last.n_features_in_)]
     )
-    link = LINKS[imported.get_header_accessor().get_field("postprocessor")]
+    link = link_of(imported)
     if getattr(last, "loss", "") == "exponential":
         link = Link("identity", 2).then(link)
     if votes and is_classifier and len(last.classes_) == 2:
@@ -131,11 +131,9 @@ def _bagged(last: Any) -> Final:
     return Final(Structure(reduce(TreeSum.beside, parts).combined(mean, 0), links))
 
 
-def _booster(last: Any) -> Final:
-    final = Final.of(read_native(*booster_file(last)))
-    structure = final.structure._replace(roundoff=2.0**-24)
-    is_xgboost = any(kind.startswith("xgboost.") for kind in kinds_of(last))
-    return final._replace(structure=structure, reads_sparse_zero_as_empty=is_xgboost)
+def _booster(last: Any, hints: Hints) -> Final:
+    final = Final.of(booster_reading(last, hints))
+    return final._replace(reads_sparse_zero_as_empty="xgboost" in libraries_of(last))
 
 
 def _module(last: Any) -> Final:
@@ -153,7 +151,5 @@ READERS: dict[str, Callable[[Any], Final]] = {
     **dict.fromkeys(["sklearn.BaseDecisionTree", "sklearn.BaseForest"], _trees),
     **dict.fromkeys(["sklearn.BaseGradientBoosting", "sklearn.BaseHistGradientBoosting"], _trees),
     **dict.fromkeys(["sklearn.BaggingClassifier", "sklearn.BaggingRegressor"], _bagged),
-    **dict.fromkeys(["xgboost", "lightgbm"], _booster),
-    "catboost": lambda last: Final.of(onnx_reading(catboost_file(last), None))._replace(inputs=()),
     "torch": _module,
 }

@@ -43,7 +43,7 @@ OUTPUT_NAMES = {"predict_proba": "probabilities", "decision_function": "logits"}
 
 def read_fitted(fitted: Any, example: Example) -> Reading:
     with quietly():
-        parts = opened(fitted)
+        parts = opened(fitted, example.hints_for_fitted)
         method = _method_of(fitted, parts.members[0].last)
         table = Table.of(example, _input_names(fitted, parts.members[0], example))
         followed, reason = _follow(parts, table, example)

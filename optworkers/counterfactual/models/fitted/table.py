@@ -1,6 +1,6 @@
 """The table that a fitted object takes: what an example tells of it, and how to build one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from optworkers._util.arrays import Floats
 from optworkers._util.lazy import needs_extra
+from optworkers.counterfactual.models.boosters.booster import Hints
 from optworkers.counterfactual.models.column import Origin
 from optworkers.counterfactual.models.inputs import ModelInput, cells_of_table
 from optworkers.errors import InputError
@@ -21,10 +22,11 @@ EXAMPLE_ROWS = 256  # of each table, on which a reading is compared with its jud
 class Example:
     """A table like the one that a model was trained on, and any rows that it is to explain.
 
-    Each is a table of any library, an array, or None.
+    Each is a table of any library, an array, or None. `job` has the settings of each feature.
     """
 
-    def __init__(self, table: Any, rows: Any = None) -> None:
+    def __init__(self, table: Any, rows: Any = None, job: Mapping[str, Any] = {}) -> None:
+        self._job = job
         self.table, self.rows = table, None if rows is table else rows
         self._columns = labelled_columns(table, ()) or {}
         self.names = list(self._columns) or None
@@ -34,6 +36,21 @@ class Example:
             n: n for n in self._columns
         }
         self._of_rows = labelled_columns(self.rows, ()) or {}
+
+    @property
+    def hints(self) -> Hints:
+        """For a booster whose file does not say which columns are categories, or their levels."""
+        levels = {name: own.levels for name, own in self._job.items() if own.levels}
+        integers = {name for name, own in self._job.items() if own.integer}
+        return Hints(levels, integers, lambda x: list(map(level_name, self.values(self.label(x)))))
+
+    @property
+    def hints_for_fitted(self) -> Hints:
+        """A fitted object takes a frame like this one, so the columns' types say more."""
+        plain = {x for x, name in self._labels.items() if self.dtype(name).kind in "biu"}
+        return self.hints._replace(
+            plain={x for x in plain if self.categories(self.label(x)) is None}
+        )
 
     def label(self, name: str) -> str:
         return self._labels.get(name, name)

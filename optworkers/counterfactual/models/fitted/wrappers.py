@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optworkers.counterfactual.models.boosters.booster import NO_HINTS, Hints
 from optworkers.counterfactual.models.fitted.estimators import Final, read_final
 from optworkers.counterfactual.models.fitted.judges import in_words, kind_of, kinds_of
 from optworkers.counterfactual.models.link import Link
@@ -33,29 +34,29 @@ class Opened(NamedTuple):
     reason: str = ""  # why it has no structure
 
 
-def opened(fitted: Any) -> Opened:
+def opened(fitted: Any, hints: Hints = NO_HINTS) -> Opened:
     kinds = kinds_of(fitted)
     if hasattr(fitted, "best_estimator_"):
-        return opened(fitted.best_estimator_)
+        return opened(fitted.best_estimator_, hints)
     if kinds[0] == "sklearn.FrozenEstimator":
-        return opened(fitted.estimator)
+        return opened(fitted.estimator, hints)
     if "sklearn.Pipeline" in kinds:
         *earlier, last = (step for _, step in fitted.steps)
-        return _after(earlier, opened(last))
+        return _after(earlier, opened(last, hints))
     is_known = kinds[0].partition(".")[0] in ("sklearn", "xgboost", "lightgbm")
     if is_known and hasattr(fitted, "fit") and not _has_width(fitted):
         raise InputError(f"its {type(fitted).__name__} is not fitted. Call `fit` first.")
     if kinds[0] in ("sklearn.RFE", "sklearn.RFECV"):
-        return _after([fitted], opened(fitted.estimator_))
+        return _after([fitted], opened(fitted.estimator_, hints))
     if "sklearn.BaseHistGradientBoosting" in kinds and getattr(fitted, "_preprocessor", None):
         # It keeps its categories only in a private encoder, whose text treelite cannot read.
         trees = copy(fitted)
         trees._preprocessor = None
-        return _after([fitted._preprocessor], opened(trees))
+        return _after([fitted._preprocessor], opened(trees, hints))
     if kinds[0] in WRAPPERS:
-        return _wrapped(fitted, *WRAPPERS[kinds[0]])
+        return _wrapped(fitted, hints, *WRAPPERS[kinds[0]])
     try:
-        final = read_final(fitted)
+        final = read_final(fitted, hints)
     except Unreadable as error:
         return Opened([Member([], fitted, None)], reason=str(error))
     return Opened([Member([], fitted, final)], final.structure.links, final.method, final.threshold)
@@ -71,10 +72,10 @@ def _after(earlier: list[Any], last: Opened) -> Opened:
 
 
 def _wrapped(
-    fitted: Any, inside: Callable[[Any], list[Any]], join: Callable[..., Opened]
+    fitted: Any, hints: Hints, inside: Callable[[Any], list[Any]], join: Callable[..., Opened]
 ) -> Opened:
     """The members are kept even with no structure, since their steps tell the levels."""
-    parts = list(map(opened, inside(fitted)))
+    parts = [opened(each, hints) for each in inside(fitted)]
     reason = next((part.reason for part in parts if part.reason), "")
     try:
         if not reason:

@@ -13,6 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, inliner, numpy_helper
 
+from optworkers.counterfactual.models.boosters.catboost import restore_link
 from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.readers.files import read_file, sibling
 from optworkers.counterfactual.models.readers.graph import DTYPES, Graph, Input, Metadata, Operation
@@ -31,6 +32,8 @@ class OnnxFile:
     def __init__(self, content: bytes, location: str | None) -> None:
         self.proto = proto = _parse(content)
         _take_in_weights(proto, location)
+        if proto.producer_name == "CatBoost":
+            restore_link(proto)
         stored = {tensor.name for tensor in proto.graph.initializer}
         values = [value for value in proto.graph.input if value.name not in stored]
         self.fixed_rows = _fixed_rows(values)

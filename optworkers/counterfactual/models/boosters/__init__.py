@@ -1,0 +1,1 @@
+"""XGBoost, LightGBM and CatBoost: their files, their fitted objects, and their own `predict`."""
