@@ -15,6 +15,7 @@ from optworkers.counterfactual.analysis.findings import (
     FIGURE_COLUMNS,
     best_answers,
     in_full,
+    proofs,
     relations_in_words,
     value_counts,
 )
@@ -108,7 +109,8 @@ class Survey:
         self.moves = MoveTally(results.details["features"])
         self.relations: Counter[str] = Counter()
         self.blocking: Counter[str] = Counter()
-        watched = {"broken_relation", "blocking_limits"}.intersection(results.schema.names)
+        self.n_searched = 0  # rows without a proof that more time would not help
+        watched = {"broken_relation", "blocking_limits", "stop"}.intersection(results.schema.names)
         for records in results.batches([*FIGURE_COLUMNS, "status", *watched]):
             is_best = pc.equal(records["rank"], 0)
             self._add(records.filter(is_best) if is_best.false_count else records)
@@ -120,6 +122,9 @@ class Survey:
         self.gaps.add(100 * (1 - floats(best["lower_bound"])[unproved] / costs[unproved]))
         self.sizes.update(value_counts(best["n_changes"].filter(answered)))
         self.moves.add(best["changes"].flatten())
+        if "stop" in best.schema.names:
+            has_ended = flags(pc.equal(best["stop"], "no_proofs"))
+            self.n_searched += int((has_ended & _has_status(best, ["feasible", "unknown"])).sum())
         if "blocking_limits" in best.schema.names:
             self.blocking.update(value_counts(best["blocking_limits"].flatten()))
         if "broken_relation" in best.schema.names:
@@ -198,7 +203,8 @@ def build_page(results: Results, statuses: Mapping[str, int]) -> Page:
             f"the {all_of(unanswered, 'row')} without an answer."
         )
         page.cards.insert(1, _blocking_card(survey.blocking, unanswered))
-    if unsettled := counts["feasible"] + counts["unknown"]:
+    page.findings[:0] = proofs(results.details, +counts).values()
+    if unsettled := counts["feasible"] + counts["unknown"] - survey.n_searched:
         page.findings.append(
             f"{counted(unsettled, 'row')} ended without a proof. The column `message` says why. "
             "Where time ran out, raise `time_limit` and run with `--retry feasible,unknown`."

@@ -22,11 +22,13 @@ class CounterfactualResults(Results):
 
     def summary(self) -> dict[str, Any]:
         columns = [*findings.FIGURE_COLUMNS, *{"broken_relation"}.intersection(self.schema.names)]
-        return super().summary() | findings.figures(self.batches(columns))
+        found = super().summary() | findings.figures(self.batches(columns))
+        return found | findings.proofs(self.details, found["statuses"])
 
     def highlights(self) -> list[str]:
         first = self.head(HIGHLIGHT_RECORDS)
         lines = findings.highlights(first, self.job["id"], self.record["rows"])
+        lines += findings.proofs(self.details, self.record["counts"]).values()
         if self._ran_out_of_time():
             lines.append(RETRY_HINT)
         return lines

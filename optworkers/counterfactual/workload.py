@@ -2,16 +2,27 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from optworkers._util.arrays import Floats
 from optworkers.counterfactual.batch import description
 from optworkers.counterfactual.batch.explainer import SAMPLE_ROWS, Explainer
 from optworkers.counterfactual.batch.reading import input_columns
 from optworkers.counterfactual.definition.assembly import declared_features, define
+from optworkers.counterfactual.definition.loading import (
+    file_example,
+    load_for,
+    shared_columns,
+    takes_frames,
+)
 from optworkers.counterfactual.definition.observed import file_reference
 from optworkers.counterfactual.definition.order import order_of_table
 from optworkers.counterfactual.job import CounterfactualJob
-from optworkers.counterfactual.models import Model, load_model
+from optworkers.counterfactual.models import Model
+from optworkers.counterfactual.models.black_box import predict_alike
+from optworkers.counterfactual.models.fitted.table import Example
+from optworkers.counterfactual.models.script_judge import ScriptJudge
 from optworkers.counterfactual.problem.solution import Status
 from optworkers.engine.protocol import Preparation, Workload
 from optworkers.io.tables import InputTable, column_names
@@ -26,9 +37,7 @@ class CounterfactualWorkload(Workload):
     statuses = tuple(status.name.lower() for status in Status)
 
     def __init__(self, job: CounterfactualJob) -> None:
-        models = [
-            load_model(path, job.target.output, job.target.wanted_class) for path in job.models
-        ]
+        models = _models(job)
         order = _order(job, models[0])
         features = declared_features(job, models, order, lambda: _columns(job, job.input))
         definition = define(
@@ -58,10 +67,37 @@ class CounterfactualWorkload(Workload):
         return description.describe(self._explainer, self._sample, self._faults)
 
     def details(self) -> dict[str, Any]:
-        return description.details(self._explainer, self._sample)
+        # A Python file can load others, so its content does not settle what it predicts.
+        witnessed = {key: own.tolist() for key, own in self._witnessed().items()}
+        return description.details(self._explainer, self._sample) | {"witnessed": witnessed}
+
+    def changes_from(self, details: dict[str, Any]) -> list[str]:
+        return [
+            f"{key} now predicts otherwise, although its own file is the same"
+            for key, numbers in self._witnessed().items()
+            if not predict_alike(np.array(details["witnessed"][key]), numbers)
+        ]
+
+    def _witnessed(self) -> dict[str, Floats]:
+        """What each model from a Python file predicts for some fixed rows."""
+        judges = enumerate((model.judge for model in self._explainer.definition.models), 1)
+        return {
+            f"model {at} ({x.name})": x.numbers for at, x in judges if isinstance(x, ScriptJudge)
+        }
 
     def solver(self, table: InputTable, preparation: Preparation) -> Explainer:
         return self._explainer
+
+
+def _models(job: CounterfactualJob) -> list[Model]:
+    if not takes_frames(job.models):
+        return load_for(job.models, job, Example(None), [])
+    order, table = job.features.order, job.features.ranges_from or job.input
+    if isinstance(order, Location):
+        order = _columns(job, order)
+    names = order or shared_columns(_columns(job, table), _columns(job, job.input))
+    example = Example(file_example(table, job.csv, [name for name in names if name != job.id]))
+    return load_for(job.models, job, example, names, job.id, job.keep)
 
 
 def _order(job: CounterfactualJob, model: Model) -> list[str] | None:

@@ -1,7 +1,7 @@
 """What a stream of records says: headline figures, and answers in words."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -140,6 +140,12 @@ def relations_in_words(found: Mapping[str, Any]) -> str | None:
         f"break{'s' * (count == 1)} a relation that every row of `ranges_from` obeys, most often "
         f"{next(iter(broken))}. To keep them, set `keep_relations = true` under [features]."
     )
+
+
+def proofs(details: Mapping[str, Any], statuses: Collection[str]) -> dict[str, str]:
+    """A summary's `no_proofs`: why the model gets none, if some row went without one."""
+    is_felt = "feasible" in statuses or "unknown" in statuses
+    return {"no_proofs": details["no_proofs"]} if is_felt and details.get("no_proofs") else {}
 
 
 def highlights(first_records: pa.Table, id_column: str | None, rows: int) -> list[str]:

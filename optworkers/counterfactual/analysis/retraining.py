@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import fs
 
 from optworkers._util.arrays import Flags, Floats
 from optworkers._util.wording import counted
@@ -20,12 +21,15 @@ from optworkers.counterfactual.analysis.views import (
 from optworkers.counterfactual.batch.reading import Faults, input_columns, read_rows
 from optworkers.counterfactual.batch.targets import holds_in_runtimes, telling_outputs, written_ends
 from optworkers.counterfactual.definition.assembly import Definition, declared_features, define
+from optworkers.counterfactual.definition.loading import file_example, load_for, takes_frames
 from optworkers.counterfactual.definition.order import names_any_of, needs_levels
 from optworkers.counterfactual.definition.settings import Keys, ProblemSettings, validated_settings
-from optworkers.counterfactual.models import Model, load_models
+from optworkers.counterfactual.models import Model
+from optworkers.counterfactual.models.fitted.table import Example
 from optworkers.errors import InputError
 from optworkers.export import write_table
-from optworkers.io.tables import read_numbers
+from optworkers.io.storage import locate
+from optworkers.io.tables import CsvOptions, read_numbers
 from optworkers.runs.results import Results
 
 COUNTS = (
@@ -43,7 +47,7 @@ class Verification:
         self._results, self._stored = results, results.details["resolved_features"]
         self._keys = key_columns(results.job["id"])
         settings = _settings_of(results.job, target)
-        models = load_models(model, settings.target.output, settings.target.wanted_class, example)
+        models = _models(model, settings, example, results)
         self._definition = _definition(settings, models, [each["name"] for each in self._stored])
         self._counts: Counter[str] | None = None
 
@@ -112,6 +116,21 @@ class Verification:
             "message": pa.array(messages, pa.string()),
         }
         return pa.record_batch({name: records[name] for name in (*self._keys, "status")} | found)
+
+
+def _models(model: Any, settings: ProblemSettings, example: Any, results: Results) -> list[Model]:
+    """A function gets the run's features, typed as they were for the run."""
+    job, names = results.job, results.details["features"]
+    if example is None and takes_frames(model):
+        tables = filter(None, [job["features"]["ranges_from"], job["input"]])
+        table = next((x for x in tables if _exists(x)), job["input"])
+        example = file_example(table, CsvOptions(**job["csv"]), names)
+    return load_for(model, settings, Example(example), names)
+
+
+def _exists(location: str) -> bool:
+    filesystem, path = locate(location)
+    return bool(filesystem.get_file_info(path).type != fs.FileType.NotFound)
 
 
 def _settings_of(job: Keys, target: Keys | None) -> ProblemSettings:

@@ -34,6 +34,7 @@ def describe(explainer: Explainer, sample: Targets, faults: dict[int, str]) -> d
         "Rules": "; ".join(_rules_in_words(problem.space)),
         "Relations": _relations_in_words(definition),
         "Method": _method(explainer),
+        "Proofs": _why_no_proofs(definition),
         "Effort": (
             f"{counted(problem.alternatives, 'answer')} a row, to a gap of {problem.gap:g}, "
             f"within {problem.time_limit:g} s"
@@ -52,6 +53,7 @@ def details(explainer: Explainer, sample: Targets) -> dict[str, Any]:
         "prediction": definition.models[0].choice.meaning,
         "rules": [*_rules_in_words(space), *_limits_in_words(definition)],
         "method": _method(explainer),
+        "no_proofs": _why_no_proofs(definition),
         "gap": definition.problem.gap,
         "margin": float(np.median(margins)) if len(margins) else None,
         "features": [feature.name for feature in space.features],
@@ -108,6 +110,18 @@ def _term_in_words(term: float | str) -> str:
 
 def _limit_in_words(limit: float | Share | str) -> str:
     return f"{number(100 * limit.fraction)}%" if isinstance(limit, Share) else _term_in_words(limit)
+
+
+def _why_no_proofs(definition: Definition) -> str:
+    models = definition.models
+    for place, model in enumerate(models, 1):
+        if model.structure is None:
+            who = f"Model {place}" if len(models) > 1 else "This model"
+            return (
+                f"{who} gets no proofs, because {model.why_no_proofs}. Its answers hold, but "
+                "cheaper ones may exist, unless a row's choices are few enough to try them all."
+            )
+    return ""
 
 
 def _method(explainer: Explainer) -> str:

@@ -22,6 +22,7 @@ from optworkers.errors import InputError
 
 SAMPLE_ROWS = 256  # looked at before any work, to check and describe the target
 CELLS_AT_ONCE = 250_000  # larger arrays are mapped afresh each time, and page faults add up
+ROWS_THROUGH_PREDICT = 1_024  # each call predicts for all of its rows, and may solve only a few
 
 
 class Explainer:
@@ -31,6 +32,9 @@ class Explainer:
         self.definition, self.portfolio = definition, Portfolio(definition.problem)
         self._blocking = BlockingLimits(definition.problem)
         self.schema = records.record_schema(definition)
+        self._rows_at_once = max(1, CELLS_AT_ONCE // definition.problem.space.n_inputs)
+        if any(model.structure is None for model in definition.models):
+            self._rows_at_once = min(self._rows_at_once, ROWS_THROUGH_PREDICT)
 
     def warm_up(self) -> None:
         self.portfolio.warm_up()
@@ -39,6 +43,11 @@ class Explainer:
         """Refuse a band too narrow for all of the first rows. Returns their targets and faults."""
         limits, ends, faults = read_batch(first_rows, self.definition)
         targets = place_targets(self.definition, limits.rows, ends)
+        if failures := messages.failures(self.definition, limits.rows, targets):
+            valid = np.delete(np.arange(first_rows.num_rows), list(faults))
+            faults |= {int(valid[row]): fault for row, fault in failures.items()}
+            targets = targets.take(np.delete(np.arange(len(valid)), list(failures)))
+            ends = np.delete(ends, list(failures), axis=0)
         too_narrow = is_too_narrow(targets).any(axis=1)
         is_hopeless = too_narrow.any() and (too_narrow | targets.is_met).all()
         if is_hopeless and not self.definition.settings.target.columns:
@@ -48,15 +57,22 @@ class Explainer:
 
     def solve(self, rows: pa.RecordBatch, seconds: float) -> Answers:
         definition = self.definition
-        rows = rows.slice(0, max(1, CELLS_AT_ONCE // definition.problem.space.n_inputs))
+        rows = rows.slice(0, self._rows_at_once)
         limits, ends, faults = read_batch(rows, definition)
         valid = np.delete(np.arange(rows.num_rows), list(faults))
         targets = place_targets(definition, limits.rows, ends)
-        if (too_narrow := np.any(is_too_narrow(targets), axis=1)).any():
-            for row in np.flatnonzero(too_narrow).tolist():
-                faults[valid[row]] = messages.too_narrow(definition, targets, ends, row)
-            valid, ends = valid[~too_narrow], ends[~too_narrow]
-            limits, targets = limits.take(~too_narrow), targets.take(~too_narrow)
+        unusable = messages.failures(definition, limits.rows, targets)
+        for row in np.flatnonzero(np.any(is_too_narrow(targets), axis=1)).tolist():
+            unusable.setdefault(row, messages.too_narrow(definition, targets, ends, row))
+        if unusable:
+            faults |= {valid[row]: fault for row, fault in unusable.items()}
+            left = np.delete(np.arange(len(valid)), list(unusable))
+            valid, ends, limits, targets = (
+                valid[left],
+                ends[left],
+                limits.take(left),
+                targets.take(left),
+            )
 
         owners, done = np.fromiter(faults, np.int64), rows.num_rows
         pieces = [records.invalid_records(list(faults.values()), self.schema)]

@@ -9,6 +9,8 @@ from optworkers._util.wording import listed, number
 from optworkers.counterfactual.batch.targets import is_beyond_model, is_too_narrow
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.models import Model
+from optworkers.counterfactual.models.inputs import cells_of
+from optworkers.counterfactual.models.reading import JudgeError
 from optworkers.counterfactual.problem import ActionSpace, Limits, Targets
 from optworkers.counterfactual.problem.solution import Solutions, Status, Stop
 
@@ -78,6 +80,21 @@ def unproved(cost: float, lower_bound: float, stop: Stop) -> str:
 
 def cut_short(stop: Stop) -> str:
     return f"{CAUSES[stop][0]} came before the next alternative; more may exist."
+
+
+def failures(definition: Definition, rows: Floats, targets: Targets) -> dict[int, str]:
+    """For each row to which a model without a structure gives no prediction, why."""
+    problem, found = definition.problem, {}
+    for model, own in zip(definition.models, problem.requirements, strict=True):
+        fails = ~np.isfinite(targets.scores[:, own]).all(axis=1) & (model.structure is None)
+        for row in np.flatnonzero(fails).tolist():
+            try:
+                model.judge.predict(cells_of(model.inputs, problem.space, rows[[row]]))
+                fault = f"{model.judge.name} gives NaN or infinity."
+            except JudgeError as error:
+                fault = str(error)
+            found.setdefault(row, f"The model has no prediction for this row: {fault}")
+    return found
 
 
 def too_narrow(definition: Definition, targets: Targets, ends: Floats, row: int) -> str:

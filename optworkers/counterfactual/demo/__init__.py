@@ -23,7 +23,8 @@ def variations(folder: Path) -> Iterator[dict[str, Any]]:
     (rows := folder / "rows.csv").write_text("a,b\n0,0\n1,1\n")
     features = {"order": ["a", "b"], "min": 0, "max": 1}
     job = {"kind": "counterfactual", "input": rows, "features": features}
-    models = list(_write_models(folder))
+    smooth, *models = _write_models(folder)
+    yield job | {"model": smooth, "target": {"at_least": 0.5}}
     yield job | {"model": models[-1], "target": {"at_most": 0.5}, "feature": {"a": {"step": 0.1}}}
     for model in (*models, models):
         for target in ({"at_most": 0.5}, {"at_least": 0.5}):
@@ -31,9 +32,21 @@ def variations(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def _write_models(folder: Path) -> Iterator[Path]:
-    """A convex network, a non-convex one, and a tree. Each gives 0 at (0, 0) and more at (1, 1)."""
+    """A curve, two networks and a tree. Each gives 0 at (0, 0) and more at (1, 1)."""
     from onnx import TensorProto, helper, save
 
+    x, y = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, width])
+        for name, width in (("x", 2), ("y", 1))
+    )
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 3)]
+
+    def saved(node: Any, name: str) -> Path:
+        graph = helper.make_graph([node], name, [x], [y])
+        save(helper.make_model(graph, opset_imports=opsets, ir_version=8), folder / name)
+        return folder / name
+
+    yield saved(helper.make_node("ReduceL2", ["x"], ["y"], axes=[1]), "length.onnx")
     for name, weights in {"convex.npz": [[1.0, 1.0]], "non-convex.npz": [[2.0, -1.0]]}.items():
         np.savez(folder / name, W0=np.array([[1.0, 1.0], [1.0, -1.0]]), W1=np.array(weights))
         yield folder / name
@@ -44,11 +57,4 @@ def _write_models(folder: Path) -> Iterator[Path]:
         nodes_truenodeids=[1, 0, 0], nodes_falsenodeids=[2, 0, 0],
         target_treeids=[0, 0], target_nodeids=[1, 2], target_ids=[0, 0], target_weights=[0.0, 1.0],
     )  # fmt: skip
-    x, y = (
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, width])
-        for name, width in (("x", 2), ("y", 1))
-    )
-    graph = helper.make_graph([stump], "stump", [x], [y])
-    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 3)]
-    save(helper.make_model(graph, opset_imports=opsets, ir_version=8), folder / "tree.onnx")
-    yield folder / "tree.onnx"
+    yield saved(stump, "tree.onnx")

@@ -14,11 +14,17 @@ from optworkers.counterfactual.batch.explainer import SAMPLE_ROWS, Explainer
 from optworkers.counterfactual.batch.reading import input_columns
 from optworkers.counterfactual.batch.records import BROKEN_RELATION, RECORD
 from optworkers.counterfactual.definition.assembly import declared_features, define
+from optworkers.counterfactual.definition.loading import (
+    file_example,
+    load_for,
+    shared_columns,
+    takes_frames,
+)
 from optworkers.counterfactual.definition.observed import Reference, file_reference
 from optworkers.counterfactual.definition.order import Inputs, order_of_table
 from optworkers.counterfactual.definition.settings import Keys, ProblemSettings, validated_settings
 from optworkers.counterfactual.in_memory.explanations import Explanations
-from optworkers.counterfactual.models import load_models
+from optworkers.counterfactual.models import Model
 from optworkers.counterfactual.models.fitted.table import Example
 from optworkers.counterfactual.models.load import is_fitted_object
 from optworkers.errors import InputError
@@ -73,8 +79,7 @@ def explain(
     first = model[0] if isinstance(model, list | tuple) and model else model
     if isinstance(settings.features.order, list) and hasattr(first, "forward"):
         example = np.empty((0, len(settings.features.order)))  # tells a module's number of inputs
-    output, wanted_class = settings.target.output, settings.target.wanted_class
-    models = load_models(model, output, wanted_class, Example(example, rows))
+    models = _models(model, settings, example, rows, tables.get("order"), id, copied)
     inputs = models[0].inputs
     order = _order(settings, tables.get("order"), id, copied, inputs)
     stored = [each.inputs[0].name for each in models]
@@ -107,6 +112,23 @@ def explain(
     }
     keeps_float32 = any(each.minds_column_types for each in models)
     return Explanations(records, batch, copy(rows), manifest, keeps_float32)
+
+
+def _models(
+    model: Any,
+    settings: ProblemSettings,
+    example: Any,
+    rows: Any,
+    order_table: Any,
+    id_column: str | None,
+    copied: Sequence[str],
+) -> list[Model]:
+    order, location, csv = settings.features.order, settings.features.ranges_from, CsvOptions()
+    if location and example is rows and column_labels(rows) and takes_frames(model):
+        example = file_example(location, csv, column_labels(rows))
+    columns = column_names(order, csv) if isinstance(order, str) else column_labels(order_table)
+    columns = columns or shared_columns(column_labels(example), column_labels(rows))
+    return load_for(model, settings, Example(example, rows), columns, id_column, copied)
 
 
 def _model_name(model: Any) -> str:

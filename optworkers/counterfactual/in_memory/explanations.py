@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from optworkers._util.wording import counted, counts_in_words, printable
 from optworkers.counterfactual.analysis.findings import (
     figures,
+    proofs,
     record_in_words,
     relations_in_words,
     value_counts,
@@ -59,7 +60,7 @@ class Explanations:
     def summary(self) -> dict[str, Any]:
         """Counts by status, and figures on the best answers."""
         counts = {"rows": self._inputs.num_rows, "statuses": self._statuses()}
-        return counts | figures([self._records])
+        return counts | figures([self._records]) | self._proofs()
 
     def to_pandas(self) -> Any:
         """Every record, under its row's label if the rows were a pandas frame."""
@@ -127,7 +128,10 @@ class Explanations:
             key, labels = str(index.name or key), index.take(labels).tolist()
         notes = [f"... and {counted(len(self) - count, 'more record')}"] * (len(self) > count)
         notes += filter(None, [relations_in_words(figures([self._records]))])
-        return key, labels, records, notes
+        return key, labels, records, [*notes, *self._proofs().values()]
+
+    def _proofs(self) -> dict[str, str]:
+        return proofs(self._manifest["details"], self._statuses())
 
     def _statuses(self) -> dict[str, int]:
         counts = value_counts(self._records["status"].filter(pc.equal(self._records["rank"], 0)))

@@ -185,6 +185,7 @@ def _column(output: Output, at: int) -> Choice:
     # A lone number of a classifier with two classes speaks for the second.
     labels = output.classes[(output.width, len(output.classes)) == (1, 2) :]
     name = output.name if output.width == 1 else f"{output.name}[{at}]"
+    name = output.columns[at] if output.columns else name
     return Choice(output, at, name, labels[at] if len(labels) == output.width else None)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from optworkers._util.arrays import Floats
+from optworkers.counterfactual.models.black_box import predict_alike
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
 from optworkers.counterfactual.models.inputs import ModelInput, space_of
 from optworkers.counterfactual.models.model import Model
@@ -56,6 +57,15 @@ def plain_rows(inputs: Sequence[ModelInput], spread: bool = False) -> Floats:
     return _storable(inputs, cells, random)
 
 
+def witness_rows(inputs: Sequence[ModelInput], examples: Floats) -> Floats:
+    """Rows on which to tell two models apart: the examples, and their cells in new combinations."""
+    if len(examples) == 0:
+        return plain_rows(inputs)
+    random = np.random.default_rng(0)
+    mixed = random.permuted(np.resize(examples, (2 * N_PROBES, len(inputs))), axis=0)
+    return np.vstack([examples, _storable(inputs, np.nan_to_num(mixed), random)])
+
+
 def _disagreement(model: Model, predictor: Predictor, cells: Floats, numbers: Floats) -> str:
     scores, errors = predictor.measure(_curved(model, cells))
     slack = SLACK * errors + 1e-6 * (abs(scores) + model.choice.is_class)
@@ -85,17 +95,19 @@ def _check_judge(model: Model, cells: Floats, numbers: Floats) -> None:
     """Refuse a model whose own predictions cannot be relied on."""
     if not np.isfinite(numbers).all(axis=1).any():
         if not np.isfinite(model.judge.predict(cells[:1])).all():  # raises its own error first
-            raise InputError("it gives NaN or infinity on every test row. Train it again.")
+            raise InputError(f"{model.judge.name} gives NaN or infinity on every test row.")
     else:
         together = numbers[:ROWS_TRIED_ALONE]
         alone = np.vstack([model.numbers(row[None]) for row in cells[: len(together)]])
         size = np.abs(np.nan_to_num(together, posinf=0, neginf=0)).max()
         tolerance = max(1e-3, SLACK * model.roundoff)
-        if np.allclose(alone, together, tolerance, tolerance * size, equal_nan=True):
+        is_steady = predict_alike(numbers, model.numbers(cells))
+        if is_steady and np.allclose(alone, together, tolerance, tolerance * size, equal_nan=True):
             return
     raise InputError(
-        "a row's prediction is random, or depends on the other rows of its batch. Put the model in "
-        "evaluation mode, as with model.eval(), and give its input the shape (batch, features)."
+        f"{model.judge.name} answers the same row differently twice: its prediction is random, or "
+        "depends on the other rows of its batch. Fix any seed. Put a network in evaluation mode, "
+        "as with model.eval(), and give its input the shape (batch, features)."
     )
 
 

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from os import PathLike, fspath
 from typing import Any
 
+import numpy as np
+
 from optworkers.counterfactual.models.boosters.files import read_booster
 from optworkers.counterfactual.models.choice import choose, is_same_class
-from optworkers.counterfactual.models.comparison import compared
+from optworkers.counterfactual.models.comparison import compared, witness_rows
 from optworkers.counterfactual.models.fitted.judges import libraries_of
 from optworkers.counterfactual.models.fitted.reading import read_fitted
 from optworkers.counterfactual.models.fitted.table import Example
@@ -19,7 +22,9 @@ from optworkers.counterfactual.models.readers.assembly import npz_reading, onnx_
 from optworkers.counterfactual.models.readers.files import read_file
 from optworkers.counterfactual.models.readers.graph import MAX_BYTES, check_size
 from optworkers.counterfactual.models.reading import Reading
+from optworkers.counterfactual.models.script_judge import ScriptJudge
 from optworkers.errors import InputError
+from optworkers.io.scripts import Script, split_script
 from optworkers.io.storage import without_credentials
 
 
@@ -30,7 +35,9 @@ def load_model(
     *,
     example: Any = None,
 ) -> Model:
-    """Read a model from a path or URI, from the bytes of a file, or from a fitted object.
+    """Read a model from a path or URI, the bytes of a file, a fitted object or a function.
+
+    A path such as `scoring.py:model` runs that Python file, and takes the name from it.
 
     `output` is a class, name or index, if the model gives several numbers. With `wanted_class`,
     the target is that the model predicts that class. `example` is a table like the one that a
@@ -121,10 +128,29 @@ def naming(location: str | None) -> Iterator[None]:
 
 def _loaded(source: Any, output: Any, wanted_class: Any, example: Any) -> Model:
     example = example if isinstance(example, Example) else Example(example)
-    with naming(fspath(source) if isinstance(source, str | PathLike) else None):
+    location = fspath(source) if isinstance(source, str | PathLike) else None
+    with naming(location):
+        if location and (parts := split_script(location)):
+            script = Script(*parts, read_file(parts[0]))
+            return _usable(_scripted(script, output, wanted_class, example))
         reading = read(source, example)
         example = example if is_fitted_object(source) else Example(None)
         return _usable(chosen(reading, output, wanted_class, example))
+
+
+def _scripted(script: Script, output: Any, wanted_class: Any, example: Example) -> Model:
+    if not is_fitted_object(fitted := script.run()):
+        raise InputError(f"it is of type {type(fitted).__name__}, not a fitted object or function.")
+    reading = read(fitted, example)
+    model = chosen(reading, output, wanted_class, example)
+    position = [each.judge for each in reading.outputs].index(model.judge)
+    cells = witness_rows(model.inputs, example.cells(model.inputs))
+    is_scored = np.isfinite(numbers := model.numbers(cells)).all(axis=1)
+    witness = cells[is_scored], numbers[is_scored]
+    judge = ScriptJudge(model.judge, script, partial(read, example=example), position, *witness)
+    return replace(
+        model, choice=model.choice._replace(output=model.choice.output._replace(judge=judge))
+    )
 
 
 def _usable(model: Model) -> Model:

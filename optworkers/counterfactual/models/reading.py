@@ -22,6 +22,11 @@ class Judge(ABC):
 
     decides = False  # it has its own rule for the class, which `classify` asks
 
+    @property
+    def name(self) -> str:
+        """As the subject of a message."""
+        return "it"
+
     @abstractmethod
     def predict(self, cells: Floats) -> Floats:
         """All numbers of one output, as (rows, numbers). May raise `JudgeError`."""
@@ -42,6 +47,7 @@ class Output(NamedTuple):
     classes: tuple[str, ...] = ()
     threshold: float | None = None  # the second of two classes is predicted from this number on
     implies_second: bool = False  # of two classes, a job need not name that in `output`
+    columns: tuple[str, ...] = ()  # the names of its numbers, if they come as a data frame
 
 
 class Reading(NamedTuple):

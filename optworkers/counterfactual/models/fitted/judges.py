@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from optworkers._util.arrays import Floats, Ints
+from optworkers._util.wording import counted
 from optworkers.counterfactual.models.fitted.table import Table
 from optworkers.counterfactual.models.reading import Judge, JudgeError
 
@@ -28,25 +29,44 @@ class FittedJudge(Judge):
     def decides(self) -> bool:  # type: ignore[override]
         return bool(self.classes)
 
+    @property
+    def name(self) -> str:
+        return self._name(self.method or "predict")
+
     def predict(self, cells: Floats) -> Floats:
         if not self.method:
             return np.eye(len(self.classes))[self.classify(cells)]
-        with self._asking(self.method):
-            numbers = np.asarray(self._call(self.method, cells), float)
-            if len(numbers) != len(cells):
-                raise ValueError(f"it gave the shape {numbers.shape} for {len(cells)} rows")
-            return numbers.reshape(len(cells), -1)
+        given = self.ask(self.method, cells)
+        try:
+            numbers = np.atleast_1d(np.asarray(given, float))
+        except (TypeError, ValueError) as error:
+            raise JudgeError(f"{self.name} should give numbers ({in_words(error)}).") from error
+        if given is None or (len(numbers) != len(cells) and len(cells) > 1) or not numbers.size:
+            fault = "None" if given is None else f"the shape {np.shape(given)}"
+            raise JudgeError(
+                f"{self.name} gave {fault} for {counted(len(cells), 'row')}. It should give a "
+                "number, or a line of them, for each row."
+            )
+        return numbers.reshape(len(cells), -1)
+
+    def ask(self, method: str, cells: Floats) -> Any:
+        """Whatever a method returns."""
+        with self._asking(method):
+            return call(self.fitted, method, self.table.frame(cells))
 
     def classify(self, cells: Floats) -> Ints:
-        with self._asking("predict"):
-            labels = np.asarray(self._call("predict", cells)).reshape(len(cells))
+        method = "predict" if hasattr(self.fitted, "predict") else "__call__"
+        labels = self.ask(method, cells)
+        with self._asking(method):
+            labels = np.asarray(labels).reshape(len(cells))
             found, which = np.unique(labels, return_inverse=True)
             # CatBoost gives some labels back as text.
             known = {key: at for at, x in enumerate(self.classes) for key in (str(x), x)}
             return np.array([known[label] for label in found.tolist()])[which]
 
-    def _call(self, method: str, cells: Floats) -> Any:
-        return call(self.fitted, method, self.table.frame(cells))
+    def _name(self, method: str) -> str:
+        function = getattr(self.fitted, "func", self.fitted)  # of a partial
+        return f"`{getattr(function, '__name__', f'{type(function).__name__}.{method}')}`"
 
     @contextmanager
     def _asking(self, method: str) -> Iterator[None]:
@@ -54,8 +74,7 @@ class FittedJudge(Judge):
             with quietly():
                 yield
         except Exception as error:
-            name = getattr(self.fitted, "__name__", f"{type(self.fitted).__name__}.{method}")
-            raise JudgeError(f"`{name}` failed with {in_words(error)}") from error
+            raise JudgeError(f"{self._name(method)} failed with {in_words(error)}") from error
 
 
 def call(fitted: Any, method: str, table: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from optworkers._util.arrays import Floats
 from optworkers.counterfactual.models.choice import plain_label
 from optworkers.counterfactual.models.column import Column
 from optworkers.counterfactual.models.comparison import plain_rows
@@ -37,7 +38,9 @@ from optworkers.counterfactual.models.readers.assembly import unit_of
 from optworkers.counterfactual.models.reading import JudgeError, Output, Reading, Unit
 from optworkers.counterfactual.models.structure import Structure, Unreadable
 from optworkers.errors import InputError
+from optworkers.io.frames import column_labels
 
+ROWS_TRIED_ALONE = 32
 OUTPUT_NAMES = {"predict_proba": "probabilities", "decision_function": "logits"}
 
 
@@ -53,12 +56,18 @@ def read_fitted(fitted: Any, example: Example) -> Reading:
             if np.ndim(np.array(classes, object)) == 1 and np.isscalar(classes[0])
             else ()
         )
-        judge = FittedJudge(fitted, "" if labels and method == "predict" else method, table, labels)
-        sample = _sample(table, example)
+        sample, given = _answered(FittedJudge(fitted, method, table), _sample(table, example))
+        labels = labels or _text_labels(given)
+        gives_labels = labels and method in ("predict", "__call__")
+        judge = FittedJudge(fitted, "" if gives_labels else method, table, labels)
         numbers = judge.predict(sample)
-        _note_empties(judge, table.read, sample[0])
+        _note_empties(judge, table.read, sample[np.isfinite(numbers).all(axis=1).argmax()])
         structure = reason or _composed(parts, followed, table)
         outputs = [_output(judge, numbers, parts, structure)]
+        if not outputs[0].classes and np.ndim(given) == 2:
+            are_classes = outputs[0].unit == "probability" and numbers.shape[1] > 1
+            names = {"classes" if are_classes else "columns": tuple(column_labels(given))}
+            outputs = [outputs[0]._replace(**names)]  # type: ignore[arg-type]
         if parts.method not in (None, method):
             # The structure is that of the scores, which decide the class.
             judge = FittedJudge(fitted, parts.method or "", table, labels)
@@ -162,6 +171,28 @@ def _sample(table: Table, example: Example) -> Any:
         if len(cells)
         else np.vstack([base_row(inputs) + [not x.levels for x in inputs], plain_rows(inputs)])
     )
+
+
+def _answered(judge: FittedJudge, sample: Floats) -> tuple[Floats, Any]:
+    """The sample, or some of its rows if others make the model fail; and what it gives for them."""
+    try:
+        return sample, judge.ask(judge.method, sample)
+    except JudgeError:
+        answered = []
+        for row in sample[:: len(sample) // ROWS_TRIED_ALONE + 1]:
+            with suppress(JudgeError):
+                judge.ask(judge.method, row[None])
+                answered.append(row)
+        if not answered:
+            raise
+    return np.array(answered), judge.ask(judge.method, np.array(answered))
+
+
+def _text_labels(given: Any) -> tuple[str, ...]:
+    """The classes of a model that does not list them, if it gives two or more different texts."""
+    cells = np.asarray(given, object)
+    is_text = cells.ndim == 1 and all(isinstance(cell, str) for cell in cells)
+    return tuple(sorted(set(cells))) if is_text and len(set(cells)) > 1 else ()
 
 
 def _note_empties(judge: FittedJudge, columns: list[TableColumn], row: Any) -> None:

@@ -1,6 +1,7 @@
 """The table that a fitted object takes: what an example tells of it, and how to build one."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +53,12 @@ class Example:
             plain={x for x in plain if self.categories(self.label(x)) is None}
         )
 
+    def of(self, names: Sequence[str], job: Mapping[str, Any]) -> "Example":
+        """With the columns for a model that names none, and the job's [feature] tables."""
+        own = copy(self)
+        own.names, own._job = list(names) or self.names, job
+        return own
+
     def label(self, name: str) -> str:
         return self._labels.get(name, name)
 
@@ -81,6 +88,8 @@ class Example:
         kind = getattr(getattr(self._columns.get(name or ""), "dtype", None), "kind", "O")
         values = self.values(name) if kind in "OUS" else []
         is_text = any(isinstance(value, str) for value in values)
+        if is_text and name in self._job:
+            values = list(dict.fromkeys([*values, *(self._job[name].levels or ())]))
         return values if is_text or self.categories(name) is not None else []
 
     def text_type(self, name: str | None) -> Any:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from copy import copy
+from functools import partial
+from inspect import isroutine
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +57,8 @@ def opened(fitted: Any, hints: Hints = NO_HINTS) -> Opened:
         return _after([fitted._preprocessor], opened(trees, hints))
     if kinds[0] in WRAPPERS:
         return _wrapped(fitted, hints, *WRAPPERS[kinds[0]])
+    if isroutine(fitted) or isinstance(fitted, partial):
+        return Opened([Member([], fitted, None)], reason="it is a function, whose steps are hidden")
     try:
         final = read_final(fitted, hints)
     except Unreadable as error:

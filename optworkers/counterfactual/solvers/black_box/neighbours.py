@@ -99,7 +99,7 @@ def with_each(base: Floats, features: Ints, values: Floats) -> Floats:
 
 @kernel
 def mutants(space: RowSpace, base: Floats, limit: float, count: int, most_new: int) -> Floats:
-    """Points that differ from the base in several features at random, and cost less than `limit`.
+    """Points that differ from the base in several features at random, and cost nearly `limit`.
 
     They find what no single change hints at, as with a model that gives only labels.
     """
@@ -123,7 +123,7 @@ def mutants(space: RowSpace, base: Floats, limit: float, count: int, most_new: i
 
 @subroutine
 def _fit_within(space: RowSpace, point: Floats, limit: float) -> None:
-    """Undo changes at random until the fees fit, and then shorten all alike."""
+    """Undo changes at random until the fees fit, and then shorten or lengthen all alike."""
     for_distance, fees, _, n_changes = _bill(space, point)
     while n_changes > space.max_changes or (n_changes and fees >= limit):
         feature = int(uniform(space) * len(point))
@@ -131,7 +131,7 @@ def _fit_within(space: RowSpace, point: Floats, limit: float) -> None:
             feature = (feature + 1) % len(point)
         point[feature] = space.row[feature]
         for_distance, fees, _, n_changes = _bill(space, point)
-    if for_distance + fees > limit:
+    if for_distance and limit < np.inf:
         for feature in range(len(point)):
             at = move_to(space, feature, point[feature])
             if at != NO_MOVE:

@@ -25,6 +25,7 @@ PROBES_PER_MOVE, FEWEST_PROBES, MOST_PROBES = 2, 48, 2_000  # of a wide sweep
 ROW_PROBES = 4  # times as many from the row itself, where each may be an answer
 NEARBY_PROBES = 10  # each way, for each change
 KNAPSACK_RUNS, MUTANTS, DONORS = 4, 8, 12
+FLAT_HEIGHTS, FLAT_BOOST = 3, 8  # with so few heights sweeps tell little, so mutants do more
 STRETCH = 1.02  # a probe overshoots its threshold, so points this much too dear are tried
 PROGRESS = 1e-3  # a round that gains less than this share is stale
 PATIENCE = (2, 2, 4, 10, 16)  # stale rounds in a row, by the number of changes
@@ -114,7 +115,7 @@ class RowSearch:
         while True:
             limit, shortfall = self.limit, -self.highest.height if self.highest else np.inf
             donors = self._pool.cells[random.integers(len(self._keys), size=DONORS)]
-            yield from self._round(bases, donors, self._mutants(n_stale))
+            yield from self._round(bases, donors, self._mutants(random, n_stale))
             has_gained = self.limit < (1 - PROGRESS) * limit
             if self.highest and not self.answer:
                 has_gained = -self.highest.height < (1 - PROGRESS) * shortfall
@@ -151,16 +152,19 @@ class RowSearch:
                 bases += [self._base(at, is_wide)] if at >= 0 else []
         return bases
 
-    def _mutants(self, n_stale: int) -> Floats:
-        space, n_features = self.space, len(self.space.row)
-        if self.answer:
-            count = MUTANTS * (self._n_changes() - 1)
+    def _mutants(self, random: np.random.Generator, n_stale: int) -> Floats:
+        space, limit, pool = self.space, self.limit, self._pool
+        if not self.answer:
+            start = self.highest.cells if self.highest and n_stale % 2 else space.row
             return neighbours.mutants(
-                space, self.answer.cells, self.limit, min(count, 4 * MUTANTS), 1
+                space, start, limit, 2 * MUTANTS * (1 + 8 * n_stale), 2 * len(start)
             )
-        start = self.highest.cells if self.highest and n_stale % 2 else space.row
-        return neighbours.mutants(
-            space, start, self.limit, 2 * MUTANTS * (1 + 8 * n_stale), 2 * n_features
+        count = MUTANTS * min(self._n_changes() - 1, 4)
+        if len(np.unique(pool.heights)) > FLAT_HEIGHTS:
+            return neighbours.mutants(space, self.answer.cells, limit, count, 1)
+        starts = [self.answer.cells, *random.permutation(pool.cells[pool.heights >= 0])[:2]]
+        return np.concatenate(
+            [neighbours.mutants(space, x, limit, FLAT_BOOST * count, 2) for x in starts]
         )
 
     def _polish(self) -> Steps:
