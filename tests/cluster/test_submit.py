@@ -94,6 +94,32 @@ def test_a_submitted_job_gives_the_answers_of_a_local_run(command, kind, tmp_pat
     assert submitted.record["fingerprints"] == local.record["fingerprints"]  # so either can resume
 
 
+def test_a_python_file_travels_with_what_it_reads_and_runs_on_workers(command, tmp_path):
+    files = {
+        "rows.csv": "income,home\n10,rent\n20,own\n90,own\n",
+        "bonus.csv": "home,bonus\nown,30\nrent,0\n",
+        "curves.py": "def root(x): return x ** 0.5",
+        "scoring.py": (
+            "import threading, pandas, curves\nlock = threading.Lock()\n"
+            "bonus = pandas.read_csv('bonus.csv', index_col='home').bonus\n"
+            "def model(x):\n    with lock: return curves.root(x.income + x.home.map(bonus))"
+        ),
+        "job.toml": (
+            'kind = "counterfactual"\nmodel = "scoring.py:model"\ninput = "rows.csv"\n'
+            'target.at_least = 7.99\nfeatures.ranges_from = "rows.csv"'
+        ),
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+
+    code, output = finish(*command, tmp_path / "job.toml", "--workers", "1")
+
+    assert code == 0, output
+    assert "bonus.csv" in output and "curves.py" in output
+    found = optworkers.open_results(tmp_path / "run").counterfactuals().to_pydict()
+    assert found["income"] == [64, 34, 90]
+
+
 @pytest.mark.usefixtures("command")
 @pytest.mark.parametrize("overlay", ["shared-volume", "s3"])
 def test_the_manifests_entrypoint_runs_its_job_file(cluster, overlay, tmp_path, request):

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from os import PathLike, fspath
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from optworkers._util.lazy import allow_pandas, needs_extra
+from optworkers._util.lazy import allow_pandas
 from optworkers.counterfactual.definition.settings import ProblemSettings
 from optworkers.counterfactual.models import Model, load_models
 from optworkers.counterfactual.models.fitted.table import Example
@@ -65,11 +66,8 @@ def load_for(
 
 
 def file_example(location: str, csv: CsvOptions, names: Sequence[str]) -> Any:
-    """A table's first rows as a pandas frame, and a later one for each level that those lack."""
+    """A table's first rows, and a later one for each level that those lack."""
     allow_pandas()
-    with needs_extra("convert", "A model in Python"):
-        import pandas  # noqa: F401
-
     uses = dict.fromkeys(shared_columns(column_names(location, csv, names), names), ColumnType.COPY)
     schema = open_table(location, uses, csv).schema
     # In a CSV file, numbers that are not written plainly would stay text.
@@ -88,7 +86,9 @@ def file_example(location: str, csv: CsvOptions, names: Sequence[str]) -> Any:
         seen = {name: levels for name, levels in seen.items() if len(levels) < MOST_LEVELS}
         if (n_rows := n_rows + batch.num_rows) >= EXAMPLE_ROWS and not seen:
             break
-    return pa.Table.from_batches(batches, table.schema).select(list(uses)).to_pandas()
+    example = pa.Table.from_batches(batches, table.schema).select(list(uses))
+    has_categories = any(map(pa.types.is_dictionary, example.schema.types))
+    return example.to_pandas() if has_categories and find_spec("pandas") else example
 
 
 def _is_text(field: pa.Field) -> bool:
