@@ -44,7 +44,19 @@ class CounterfactualJob(ProblemSettings, Job):
     def definition(self) -> dict[str, Any]:
         settings = super().definition()
         del settings["solver.time_limit"]
+        settings["features.keep_relations"] = self._keeps_relations
         return settings | {f"{key}.name": name for key, (_, name) in self._scripts.items()}
+
+    def keys_at_default(self) -> set[str]:
+        """Earlier releases kept no relation by default, and only orders on request."""
+        keys, own = super().keys_at_default(), {"features.keep_relations"}
+        if self._keeps_relations:
+            return keys - own - {"features", "features.ignore_relations"}
+        return keys | own
+
+    @property
+    def _keeps_relations(self) -> bool:
+        return self.features.keep_relations and self.features.ranges_from is not None
 
     @property
     def _scripts(self) -> dict[str, tuple[str, str]]:

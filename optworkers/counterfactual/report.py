@@ -203,6 +203,8 @@ def build_page(results: Results, statuses: Mapping[str, int]) -> Page:
             f"the {all_of(unanswered, 'row')} without an answer."
         )
         page.cards.insert(1, _blocking_card(survey.blocking, unanswered))
+    if results.details.get("relations_kept"):
+        page.cards.append(_relations_card(results.details))
     page.findings[:0] = proofs(results.details, +counts).values()
     if unsettled := counts["feasible"] + counts["unknown"] - survey.n_searched:
         page.findings.append(
@@ -210,6 +212,17 @@ def build_page(results: Results, statuses: Mapping[str, int]) -> Page:
             "Where time ran out, raise `time_limit` and run with `--retry feasible,unknown`."
         )
     return page
+
+
+def _relations_card(details: Mapping[str, Any]) -> Card:
+    return Card(
+        "Relations that the answers keep",
+        "Every row of `ranges_from` obeys them. If one is no rule, list it in `ignore_relations`.",
+        header=["Relation"],
+        rows=[[relation] for relation in details["relations"][:MOST_TABLE_ROWS]],
+        total_rows=details["relations_kept"],
+        selection="the first",
+    )
 
 
 def _premise(results: Results) -> str:

@@ -21,6 +21,7 @@ from optworkers.counterfactual.problem import (
     Targets,
 )
 from optworkers.counterfactual.problem.action_space import changed
+from optworkers.counterfactual.problem.formula import parse
 from optworkers.counterfactual.problem.solution import Status
 from optworkers.counterfactual.solvers.milp.backend import Milp
 from optworkers.counterfactual.solvers.portfolio import Portfolio
@@ -76,7 +77,7 @@ def cost(problem, row, answers):
     distances = np.minimum(
         distances, [1 if f.levels and not f.ordered else np.inf for f in features]
     )
-    fees = problem.space.sparsity * np.count_nonzero(distances, axis=1)
+    fees = problem.space.sparsity * np.count_nonzero(distances * problem.space.counts, axis=1)
     return fees + distances @ [feature.weight / feature.scale for feature in features]
 
 
@@ -150,6 +151,16 @@ def random_space(rng, n_continuous, n_discrete, all_keys=False):
     return ActionSpace(tuple(features), tuple(constraints), sparsity, cap), row
 
 
+def with_product(space, row):
+    """One more feature, which is derived from the first two if they are numbers."""
+    if space.is_category[:2].any():
+        return space, row
+    derived = Feature("y", weight=0.0, fixed_cost=0.0, counts=False, formula=parse("f0 * f1"))
+    rules = tuple(rule._replace(terms=np.append(rule.terms, 0)) for rule in space.constraints)
+    space = replace(space, features=(*space.features, derived), constraints=rules)
+    return space, np.append(row, row[0] * row[1])
+
+
 def _with_rarer_keys(rng, feature, value):
     if feature.integer and rng.random() < 0.5:
         feature = replace(feature, integer=False, step=float(rng.choice([0.7, 1, 1.5])))
@@ -220,14 +231,18 @@ def candidates(problem, row, lower, upper):
     """
     space = problem.space
     points = np.array(list(product(*map(discrete_values, space.features, row))), dtype=float)
-    continuous, found = np.flatnonzero(space.steps == 0).tolist(), list(points)
+    if space.features[-1].formula:  # as `with_product` makes it
+        points[:, -1] = points[:, 0] * points[:, 1]
+    continuous, found = np.flatnonzero(space.counts & (space.steps == 0)).tolist(), list(points)
     for point, count in product(points, range(1, len(continuous) + 1)):
         for free in map(list, combinations(continuous, count)):
             found += _best_per_pattern(problem, row, point, free, lower, upper)
     answers = np.array(found)
     scores = problem.score(answers)
     is_valid = ((lower - 1e-9 <= scores) & (scores <= upper + 1e-9)).all(axis=1)
-    is_valid &= changed(row, answers).sum(axis=1) <= (space.max_changes or len(row))
+    is_valid &= (changed(row, answers) & space.counts).sum(axis=1) <= (
+        space.max_changes or len(row)
+    )
     for constraint in space.constraints:
         least, most = sides_of(space, constraint, row)
         totals = np.nan_to_num(answers) @ constraint.terms

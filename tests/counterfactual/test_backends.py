@@ -32,6 +32,8 @@ FAMILIES = [
 def random_case(seed):
     rng = np.random.default_rng(seed)
     space, row = cases.random_space(rng, 0, 4, all_keys=True)
+    if seed % 3 == 2:
+        space, row = cases.with_product(space, row)
     predictors = tuple(FAMILIES[seed % len(FAMILIES)](rng, space))
     edges = np.hstack([each.measure(row[None])[0] for each in predictors])
     is_raised, shifts = rng.random() < 0.5, abs(rng.normal(0.3, 1, edges.shape))
@@ -44,7 +46,7 @@ def cases_for(kind):
     """Each with its valid answers, and their costs."""
     found = []
     for problem, row, *ends in map(random_case, range(N_SEEDS)):
-        if kind.supports(problem):
+        if kind.supports(problem) and kind.takes_formulas >= problem.space.is_derived.any():
             answers = cases.candidates(problem, row, *ends)
             found.append((problem, row, ends, answers, cases.cost(problem, row, answers)))
             if sum(len(case[-1]) > 0 for case in found) == N_CASES:

@@ -1,110 +1,115 @@
-"""Order relations between columns: finding them, keeping them, and saying when they break."""
+"""Finding the relations between the columns of `ranges_from`."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from optworkers.counterfactual import explain
-from optworkers.counterfactual.definition import relations
-from optworkers.errors import InputError
-from tests.counterfactual import loans
-
-NAMES = ["open", "total", "late", "paid", "billed", *(f"noise{at}" for at in range(50))]
-PLANTED = {(0, 1), (2, 0), (2, 1), (3, 4)}
+from benchmarks.dependent_tables import ADD_ONS, churn, independent, planted, relations_in
+from optworkers.counterfactual.definition.relations.sample import SAMPLE_CELLS
 
 
-def independent(rng, n_rows, n_columns):
-    """Of many shapes and sizes, some with ranges that barely meet, and some nearly constant."""
-    draws = (
-        lambda: rng.normal(rng.uniform(-9, 9), 10 ** rng.uniform(-2, 1), n_rows),
-        lambda: rng.lognormal(rng.uniform(-2, 8), rng.uniform(0.1, 2), n_rows),
-        lambda: rng.poisson(10 ** rng.uniform(-2, 2), n_rows),
-        lambda: rng.random(n_rows) < 10 ** rng.uniform(-3, 0),
-    )
-    return np.array([draws[at % 4]() for at in range(n_columns)], float).T
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("empty_share", [0, 0.1])
+def test_planted_relations_are_all_found(seed, empty_share):
+    table, expected = planted(2_000, 60, seed, empty_share)
+    assert set(relations_in(table)) == expected
 
 
-def accounts(seed, n_rows=2_000):
-    rng = np.random.default_rng(seed)
-    total, billed = rng.poisson(8, n_rows), rng.lognormal(6, 1, n_rows) - 300
-    opened = rng.binomial(total, 0.6)
-    columns = opened, total, rng.binomial(opened, 0.5), billed - rng.lognormal(4, 1, n_rows), billed
-    return np.column_stack([*columns, independent(rng, n_rows, 50)])
+@pytest.mark.parametrize("n_rows", [1, 2, 10, 50, 300, 2_000])
+def test_none_is_invented_on_independent_columns(n_rows):
+    for seed in range(4):
+        assert relations_in(independent(n_rows, 40, seed)) == []
 
 
-def found_in(table, block_rows=700):
-    finder = relations.RelationFinder(table.shape[1])
-    for first in range(0, len(table), block_rows):
-        finder.add(table[first : first + block_rows])
-    return set(map(tuple, finder.relations().tolist()))
+def test_none_is_inferred_from_a_few_rows():
+    assert relations_in(planted(2_000, 0)[0][:8]) == []
 
 
-@pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("n_rows", [2_000, 20_000])
-def test_planted_relations_are_found_and_none_is_invented(seed, n_rows):
-    assert found_in(accounts(seed, n_rows)) == PLANTED
-
-
-@pytest.mark.parametrize("n_rows", [1, 2, 10, 50])
-def test_a_few_rows_invent_nothing(n_rows):
-    assert not any(found_in(accounts(seed, n_rows)) - PLANTED for seed in range(20))
-
-
-def test_one_row_undoes_a_relation_but_an_empty_cell_does_not(monkeypatch):
-    monkeypatch.setattr(relations, "SAMPLE_CELLS", 20_000)
-    table = accounts(0)
-    table[-1, 3], table[::7, 1] = 1e6, np.nan
-    assert found_in(table) == PLANTED - {(3, 4)}
-
-
-def ask(rows, table, **features):
-    model = loans.linear_model(1, -0.2, 1, 0.004, -0.001, *[0] * 50)
-    counts = {name: {"integer": True} for name in NAMES[:3]}
-    features |= {"order": NAMES, "ranges_from": table}
-    target = {"at_least": 3, "relative": True}
-    return explain(model, rows, target=target, features=features, feature=counts)
-
-
-def breaks(found):
-    answers = found.counterfactuals().select(NAMES).to_pandas().to_numpy(float)
-    return np.any([answers[:, a] > answers[:, b] for a, b in PLANTED], axis=0)
-
-
-def test_no_answer_breaks_a_kept_relation():
-    table = accounts(1)
-    found = ask(table[:200], table, keep_relations=True)
-    assert found.summary()["statuses"] == {"optimal": 200}
-    assert not breaks(found).any()
-    assert "keep_relations" not in str(found)
-
-
-def test_without_the_key_the_share_that_breaks_one_is_told():
-    table = accounts(1)
-    found = ask(table[:200], table)
-    is_broken = breaks(found)
-    assert found.table()["broken_relation"].is_valid().to_pylist() == is_broken.tolist()
-    assert is_broken.any()
-    assert f"{is_broken.sum()} of 200 answers ({is_broken.mean():.0%}) break" in str(found)
-    assert "`keep_relations = true`" in str(found)
-
-
-def test_a_row_that_breaks_a_relation_need_not_mend_it():
-    table = accounts(1)
-    row = table[:1].copy()
-    row[0, :5] = 9, 2, 0, 0, 1_000
-    (record,) = ask(row, table, keep_relations=True)
-    assert record["status"] == "optimal"
-    assert not loans.moves(record).keys() & {"open", "total"}
-
-
-def test_check_lists_the_kept_relations(tmp_path):
+def sources(n_rows=600):
     rng = np.random.default_rng(0)
-    income = rng.integers(0, 50, 500)
-    rows = {"name": ["x"] * 500, "debt": income * rng.random(500), "income": income}
-    features = {"order": loans.ORDER, "ranges_from": "rows.parquet", "keep_relations": True}
-    job = loans.write_job(tmp_path, rows | {"job": ["cook"] * 500}, features=features)
-    assert "debt <= income" in loans.command("check", job).stdout
+    return pd.DataFrame(
+        {
+            "a": rng.lognormal(8, 0.7, n_rows),
+            "b": rng.lognormal(5, 0.4, n_rows),
+            "n": rng.integers(0, 900, n_rows),
+            "signed": rng.normal(size=n_rows),
+        }
+    )
 
 
-def test_relations_need_a_table():
-    with pytest.raises(InputError, match=r"needs `features.ranges_from`"):
-        loans.ask(features={"order": loans.ORDER, "keep_relations": True})
+FORMULAS = {
+    "a": lambda t: t.a,
+    "n / 12": lambda t: t.n / 12,
+    "floor(n / 12)": lambda t: t.n // 12,
+    "signed * 1.8 + 32": lambda t: t.signed * 1.8 + 32,
+    "log(a)": lambda t: np.log(t.a),
+    "log1p(n)": lambda t: np.log1p(t.n).astype(np.float32),
+    "round(sqrt(n), 1)": lambda t: np.sqrt(t.n).round(1),
+    "signed ** 2": lambda t: t.signed**2,
+    "a + signed": lambda t: t.a + t.signed,
+    "a / 2 + b / 2": lambda t: (t.a + t.b) / 2,
+    "n * signed": lambda t: t.n * t.signed,
+    "round(b / a * 100, 1)": lambda t: (100 * t.b / t.a).round(1),
+    "round(a / b, 0)": lambda t: (t.a / t.b).round().astype(int),
+    "1 - b / a": lambda t: (t.a - t.b) / t.a,
+    "a / (n + 1)": lambda t: t.a / (t.n + 1),
+    "a / n": lambda t: t.a / t.n.where(t.n > 0),
+    "b / a": lambda t: (t.b / t.a).map("{:.6g}".format).astype(float),
+    "a / b ** 2": lambda t: t.a / t.b**2,
+    "min(b, n)": lambda t: np.minimum(t.b, t.n),
+}
+
+
+@pytest.mark.parametrize("text", FORMULAS)
+def test_a_formula_is_found_as_it_would_be_written(text):
+    table = sources().assign(y=FORMULAS[text])
+    found = [each.replace(" * 0.5", " / 2") for each in relations_in(table) if " = " in each]
+    assert found == [f"y = {text}"]
+
+
+def test_the_column_furthest_right_is_the_derived_one():
+    t = sources().assign(price=lambda t: t.a + t.b).rename(columns={"a": "amount", "b": "own"})
+    assert relations_in(t[["price", "amount", "own"]]) == [
+        "own = price - amount",
+        "amount <= price",
+    ]
+    assert relations_in(t[["own", "price", "amount"]])[0] == "amount = price - own"
+
+
+def test_a_rounded_column_is_derived_wherever_it_stands():
+    table = sources().assign(y=lambda t: (t.b / t.a).round(2))
+    assert relations_in(table[["y", "a", "b"]])[0] == "y = round(b / a, 2)"
+
+
+def test_a_column_that_is_nearly_a_formula_is_none():
+    rng = np.random.default_rng(1)
+    table = sources().assign(y=lambda t: (t.a / t.b + rng.normal(0, 0.01, len(t))).round(2))
+    assert not [each for each in relations_in(table) if " = " in each]
+
+
+def test_one_row_outside_the_sample_undoes_a_relation():
+    table, expected = planted(2 * (SAMPLE_CELLS // 40), 15)
+    assert set(relations_in(table)) == expected
+    table.loc[table.index[-1], ["ltv", "paid", "job_cook", "job_clerk"]] = 9, 1e9, True, True
+    table.loc[table.index[-1], ["internet", "support"]] = "none", "yes"
+    lost = {each.split()[0] for each in expected - set(relations_in(table))}
+    assert lost == {"ltv", "paid", "job", "internet=none"}
+
+
+@pytest.mark.parametrize("drop_first", [False, True])
+def test_dummies_need_no_names_and_need_not_stand_together(drop_first):
+    rng = np.random.default_rng(0)
+    groups = [pd.get_dummies(rng.integers(k, size=2_000), drop_first=drop_first) for k in (3, 4, 5)]
+    cells = np.hstack([*groups, rng.random((2_000, 5)) < [0.001, 0.01, 0.1, 0.3, 0.5]])
+    names = [f"{'abcde'[g]}{k}" for g, own in enumerate([*groups, range(5)]) for k in own]
+    table = pd.DataFrame(cells, columns=names).iloc[:, rng.permutation(len(names))]
+    found = {frozenset(each.partition(" of ")[2].split(", ")) for each in relations_in(table)}
+    assert found == {frozenset(name for name in names if name[0] == g) for g in "abc"}
+
+
+def test_pairs_of_levels_are_found_through_dummies_too():
+    table = churn(2_000).table.drop(columns=ADD_ONS[1:])
+    pairs = {"internet=dsl|fibre never with security=no internet"}
+    pairs |= {"internet=none never with security=no|yes"}
+    assert set(relations_in(table)) == pairs
+    assert {each for each in relations_in(pd.get_dummies(table)) if "never" in each} == pairs

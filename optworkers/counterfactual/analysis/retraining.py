@@ -16,6 +16,7 @@ from optworkers._util.wording import counted
 from optworkers.counterfactual.analysis.views import (
     counterfactual_rows,
     described_columns,
+    described_names,
     key_columns,
 )
 from optworkers.counterfactual.batch.reading import Faults, input_columns, read_rows
@@ -48,7 +49,7 @@ class Verification:
         self._keys = key_columns(results.job["id"])
         settings = _settings_of(results.job, target)
         models = _models(model, settings, example, results)
-        self._definition = _definition(settings, models, [each["name"] for each in self._stored])
+        self._definition = _definition(settings, models, described_names(self._stored))
         self._counts: Counter[str] | None = None
 
     @property
@@ -70,10 +71,10 @@ class Verification:
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         space, target = self._definition.problem.space, self._definition.settings.target
-        columns = {
-            **input_columns(space.features, target.columns),
-            **described_columns(self._stored),
-        }
+        columns = input_columns(space.features, target.columns)
+        computed = {each["name"] for each in self._stored if not each.get("is_read", True)}
+        columns = {name: use for name, use in columns.items() if name not in computed}
+        columns |= described_columns(self._stored)
         counts: Counter[str] = Counter()
         own_columns = [*self._keys, "status", "changes"]
         for records, inputs in self._results.with_inputs(columns, own_columns):
@@ -104,10 +105,13 @@ class Verification:
         return "\n".join(lines)
 
     def _check(self, records: pa.RecordBatch, inputs: pa.RecordBatch) -> pa.RecordBatch:
-        changed = counterfactual_rows(records, inputs, [], self._stored)
-        cells = dict(zip(inputs.schema.names, inputs.columns, strict=True))
-        cells |= dict(zip(changed.schema.names, changed.columns, strict=True))
-        achieved, holds, faults = _try(self._definition, inputs, pa.record_batch(cells))
+        unchanged = records.set_column(
+            records.schema.get_field_index("changes"),
+            "changes",
+            pc.list_slice(records["changes"], 0, 0),
+        )
+        rows, answers = (self._whole_rows(each, inputs) for each in (unchanged, records))
+        achieved, holds, faults = _try(self._definition, rows, answers)
         messages = np.full(records.num_rows, None)
         messages[list(faults)] = list(faults.values())
         found = {
@@ -117,10 +121,15 @@ class Verification:
         }
         return pa.record_batch({name: records[name] for name in (*self._keys, "status")} | found)
 
+    def _whole_rows(self, records: pa.RecordBatch, inputs: pa.RecordBatch) -> pa.RecordBatch:
+        """The run's features, beside the other columns that the new model or the target reads."""
+        both = inputs, counterfactual_rows(records, inputs, [], self._stored)
+        return pa.record_batch({name: each[name] for each in both for name in each.schema.names})
+
 
 def _models(model: Any, settings: ProblemSettings, example: Any, results: Results) -> list[Model]:
     """A function gets the run's features, typed as they were for the run."""
-    job, names = results.job, results.details["features"]
+    job, names = results.job, described_names(results.details["resolved_features"])
     if example is None and takes_frames(model):
         tables = filter(None, [job["features"]["ranges_from"], job["input"]])
         table = next((x for x in tables if _exists(x)), job["input"])

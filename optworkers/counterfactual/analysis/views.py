@@ -8,7 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from optworkers.io.tables import Columns, ColumnType, read_levels, read_numbers
+from optworkers.counterfactual.batch.reading import input_columns
+from optworkers.counterfactual.problem.derived import DerivedColumns
+from optworkers.counterfactual.problem.features import Feature, table_layout
+from optworkers.counterfactual.problem.formula import parse
+from optworkers.io.tables import Columns, read_levels, read_matrix
 
 # A feature as run.json describes it: `name`, `immutable`, and `levels` or `integer`, among others.
 Described = Mapping[str, Any]
@@ -21,8 +25,20 @@ def key_columns(id_column: str | None) -> list[str]:
 
 def described_columns(features: Sequence[Described]) -> Columns:
     """The input columns that hold the features."""
-    kinds = ColumnType.NUMBER, ColumnType.LEVEL
-    return {feature["name"]: kinds["levels" in feature] for feature in features}
+    return input_columns(list(map(_restored, features)), ())
+
+
+def described_names(features: Sequence[Described]) -> list[str]:
+    """The columns that the run's models took, in order."""
+    restored = list(map(_restored, features))
+    return [name for name, at, _ in table_layout(restored) if restored[at].is_input]
+
+
+def _restored(feature: Described) -> Feature:
+    """All that says how a row holds the feature."""
+    keys = feature.keys() & {"name", "levels", "missing", "dummies", "is_read", "is_input"}
+    formula = parse(feature["formula"]) if "formula" in feature else None
+    return Feature(**{key: feature[key] for key in keys}, formula=formula)
 
 
 def long_changes(records: pa.RecordBatch, keys: Sequence[str]) -> pa.RecordBatch:
@@ -42,13 +58,53 @@ def counterfactual_rows(
     """Each answer as a whole row: the input beside its record, with the changes made."""
     answered = records["changes"].is_valid()
     records, inputs = records.filter(answered), inputs.filter(answered)
-    columns = {}
+    restored, columns, numbers = list(map(_restored, features)), {}, {}
     for feature, after in zip(features, _values_after(records, features), strict=True):
-        name, values = feature["name"], pc.coalesce(after, _values_before(inputs, feature))
-        if "levels" in feature:
-            values = _in_type_of_input(values, feature["levels"], inputs[name].type)
-        columns[name] = values
-    return _beside(records.select(keys), columns)
+        name = feature["name"]
+        if "dummies" in feature:
+            columns |= _dummies(inputs, feature, after)
+        elif "levels" in feature:
+            values = pc.coalesce(after, _levels_before(inputs, feature))
+            columns[name] = _in_type_of_input(values, feature["levels"], inputs[name].type)
+        elif "formula" not in feature:
+            numbers[name] = pc.coalesce(after, _numbers(inputs, name))
+    numbers |= _derived(inputs, numbers | columns, restored)
+    kinds = {field.name: field.type for field in inputs.schema}
+    for feature in features:
+        if (name := feature["name"]) in numbers:
+            columns[name] = _typed(numbers[name], feature, kinds.get(name, pa.float64()))
+    in_order = {name: columns[name] for name, *_ in table_layout(restored)}
+    return _beside(records.select(keys), in_order)
+
+
+def _dummies(inputs: pa.RecordBatch, feature: Described, after: pa.Array) -> dict[str, pa.Array]:
+    columns = {}
+    for (name, _), level in zip(feature["dummies"], feature["levels"], strict=False):
+        kind = inputs[name].type
+        is_kept = pa.types.is_boolean(kind) or pa.types.is_integer(kind)
+        values = pc.coalesce(pc.equal(after, level).cast(pa.float64()), _numbers(inputs, name))
+        columns[name] = values.cast(kind) if is_kept else values
+    return columns
+
+
+def _derived(
+    inputs: pa.RecordBatch,
+    answers: Mapping[str, pa.Array],
+    restored: Sequence[Feature],
+) -> dict[str, pa.Array]:
+    """Recomputed as the search did, from the row and from the answer's other columns."""
+    derived = DerivedColumns(restored)
+    if not derived.formulas:
+        return {}
+    before, after = np.zeros((2, inputs.num_rows, len(restored)))
+    for at in {each for own in derived.formulas for each in (own, *derived.operands(own))}:
+        if (feature := restored[at]).is_read:
+            before[:, at] = read_matrix(inputs, [feature.name])[:, 0]
+        if not feature.formula:
+            after[:, at] = answers[feature.name].to_numpy(zero_copy_only=False)
+    derived.fill(before)
+    after = derived.completed(before, after)
+    return {restored[at].name: pa.array(after[:, at], from_pandas=True) for at in derived.formulas}
 
 
 def flat_records(records: pa.RecordBatch, features: Sequence[Described]) -> pa.RecordBatch:
@@ -58,11 +114,11 @@ def flat_records(records: pa.RecordBatch, features: Sequence[Described]) -> pa.R
         # A run of an earlier release has only the first, and may keep a column of another's name.
         if (position := flat.schema.get_field_index(name)) > flat.schema.get_field_index("status"):
             flat = flat.set_column(position, name, as_text(flat[name]))
-    mutable = [feature for feature in features if not feature["immutable"]]
+    mutable = [each for each in features if not each["immutable"] and "formula" not in each]
     names = [f"{feature['name']}_after" for feature in mutable]
     return _beside(
         flat,
-        dict(zip(names, _values_after(records, mutable), strict=True)),
+        dict(zip(names, map(_typed, _values_after(records, mutable), mutable), strict=True)),
     )
 
 
@@ -94,15 +150,16 @@ def _values_after(records: pa.RecordBatch, features: Sequence[Described]) -> Ite
         item_of_record = np.full(records.num_rows, -1)
         item_of_record[owners[own]] = own
         values = items.field("after_level" if "levels" in feature else "after")
-        yield _typed(values.take(pa.array(item_of_record, mask=item_of_record < 0)), feature)
+        yield values.take(pa.array(item_of_record, mask=item_of_record < 0))
 
 
-def _values_before(inputs: pa.RecordBatch, feature: Described) -> pa.Array:
-    if "levels" in feature:
-        positions, _ = read_levels(inputs, feature["name"], feature["levels"])
-        return pa.array(feature["levels"]).take(pa.array(positions, mask=positions < 0))
-    values, _ = read_numbers(inputs, [feature["name"]])
-    return _typed(pa.array(values[:, 0], from_pandas=True), feature)
+def _levels_before(inputs: pa.RecordBatch, feature: Described) -> pa.Array:
+    positions, _ = read_levels(inputs, feature["name"], feature["levels"])
+    return pa.array(feature["levels"]).take(pa.array(positions, mask=positions < 0))
+
+
+def _numbers(inputs: pa.RecordBatch, name: str) -> pa.Array:
+    return pa.array(read_matrix(inputs, [name])[:, 0], from_pandas=True)
 
 
 def _in_type_of_input(names: pa.Array, levels: Sequence[str], kind: pa.DataType) -> pa.Array:
@@ -118,12 +175,14 @@ def _in_type_of_input(names: pa.Array, levels: Sequence[str], kind: pa.DataType)
     return typed.take(positions)
 
 
-def _typed(values: pa.Array, feature: Described) -> pa.Array:
-    """In the model's narrow type, if it has one: a scaler computes in the type that it is given."""
-    if feature.get("dtype") == "float32" and not feature.get("integer"):
-        return values.cast(pa.float32())
-    if not feature.get("integer"):
-        return values
+def _typed(values: pa.Array, feature: Described, source: pa.DataType | None = None) -> pa.Array:
+    """In the model's narrow type, if it has one: a scaler computes in the type that it is given.
+
+    Rows from a `source` column of floats may have kept a fraction.
+    """
+    is_whole = source is None or pa.types.is_integer(source) or pa.types.is_boolean(source)
+    if not feature.get("integer") or (feature.get("keeps_fraction") and not is_whole):
+        return values.cast(pa.float32()) if feature.get("dtype") == "float32" else values
     whole = values.cast(pa.int64())
     narrow = whole.cast(pa.from_numpy_dtype(feature.get("dtype", "int64")), safe=False)
     return narrow if narrow.cast(pa.int64()) == whole else whole

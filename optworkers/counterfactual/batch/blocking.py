@@ -49,6 +49,8 @@ class BlockingLimits:
         row, feature, values = row[is_new], feature[is_new], values[is_new]
         points = nearest[row]
         points[np.arange(len(row)), feature] = values
+        points = space.completed(limits.rows[row], points)
+        points = np.where(np.isnan(points), nearest[row], points)
         left = -depth_in(targets.take(row), self._problem.score(points)).min(axis=1)
         with np.errstate(divide="ignore", invalid="ignore"):
             gain = np.minimum(1 - left / shortfall[row], 1)
@@ -71,6 +73,7 @@ class BlockingLimits:
         space, cells = self._space, (np.arange(len(points)), feature)
         start, value, low, high = (x[cells] for x in (limits.rows, points, limits.low, limits.high))
         points[cells] = end = np.clip(value, low, high)
+        points = space.completed(limits.rows, points)
         costs = space.cost(limits, points)
         is_barred = costs == np.inf
         for at, barred in space.barred.items():
@@ -88,6 +91,12 @@ class BlockingLimits:
         names = [*(each.label for each in space.constraints), "max_changes", "max_cost"]
         for at, rule in np.argwhere(breaks).tolist():
             yield at, names[rule]
+        is_outside = ((points < limits.low) | (points > limits.high)) & space.is_derived
+        for at, derived in np.argwhere(is_outside).tolist():
+            own, is_rise = space.features[derived], points[at, derived] > limits.high[at, derived]
+            edge = (limits.high if is_rise else limits.low)[at, derived]
+            name = _limit_on(own, limits.rows[at, derived], edge, is_rise)
+            yield at, f"immutable of {own.name}" if own.immutable else name
         for at in np.flatnonzero((is_barred | (end != value)) & ~breaks.any(axis=1)).tolist():
             own = space.features[feature[at]]
             if own.immutable or (own.immutable_if and low[at] == high[at]):
@@ -122,7 +131,7 @@ class BlockingLimits:
 
     @cached_property
     def _probes(self) -> list[Probe]:
-        features = list(enumerate(self._space.features))
+        features = [(at, f) for at, f in enumerate(self._space.features) if not f.formula]
         numbers = [(at, sense) for at, f in features if not f.levels for sense in (1, -1)]
         switches = [Probe(at, 0, level) for at, f in features for level in range(len(f.levels))]
         shares = PAST_THE_END[: MOST_PROBES // max(len(numbers), 1)]

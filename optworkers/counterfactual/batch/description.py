@@ -10,12 +10,14 @@ from optworkers.counterfactual.batch.explainer import Explainer
 from optworkers.counterfactual.batch.messages import output_range
 from optworkers.counterfactual.batch.targets import is_beyond_model
 from optworkers.counterfactual.definition.assembly import Definition
+from optworkers.counterfactual.definition.relations.survey import MOST_COLUMNS
 from optworkers.counterfactual.definition.settings import SCALE_NAMES, TargetSettings
 from optworkers.counterfactual.models.inputs import fill_inputs
 from optworkers.counterfactual.problem import ActionSpace, Feature, Targets
 from optworkers.counterfactual.problem.features import Share
 
 MOST_RELATIONS_LISTED = 200
+NUMBERS = ("stepped", "integer", "continuous")
 
 
 def describe(explainer: Explainer, sample: Targets, faults: dict[int, str]) -> dict[str, str]:
@@ -32,7 +34,7 @@ def describe(explainer: Explainer, sample: Targets, faults: dict[int, str]) -> d
             f"{number(problem.space.sparsity)} for each changed feature"
         ),
         "Rules": "; ".join(_rules_in_words(problem.space)),
-        "Relations": _relations_in_words(definition),
+        "Relations": "\n".join(_relations_in_words(definition)),
         "Method": _method(explainer),
         "Proofs": _why_no_proofs(definition),
         "Effort": (
@@ -56,24 +58,31 @@ def details(explainer: Explainer, sample: Targets) -> dict[str, Any]:
         "no_proofs": _why_no_proofs(definition),
         "gap": definition.problem.gap,
         "margin": float(np.median(margins)) if len(margins) else None,
-        "features": [feature.name for feature in space.features],
+        "features": [feature.name for feature in _shown(space)],
         "resolved_features": _with_types(described_features(space), definition),
-        "relations": definition.relation_names[:MOST_RELATIONS_LISTED],
+        "relations": [*map(str, (definition.kept or definition.watched)[:MOST_RELATIONS_LISTED])],
+        "relations_kept": len(definition.kept),
     }
 
 
 def described_features(space: ActionSpace) -> list[dict[str, Any]]:
     """Each feature's bounds, price and rules, as JSON can hold them. Defaults go unsaid."""
     plain, described = vars(Feature("")), []
-    for feature in space.features:
+    for feature in _shown(space):
         own = {key: value for key, value in vars(feature).items() if value != plain[key]}
         own |= {
             key: _limit_in_words(value) for key, value in own.items() if isinstance(value, Share)
         }
+        if feature.formula:
+            own["formula"] = str(feature.formula)
         if not isinstance(feature.weight, str):
             own["price"] = feature.weight / feature.scale
         described.append(own | {"immutable": feature.immutable})
     return described
+
+
+def _shown(space: ActionSpace) -> list[Feature]:
+    return [feature for feature in space.features if not feature.curve]
 
 
 def _with_types(described: list[dict[str, Any]], definition: Definition) -> list[dict[str, Any]]:
@@ -148,12 +157,14 @@ def _sample_in_words(
 
 def _features_in_words(space: ActionSpace) -> str:
     groups: dict[str, list[str]] = {}
-    for feature in space.features:
+    for feature in _shown(space):
         groups.setdefault(_group(feature), []).append(feature.name)
     return "; ".join(f"{len(names):,} {group} ({listed(names)})" for group, names in groups.items())
 
 
 def _group(feature: Feature) -> str:
+    if feature.formula:
+        return "derived"
     if feature.immutable:
         return "fixed"
     if feature.levels:
@@ -162,9 +173,10 @@ def _group(feature: Feature) -> str:
 
 
 def _rules_in_words(space: ActionSpace) -> list[str]:
-    features = space.features
+    features = _shown(space)
     rules = [
         [f"at most {counted(space.max_changes, 'change')}"] if space.max_changes else [],
+        [f"{f.name} = {f.formula}" for f in features if not f.is_read],
         [f"{f.name} only {f.direction}" for f in features if f.direction != "any"],
         [f"{f.name} in steps of {number(f.step)}" for f in features if f.step],
         [
@@ -173,10 +185,15 @@ def _rules_in_words(space: ActionSpace) -> list[str]:
             for way, limit in (("up", f.max_up), ("down", f.max_down))
             if limit != np.inf
         ],
-        [f"{f.name} only to {' or '.join(f.allowed)}" for f in features if f.allowed],
+        [f"{f.name} only to {' or '.join(f.allowed or ())}" for f in features if _is_limited(f)],
         [constraint.label for constraint in space.constraints if constraint.on != "kept"],
     ]
     return [listed(group) for group in rules if group]
+
+
+def _is_limited(category: Feature) -> bool:
+    """Dummies have a last level for a row with none of them, which is usually no destination."""
+    return category.allowed not in (None, category.levels[: len(category.dummies)])
 
 
 def _limits_in_words(definition: Definition) -> Iterator[str]:
@@ -191,26 +208,26 @@ def _limits_in_words(definition: Definition) -> Iterator[str]:
         if said := [f"{side} {_term_in_words(end)}" for side, end in ends if end is not None]:
             bounds.append(f"{name} {' and '.join(said)}")
     yield from filter(None, [listed(bounds)])
-    numbers = (settings.of_feature(f.name) for f in features if not (f.levels or f.immutable))
+    numbers = (settings.of_feature(f.name) for f in features if _group(f) in NUMBERS)
     if any(
         getattr(own, end) is getattr(settings.features, end) is None
         for own in numbers
         for end in ("min", "max")
     ):
         yield "other bounds as seen in `ranges_from`"
-    if settings.features.keep_relations and len(definition.relations):
-        yield f"{counted(len(definition.relations), 'relation')} between columns kept"
+    if definition.kept:
+        yield f"{counted(len(definition.kept), 'relation')} between columns kept"
 
 
-def _relations_in_words(definition: Definition) -> str:
-    names, found = definition.relation_names, "that every row of `ranges_from` obeys"
-    if definition.settings.features.keep_relations:
-        return listed(
-            [f"answers keep the {len(names):,} {found}", *names], "\n", MOST_RELATIONS_LISTED
-        )
-    remedy = "set `keep_relations = true` under [features] to keep them"
-    return (
-        f"answers may break {len(names):,} {found} ({listed(names, most=4)}); {remedy}"
-        if names
-        else ""
-    )
+def _relations_in_words(definition: Definition) -> Iterator[str]:
+    kept, watched = ([*map(str, each)] for each in (definition.kept, definition.watched))
+    found = "that every row of `ranges_from` obeys"
+    if kept:
+        yield f"answers keep the {len(kept):,} {found}; `ignore_relations` switches one off"
+        yield listed(kept, "\n", MOST_RELATIONS_LISTED)
+    if watched:
+        remedy = "set `keep_relations = true` under [features] to keep them"
+        remedy = "they are too many to keep" if kept else remedy
+        yield f"answers may break {len(watched):,} {found} ({listed(watched, most=4)}); {remedy}"
+    if (others := definition.survey.passed_over) and definition.settings.features.keep_relations:
+        yield f"only {MOST_COLUMNS:,} numbers were compared, which leaves out {listed(others)}"

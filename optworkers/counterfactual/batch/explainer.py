@@ -1,11 +1,15 @@
 """Answers batches of a user's table: the one path of a job and of `explain`."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 
 from optworkers._util.arrays import Flags, Floats, Ints
+from optworkers._util.wording import MOST_LISTED
 from optworkers.counterfactual.batch import messages, records, retry
 from optworkers.counterfactual.batch.blocking import BlockingLimits
+from optworkers.counterfactual.batch.loosening import Loosening, blocking_in_words
 from optworkers.counterfactual.batch.reading import read_batch
 from optworkers.counterfactual.batch.targets import (
     holds_in_runtimes,
@@ -14,6 +18,7 @@ from optworkers.counterfactual.batch.targets import (
     telling_outputs,
 )
 from optworkers.counterfactual.definition.assembly import Definition
+from optworkers.counterfactual.definition.relations.survey import Relation
 from optworkers.counterfactual.problem import Limits, Targets
 from optworkers.counterfactual.problem.solution import Solutions, Status
 from optworkers.counterfactual.solvers.portfolio import Portfolio
@@ -30,6 +35,7 @@ class Explainer:
 
     def __init__(self, definition: Definition) -> None:
         self.definition, self.portfolio = definition, Portfolio(definition.problem)
+        self._loosening = Loosening(definition)
         self._blocking = BlockingLimits(definition.problem)
         self.schema = records.record_schema(definition)
         self._rows_at_once = max(1, CELLS_AT_ONCE // definition.problem.space.n_inputs)
@@ -78,7 +84,8 @@ class Explainer:
         pieces = [records.invalid_records(list(faults.values()), self.schema)]
         if len(valid):
             solutions = self._solve(limits, targets, ends, seconds)
-            pieces.append(self._records(solutions, limits, targets, ends))
+            relations = self._blocking_relations(solutions, rows, valid)
+            pieces.append(self._records(solutions, limits, targets, ends, relations))
             owners = np.append(owners, valid[solutions.position])
             done = int(np.append(valid, done)[solutions.position[-1] + 1])
         order = np.argsort(owners, kind="stable")
@@ -96,20 +103,41 @@ class Explainer:
         return self.portfolio.solve(limits, targets, seconds, confirm)
 
     def _records(
-        self, solutions: Solutions, limits: Limits, targets: Targets, ends: Floats
+        self,
+        solutions: Solutions,
+        limits: Limits,
+        targets: Targets,
+        ends: Floats,
+        relations: Mapping[int, list[Relation]],
     ) -> pa.RecordBatch:
         definition, owners = self.definition, solutions.position
         own = targets.scores[owners], ends[owners]
         achieved = telling_outputs(definition, solutions.achieved, *own)
+        texts = messages.by_record(definition, limits, targets, ends, solutions, achieved)
+        blocking = self._blocking_limits(solutions, limits, targets)
+        for record, found in relations.items():
+            texts[record] += blocking_in_words(found)
+            labels = [f"the relation {relation}" for relation in found[:MOST_LISTED]]
+            blocking[record] = list(dict.fromkeys(labels + blocking[record]))
         return records.solved_records(
             definition,
             limits.rows[owners],
             solutions,
             prediction=telling_outputs(definition, own[0], *own),
             achieved=achieved,
-            messages=messages.by_record(definition, limits, targets, ends, solutions, achieved),
-            blocking=self._blocking_limits(solutions, limits, targets),
+            messages=texts,
+            blocking=blocking,
         )
+
+    def _blocking_relations(
+        self, solutions: Solutions, rows: pa.RecordBatch, valid: Ints
+    ) -> dict[int, list[Relation]]:
+        """By record. `valid` has the positions of the rows that were solved."""
+        places = np.flatnonzero(solutions.status == Status.INFEASIBLE)
+        if len(places) == 0 or not self.definition.kept:
+            return {}
+        found = self._loosening.blocking(rows.take(valid[solutions.position[places]]))
+        return {int(places[at]): relations for at, relations in found.items()}
 
     def _blocking_limits(
         self, solutions: Solutions, limits: Limits, targets: Targets

@@ -1,15 +1,19 @@
 """Reads a batch of the user's table as rows and their limits, and finds the unusable rows."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from optworkers._util.arrays import Flags, Floats
-from optworkers._util.wording import number
+from optworkers._util.wording import listed, number
 from optworkers.counterfactual.batch.targets import written_ends
 from optworkers.counterfactual.definition.assembly import Definition
+from optworkers.counterfactual.definition.relations.dummies import BROKEN, level_positions
 from optworkers.counterfactual.problem import ActionSpace, Feature, Limits
+from optworkers.counterfactual.problem.features import table_layout
 from optworkers.io.tables import Columns, ColumnType, read_levels, read_numbers
 
 LARGEST_VALUE = float(np.finfo(np.float32).max)
@@ -19,7 +23,11 @@ Faults = dict[int, str]  # by row
 
 
 def input_columns(features: Sequence[Feature], others: Sequence[str]) -> Columns:
-    own = {f.name: ColumnType.LEVEL if f.levels else ColumnType.NUMBER for f in features}
+    own = {
+        name: ColumnType.LEVEL if features[at].levels and level is None else ColumnType.NUMBER
+        for name, at, level in table_layout(features)
+        if features[at].is_read
+    }
     return dict.fromkeys(others, ColumnType.NUMBER) | own
 
 
@@ -45,26 +53,59 @@ def read_batch(batch: pa.RecordBatch, definition: Definition) -> tuple[Limits, F
 
 def read_rows(batch: pa.RecordBatch, space: ActionSpace) -> tuple[Floats, Faults]:
     """The features of each row. Those of a row with a fault mean nothing."""
-    features = [feature for feature in space.features if not feature.levels]
+    is_number = [feature.is_read and not feature.levels for feature in space.features]
+    features = list(compress(space.features, is_number))
     may_be_empty = {space.features[at].name for at in space.may_be_empty}
     numbers, faults = read_numbers(batch, [feature.name for feature in features], may_be_empty)
     faults = _unusable_numbers(numbers, features) | faults
     if len(features) == len(space.features):
         return numbers, faults
     rows = np.empty((batch.num_rows, len(space.features)))
-    rows[:, ~space.is_category] = numbers
+    rows[:, is_number] = numbers
     for at in np.flatnonzero(space.is_category).tolist():
         feature = space.features[at]
-        levels, unknown = read_levels(batch, feature.name, feature.levels, may_be_empty)
+        if feature.dummies:
+            levels, unknown = _read_dummies(batch, feature)
+        else:
+            levels, unknown = read_levels(batch, feature.name, feature.levels, may_be_empty)
         rows[:, at], faults = np.where(levels < 0, np.nan, levels), unknown | faults
-    return rows, faults
+    space.derived.fill(rows)
+    return rows, _unusable_formulas(rows, space) | faults
+
+
+def _read_dummies(batch: pa.RecordBatch, feature: Feature) -> tuple[Any, Faults]:
+    names = [name for name, _ in feature.dummies]
+    cells, faults = read_numbers(batch, names, names * feature.may_be_empty)
+    levels = level_positions(cells.T)
+    for row in np.flatnonzero(levels == BROKEN).tolist():
+        given = (f"{name} is {number(x)}" for name, x in zip(names, cells[row], strict=True) if x)
+        faults.setdefault(
+            row,
+            f"{listed(given, ' and ')}, but one dummy of {feature.name} is 1 and the rest are 0",
+        )
+    return levels, faults
+
+
+def _unusable_formulas(rows: Floats, space: ActionSpace) -> Faults:
+    faults: Faults = {}
+    for at, formula in space.derived.formulas.items():
+        feature, values = space.features[at], rows[:, at]
+        is_unusable = (np.abs(values) > LARGEST_VALUE) | (np.isnan(values) > feature.may_be_empty)
+        for row in np.flatnonzero(is_unusable).tolist():
+            cells = map(number, rows[row, space.derived.operands(at)])
+            given = listed(map("{} is {}".format, formula.names, cells), " and ")
+            what = feature.name if feature.curve else f"{feature.name} = {formula}"
+            fault = "undefined" if np.isnan(values[row]) else "too large"
+            faults.setdefault(row, f"{given}, where {what} is {fault}")
+    return faults
 
 
 def _unusable_numbers(numbers: Floats, features: Sequence[Feature]) -> Faults:
     is_integer = np.array([feature.integer for feature in features], bool)
     too_large = np.abs(numbers) > np.where(is_integer, LARGEST_INTEGER, LARGEST_VALUE)
     fractional = np.zeros_like(too_large)
-    fractional[:, is_integer] = numbers[:, is_integer] > np.floor(numbers[:, is_integer])
+    is_strict = is_integer > np.array([feature.keeps_fraction for feature in features], bool)
+    fractional[:, is_strict] = numbers[:, is_strict] > np.floor(numbers[:, is_strict])
     faults = {}
     for flags, complaint in ((fractional, "not a whole number"), (too_large, "which is too large")):
         for row in np.flatnonzero(flags.any(axis=1)).tolist():

@@ -43,8 +43,7 @@ BROKEN_RELATION = pa.field("broken_relation", pa.string())
 
 def record_schema(definition: Definition) -> pa.Schema:
     """With one more column where `ranges_from` shows relations that the job does not keep."""
-    is_watched = len(definition.relations) and not definition.settings.features.keep_relations
-    return RECORD.append(BROKEN_RELATION) if is_watched else RECORD
+    return RECORD.append(BROKEN_RELATION) if definition.watched else RECORD
 
 
 def solved_records(
@@ -103,7 +102,7 @@ def _sparse(values: Mapping[int, object], count: int, kind: pa.DataType) -> pa.A
 def _changes(space: ActionSpace, rows: Floats, answers: Floats, is_null: Flags) -> pa.ListArray:
     if is_null.all():
         return pa.nulls(len(rows), pa.list_(CHANGE))
-    is_changed = changed(rows, answers)
+    is_changed = space.moved(rows, answers)
     is_changed[is_null] = False
     record, feature = cells_where(is_changed)
     before, after = rows[record, feature], answers[record, feature]
@@ -135,10 +134,10 @@ def _broken_relations(definition: Definition, rows: Floats, answers: Floats) -> 
     record, feature = cells_where(changed(rows, answers))
     # Only a lesser feature that rises, or a greater one that falls, can break a relation.
     has_fallen = (answers[record, feature] < rows[record, feature]).astype(np.int64)
-    numbers = definition.relation_numbers[has_fallen, feature]
+    numbers = definition.watched_numbers[has_fallen, feature]
     change, other = cells_where(numbers >= 0)
     record, number = record[change], numbers[change, other]
-    lesser, greater = definition.relations[number].T
+    lesser, greater = definition.watched_pairs[number].T
     is_broken = answers[record, lesser] > answers[record, greater]
     is_broken &= rows[record, lesser] <= rows[record, greater]
     for at, own in enumerate(definition.problem.space.features):
@@ -148,4 +147,4 @@ def _broken_relations(definition: Definition, rows: Floats, answers: Floats) -> 
             )
     broken = np.full(len(rows), -1)
     np.maximum.at(broken, record[is_broken], number[is_broken])
-    return pa.array(definition.relation_names).take(pa.array(broken, mask=broken < 0))
+    return pa.array([*map(str, definition.watched)]).take(pa.array(broken, mask=broken < 0))

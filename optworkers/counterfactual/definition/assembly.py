@@ -1,28 +1,43 @@
 """Puts a job's settings, models and tables together, for a job file and `explain` alike."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from optworkers._util.arrays import Floats, Ints
-from optworkers._util.wording import counted
+from optworkers._util.arrays import Ints
 from optworkers.counterfactual.definition.constraints import written_constraints
 from optworkers.counterfactual.definition.features import (
+    as_integer,
     declared_feature,
     needs_reference,
     with_bounds,
 )
-from optworkers.counterfactual.definition.observed import Observed, Reference, observe
-from optworkers.counterfactual.definition.order import feature_names, widths
-from optworkers.counterfactual.definition.relations import MOST_COLUMNS, RelationFinder
+from optworkers.counterfactual.definition.observed import Reference
+from optworkers.counterfactual.definition.order import (
+    feature_names,
+    formula_columns,
+    refuse_unknown,
+    widths,
+)
+from optworkers.counterfactual.definition.relations.dummies import Dummies
+from optworkers.counterfactual.definition.relations.keeping import (
+    curve_features,
+    kept_constraints,
+    with_dummies_merged,
+    with_formulas,
+    with_usable_curves,
+)
+from optworkers.counterfactual.definition.relations.orders import Order
+from optworkers.counterfactual.definition.relations.survey import Relation, Survey, survey, without
 from optworkers.counterfactual.definition.settings import ProblemSettings
 from optworkers.counterfactual.models import Model
-from optworkers.counterfactual.problem import ActionSpace, Constraint, Feature, Problem
-from optworkers.errors import InputError
-
-MOST_KEPT_RELATIONS = 1_000
+from optworkers.counterfactual.models.inputs import ModelInput
+from optworkers.counterfactual.problem import ActionSpace, Feature, Problem
+from optworkers.errors import InputError, did_you_mean
+from optworkers.io.tables.columns import fold
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,19 +47,30 @@ class Definition:
     settings: ProblemSettings
     models: tuple[Model, ...]
     problem: Problem
-    relations: Ints  # pairs of features, the lesser first, that all rows of `ranges_from` obey
+    declared: Sequence[Feature]  # as they were before `ranges_from` was read
+    survey: Survey
+    kept: Sequence[Relation]  # of those that it shows
+    watched: Sequence[Order]  # not kept, but an answer that breaks one says so
 
     @cached_property
-    def relation_numbers(self) -> Ints:
-        """Each relation's place, at [0, lesser, greater] and at [1, greater, lesser]; else -1."""
+    def watched_pairs(self) -> Ints:
+        positions = self.problem.space.derived.positions
+        return np.array([[positions[name] for name in order] for order in self.watched])
+
+    @cached_property
+    def watched_numbers(self) -> Ints:
+        """Each order's place, at [0, lesser, greater] and at [1, greater, lesser]; else -1."""
         count = len(self.problem.space.features)
         numbers = np.full((count, count), -1, np.int32)
-        numbers[tuple(self.relations.T)] = np.arange(len(self.relations))
+        numbers[tuple(self.watched_pairs.T)] = np.arange(len(self.watched))
         return np.array([numbers, numbers.T])
 
-    @cached_property
-    def relation_names(self) -> list[str]:
-        return [_relation_name(self.problem.space.features, pair) for pair in self.relations]
+    def without_relations(self) -> "Definition":
+        """The same job with nothing found, but for the categories that it names."""
+        names = set(self.settings.names)
+        named = [each for each in self.kept if isinstance(each, Dummies) and each.name in names]
+        found = self.survey._replace(relations=named)
+        return _assemble(self.settings, self.models, self.declared, found)
 
 
 def declared_features(
@@ -64,10 +90,37 @@ def declared_features(
             raise InputError(f"Model {place} has other inputs than the rest. {error}") from None
         firsts = np.cumsum([0, *widths(names, settings, model.inputs)[:-1]])
         taken_as.append([model.inputs[first] for first in firsts])
-    return [
+    features = [
         declared_feature(name, settings.of_feature(name), inputs)
         for name, *inputs in zip(names, *taken_as, strict=True)
     ]
+    return features + _only_in_formulas(settings, features, table_columns)
+
+
+def _only_in_formulas(
+    settings: ProblemSettings,
+    features: Sequence[Feature],
+    table_columns: Callable[[], Sequence[str]],
+) -> list[Feature]:
+    """The operands that no model takes, and the derived columns that only rules read."""
+    by_name, others = {feature.name: feature for feature in features}, []
+    mentions = Counter(settings.names)
+    for name in formula_columns(settings):
+        if name not in by_name:
+            is_derived = name in settings.derived
+            columns = [] if is_derived else table_columns()
+            if mentions[name] == 1 if is_derived else fold(name) not in map(fold, columns):
+                fault = "and is read by no rule" if is_derived else "and no column of the input"
+                raise InputError(
+                    f"[derived] names {name!r}, which is no feature of the model {fault}."
+                    f"{did_you_mean(name, [*by_name, *columns])}"
+                )
+            own = settings.of_feature(name)
+            feature = declared_feature(name, own, [ModelInput(accepts_empty=True)])
+            others.append(replace(feature, is_input=False))
+        if (by_name.get(name) or others[-1]).levels:
+            raise InputError(f"[derived] names {name!r}, but that is a category, and no number.")
+    return others
 
 
 def define(
@@ -78,20 +131,44 @@ def define(
 ) -> Definition:
     """Complete the features from the `ranges_from` table, and add the rules."""
     _refuse_logit_for_probability(settings, models)
-    observed, relations = _survey_reference(settings, declared, reference)
-    features = tuple(with_bounds(each, settings, observed.get(each.name)) for each in declared)
-    is_fixed = np.array([feature.immutable for feature in features])
-    relations = relations[~is_fixed[relations].all(axis=1)]
-    constraints = written_constraints(settings, features)
-    if settings.features.keep_relations:
-        constraints += _kept(features, relations)
+    models = [with_usable_curves(model, declared) for model in models]
+    needed = [feature.name for feature in declared if needs_reference(feature, settings)]
+    return _assemble(settings, models, declared, survey(settings, declared, needed, reference))
+
+
+def _assemble(
+    settings: ProblemSettings, models: Sequence[Model], declared: Sequence[Feature], found: Survey
+) -> Definition:
+    columns = [as_integer(f, settings) if f.name in found.integers else f for f in declared]
+    relations = _on_what_may_change(found.relations, declared)
+    kept = relations if settings.features.keep_relations else []
+    columns = with_formulas(columns, found.written, kept, settings)
+    columns += curve_features(models, columns)
+    features = tuple(
+        with_bounds(
+            f, settings, found.observed.get(f.name) if needs_reference(f, settings) else None
+        )
+        for f in with_dummies_merged(columns, kept, settings, found.observed)
+    )
+    refuse_unknown(settings.feature, [feature.name for feature in (*declared, *features)])
+    of_relations, left_out = kept_constraints(features, kept, found.observed)
+    constraints = written_constraints(settings, features) + of_relations
+    kept = without(kept, set(left_out))
+    watched = [each for each in (left_out if kept else relations) if isinstance(each, Order)]
     space = ActionSpace(
         features, tuple(constraints), settings.cost.sparsity, settings.cost.max_changes
     )
     predictors = tuple(model.predictor(space) for model in models)
     solver, ends = settings.solver, settings.target.has_ends
     problem = Problem(space, predictors, solver.alternatives, solver.gap, solver.time_limit, ends)
-    return Definition(settings, tuple(models), problem, relations)
+    return Definition(settings, tuple(models), problem, declared, found, kept, watched)
+
+
+def _on_what_may_change(
+    relations: Sequence[Relation], features: Sequence[Feature]
+) -> list[Relation]:
+    fixed = {feature.name for feature in features if feature.immutable}
+    return [e for e in relations if isinstance(e, Dummies) or not fixed.issuperset(e.columns)]
 
 
 def _refuse_logit_for_probability(settings: ProblemSettings, models: Sequence[Model]) -> None:
@@ -106,58 +183,3 @@ def _refuse_logit_for_probability(settings: ProblemSettings, models: Sequence[Mo
                 "predicted, set `class` in place of `output` and the limit. If you "
                 f'do mean this number, give its name: `output = "{model.logit_by_index}"`.'
             )
-
-
-def _survey_reference(
-    settings: ProblemSettings, features: Sequence[Feature], reference: Reference | None
-) -> tuple[dict[str, Observed], Ints]:
-    """Read the table once, for the ranges of the numbers that need one and for all relations."""
-    keeps = settings.features.keep_relations
-    numbers = [at for at, feature in enumerate(features) if not feature.levels]
-    if keeps and reference is None:
-        raise InputError("`features.keep_relations` needs `features.ranges_from`, to find them in.")
-    if keeps and len(numbers) > MOST_COLUMNS:
-        raise InputError(
-            f"`features.keep_relations` compares up to {MOST_COLUMNS:,} numbers, and the model has "
-            f"{len(numbers):,}. Write the relations as [[constraint]] tables."
-        )
-    if reference is None:
-        return {}, np.empty((0, 2), np.int64)
-    needed = [at for at in numbers if needs_reference(features[at], settings)]
-    present = reference.has([features[at].name for at in numbers]) if needed != numbers else ()
-    read = [at for at in numbers if keeps or at in needed or features[at].name in present]
-    finder = RelationFinder(len(read) if len(read) <= MOST_COLUMNS else 0)
-
-    def blocks() -> Iterator[Floats]:
-        for block in reference.blocks([features[at].name for at in read]) if read else ():
-            block = np.array(block, order="F")  # a copy, in which each column is one run
-            block[np.isinf(block)] = np.nan
-            for column, at in zip(block.T, read, strict=True):
-                if features[at].missing:
-                    column[np.isin(column, features[at].missing)] = np.nan
-            finder.add(block)
-            yield block
-
-    columns = observe(blocks(), len(read), with_deviations=settings.cost.scale == "mad")
-    observed = dict(zip(read, columns, strict=True))
-    relations = np.array(read, np.int64)[finder.relations()]
-    return {features[at].name: observed[at] for at in needed}, relations
-
-
-def _kept(features: Sequence[Feature], relations: Ints) -> list[Constraint]:
-    if len(relations) > MOST_KEPT_RELATIONS:
-        raise InputError(
-            f"`features.keep_relations` found {counted(len(relations), 'relation')}, and the limit "
-            f"is {MOST_KEPT_RELATIONS:,}. Write those that are rules as [[constraint]] tables."
-        )
-    constraints = []
-    for pair in relations:
-        terms = np.zeros(len(features))
-        terms[pair] = 1, -1
-        label = f"the relation {_relation_name(features, pair)}"
-        constraints.append(Constraint(terms, -np.inf, 0.0, label, on="kept"))
-    return constraints
-
-
-def _relation_name(features: Sequence[Feature], pair: Ints) -> str:
-    return " <= ".join(features[at].name for at in pair)

@@ -39,17 +39,30 @@ def declared_feature(name: str, own: FeatureSettings, taken_as: Sequence[ModelIn
     if keys := own.given("drop_first", "allowed", "ordered"):
         raise _misplaced(name, f"should have `levels`, since `{keys[0]}` is for categories")
     is_usual = own.integer is None and not own.step
-    integer = own.integer or any(x.integer or (is_usual and x.seen_whole) for x in taken_as)
+    is_strict = own.integer or any(each.integer for each in taken_as)
+    integer = is_strict or (is_usual and any(each.seen_whole for each in taken_as))
     if integer and own.step and own.step % 1:
         raise _misplaced(name, "should have a whole `step`, since the model takes an integer there")
     codes = tuple(sorted(set(own.missing or ())))
-    return replace(feature, integer=integer, step=own.step or 0.0, missing=codes)
+    feature = replace(feature, integer=integer, keeps_fraction=integer and not is_strict)
+    return replace(feature, step=own.step or 0.0, missing=codes)
+
+
+def as_integer(feature: Feature, settings: ProblemSettings) -> Feature:
+    """A number whose column in `ranges_from` has an integer type, unless the job says otherwise."""
+    own, (low, high) = settings.of_feature(feature.name), written_bounds(feature.name, settings)
+    has_no_room = isinstance(low, float) and isinstance(high, float) and np.ceil(low) > high
+    if feature.integer or own.integer is not None or own.step or has_no_room:
+        return feature
+    return replace(feature, integer=True, keeps_fraction=True)
 
 
 def needs_reference(feature: Feature, settings: ProblemSettings) -> bool:
     own = settings.of_feature(feature.name)
     needs_scale = own.scale is None and settings.cost.scale != "none"
-    is_mutable_number = not feature.levels and not feature.immutable
+    is_mutable_number = not (
+        feature.levels or feature.immutable or feature.name in settings.derived
+    )
     return is_mutable_number and (needs_scale or None in written_bounds(feature.name, settings))
 
 
@@ -60,7 +73,7 @@ def written_bounds(name: str, settings: ProblemSettings) -> list[float | str | N
 
 def with_bounds(feature: Feature, settings: ProblemSettings, seen: Observed | None) -> Feature:
     """A number that may change, with its bounds and its unit of distance."""
-    if feature.levels or feature.immutable:
+    if feature.levels or feature.immutable or feature.formula:
         return feature
     name, (low, high) = feature.name, written_bounds(feature.name, settings)
     if seen and seen.low > seen.high:
@@ -134,12 +147,16 @@ def _keeping_blanks(feature: Feature, taken_as: Sequence[ModelInput]) -> Feature
     return replace(feature, missing=codes, allowed=allowed)
 
 
-def _spelt_as_level(name: str, text: str, levels: Sequence[str]) -> str:
+def level_spelt(text: str, levels: Sequence[str]) -> str | None:
     alike = [text] if text in levels else [level for level in levels if fold(level) == fold(text)]
-    if len(alike) != 1:
+    return alike[0] if len(alike) == 1 else None
+
+
+def _spelt_as_level(name: str, text: str, levels: Sequence[str]) -> str:
+    if (level := level_spelt(text, levels)) is None:
         fault = f"should allow only its `levels`, and {text!r} is not one"
         raise InputError(f"`feature.{name}` {fault}.{did_you_mean(text, levels)}")
-    return alike[0]
+    return level
 
 
 def _misplaced(name: str, fault: str) -> InputError:

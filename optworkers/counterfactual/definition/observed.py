@@ -5,10 +5,19 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from optworkers._util.arrays import Floats
+from optworkers.counterfactual.problem import Feature
 from optworkers.errors import InputError
-from optworkers.io.tables import ColumnType, column_names, find_unreadable, open_table, read_matrix
+from optworkers.io.tables import (
+    ColumnType,
+    column_names,
+    find_unreadable,
+    open_table,
+    read_levels,
+    read_matrix,
+)
 from optworkers.jobs.schema import CsvOptions
 
 STRAY_ROWS, STRAY_SHARE = 3, 0.01  # units, totals and typing slips may be passed over
@@ -20,13 +29,34 @@ class Observed(NamedTuple):
     low: float
     high: float
     deviation: float  # 0 unless asked for
+    is_full: bool  # every cell is an amount
 
 
 class Reference(NamedTuple):
     """The `ranges_from` table."""
 
-    has: Callable[[Sequence[str]], Collection[str]]  # those of some columns that it holds
-    blocks: Callable[[Sequence[str]], Iterable[Floats]]  # some columns, as (rows, columns) blocks
+    has: Callable[[Sequence[str]], Sequence[str]]  # those of some columns that it holds, in order
+    # Some features, as blocks of `read_cells`.
+    blocks: Callable[[Sequence[Feature]], Iterable[Floats]]
+    integers: Callable[[Sequence[str]], Collection[str]]  # those that have an integer type
+
+
+def read_cells(batch: pa.RecordBatch, features: Sequence[Feature]) -> Floats:
+    """A line for each row. A category is its level's position, and an unusable cell is NaN."""
+    numbers = read_matrix(batch, [feature.name for feature in features if not feature.levels])
+    if numbers.shape[1] == len(features):
+        return numbers
+    cells = np.empty((batch.num_rows, len(features)), order="F")
+    cells[:, [not feature.levels for feature in features]] = numbers
+    for column, feature in zip(cells.T, features, strict=True):
+        if feature.levels:
+            column[:] = read_levels(batch, feature.name, feature.levels)[0]
+            column[column < 0] = np.nan
+    return cells
+
+
+def integer_columns(schema: pa.Schema) -> set[str]:
+    return {f.name for f in schema if pa.types.is_integer(f.type) or pa.types.is_boolean(f.type)}
 
 
 def file_reference(location: str | None, csv: CsvOptions) -> Reference | None:
@@ -34,13 +64,14 @@ def file_reference(location: str | None, csv: CsvOptions) -> Reference | None:
     if location is None:
         return None
 
-    def blocks(names: Sequence[str]) -> Iterator[Floats]:
+    def blocks(features: Sequence[Feature]) -> Iterator[Floats]:
         rows, unreadable, example = 0, 0, ""
-        for batch in open_table(location, dict.fromkeys(names, ColumnType.NUMBER), csv).batches():
+        uses = {f.name: ColumnType.LEVEL if f.levels else ColumnType.NUMBER for f in features}
+        for batch in open_table(location, uses, csv).batches():
             faults = find_unreadable(batch)
             rows, unreadable = rows + batch.num_rows, unreadable + len(faults)
             example = next(iter(faults.values()), example)
-            yield read_matrix(batch, names)
+            yield read_cells(batch, features)
         if unreadable > max(STRAY_ROWS, STRAY_SHARE * rows):
             raise InputError(
                 f"{location}: {unreadable:,} of {rows:,} rows cannot be read, so its ranges would "
@@ -48,7 +79,14 @@ def file_reference(location: str | None, csv: CsvOptions) -> Reference | None:
                 "hold for all of its tables."
             )
 
-    return Reference(lambda names: set(column_names(location, csv, names)), blocks)
+    def has(names: Sequence[str]) -> list[str]:
+        return list(filter(set(names).__contains__, column_names(location, csv, names)))
+
+    def integers(names: Sequence[str]) -> set[str]:
+        as_stored = open_table(location, dict.fromkeys(names, ColumnType.COPY), csv)
+        return integer_columns(as_stored.schema)
+
+    return Reference(has, blocks, integers)
 
 
 def observe(blocks: Iterable[Floats], n_columns: int, with_deviations: bool) -> list[Observed]:
@@ -58,10 +96,11 @@ def observe(blocks: Iterable[Floats], n_columns: int, with_deviations: bool) -> 
     """
     low, high = np.full(n_columns, np.inf), np.full(n_columns, -np.inf)
     deviations = [0.0] * n_columns
-    block_sizes = []
+    is_full, block_sizes = np.ones(n_columns, bool), []
     with tempfile.TemporaryFile() as spill:
         for block in blocks:
             finite = np.isfinite(block)
+            is_full &= finite.all(axis=0)
             low = np.minimum(low, block.min(axis=0, where=finite, initial=np.inf))
             high = np.maximum(high, block.max(axis=0, where=finite, initial=-np.inf))
             if with_deviations:
@@ -69,7 +108,7 @@ def observe(blocks: Iterable[Floats], n_columns: int, with_deviations: bool) -> 
                 block_sizes.append(len(block))
         if with_deviations:
             deviations = list(map(deviation, _spilled_columns(spill, block_sizes, n_columns)))
-    return list(map(Observed, low.tolist(), high.tolist(), deviations))
+    return list(map(Observed, low.tolist(), high.tolist(), deviations, is_full.tolist()))
 
 
 def deviation(values: Floats) -> float:

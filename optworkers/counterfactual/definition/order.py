@@ -1,8 +1,9 @@
 """Settles which features fill a model's inputs, and in what order."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from optworkers._util.wording import counted, listed
+from optworkers.counterfactual.definition.relations.dummies import SEPARATOR
 from optworkers.counterfactual.definition.settings import ProblemSettings
 from optworkers.counterfactual.models.inputs import ModelInput, as_exported
 from optworkers.errors import InputError, did_you_mean
@@ -25,10 +26,9 @@ def feature_names(
             "with those columns."
         )
     names = list(order or _as_the_user_spells(stored, settings, table_columns))
-    for name in settings.feature:
-        if name not in names:
-            hint = did_you_mean(name, names) or f" The features are {listed(names)}."
-            raise InputError(f"[feature.{name}] is not one of the model's features.{hint}")
+    known_names = [*names, *formula_columns(settings)]
+    # A category may yet be found in the dummies whose names begin with its own.
+    refuse_unknown([n for n in settings.feature if not _begins_any(n, names)], known_names)
     _check_width(names, settings, inputs)
     known = set(map(as_exported, stored))
     for place, (name, stored_name) in enumerate(zip(names, stored, strict=False), 1):
@@ -38,6 +38,23 @@ def feature_names(
                 f"{stored_name!r}. Remove `order` to use the names that the model stores."
             )
     return names
+
+
+def formula_columns(settings: ProblemSettings) -> list[str]:
+    """The derived columns and their operands, which need not be inputs of a model."""
+    operands = (name for formula in settings.formulas.values() for name in formula.names)
+    return list(dict.fromkeys([*operands, *settings.derived]))
+
+
+def refuse_unknown(tables: Iterable[str], names: Collection[str]) -> None:
+    for name in tables:
+        if name not in names:
+            hint = did_you_mean(name, names) or f" The features are {listed(names)}."
+            raise InputError(f"[feature.{name}] is not one of the model's features.{hint}")
+
+
+def _begins_any(prefix: str, names: Sequence[str]) -> bool:
+    return any(name.startswith(prefix) and SEPARATOR.match(name, len(prefix)) for name in names)
 
 
 def order_of_table(
@@ -83,7 +100,7 @@ def _as_the_user_spells(
     stored: Sequence[str], settings: ProblemSettings, table_columns: Callable[[], Sequence[str]]
 ) -> list[str]:
     """`hours-per-week` for a stored `hours_per_week`, if the job or its table has that."""
-    theirs = [*settings.feature, *(name for rule in settings.constraint for name in rule.terms)]
+    theirs = settings.names
     is_open = any("_" in name and name not in theirs for name in stored)
     columns = table_columns() if is_open else []
     exact = {*theirs, *columns}

@@ -9,6 +9,7 @@ from os import PathLike
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -20,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from optworkers.counterfactual.problem.formula import MOST_TOKENS, Formula, in_order, parse
 from optworkers.errors import InputError
 from optworkers.jobs.faults import explain_invalid
 from optworkers.jobs.schema import Location, Section
@@ -87,6 +89,11 @@ def _names_or_table(value: Any, info: ValidationInfo) -> list[str] | Location:
     if isinstance(value, str | PathLike):
         return TypeAdapter(Location).validate_python(value, context=info.context)
     return _distinct_names(value)
+
+
+def _formula(text: str) -> str:
+    """Spelt one way, so that spaces make no other job."""
+    return str(parse(text, MOST_TOKENS))
 
 
 def _given(section: Section, *keys: str) -> list[str]:
@@ -182,7 +189,8 @@ class FeaturesSettings(Section):
     min: NumberOrColumn | None = None
     max: NumberOrColumn | None = None
     ranges_from: Location | None = None
-    keep_relations: bool = False
+    keep_relations: bool = True
+    ignore_relations: list[str] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _has_room(self) -> Self:
@@ -231,7 +239,7 @@ class FeatureSettings(Section):
 
 
 class ConstraintSettings(Section):
-    """`[[constraint]]`: a linear rule on the answer or on the change, in raw units."""
+    """`[[constraint]]`: a linear rule on the answer or on the change, in raw units or levels."""
 
     terms: dict[str, float]
     on: Literal["answer", "change"] = "answer"
@@ -270,11 +278,29 @@ class ProblemSettings(Section):
     cost: CostSettings = CostSettings()
     features: FeaturesSettings = FeaturesSettings()
     feature: dict[str, FeatureSettings] = Field(default_factory=dict)
+    derived: dict[str, Annotated[str, AfterValidator(_formula)]] = Field(default_factory=dict)
     constraint: list[ConstraintSettings] = Field(default_factory=list)
     solver: SolverSettings = SolverSettings()
 
     def of_feature(self, name: str) -> FeatureSettings:
         return self.feature.get(name, _NO_KEYS)
+
+    @property
+    def formulas(self) -> dict[str, Formula]:
+        return {name: parse(text) for name, text in self.derived.items()}
+
+    @property
+    def names(self) -> list[str]:
+        """What the job calls features, outside `order`."""
+        terms = [term for rule in self.constraint for term in rule.terms]
+        categories = [term.partition("=")[0].rstrip() for term in terms]
+        operands = [name for formula in self.formulas.values() for name in formula.names]
+        return [*self.feature, *terms, *categories, *self.derived, *operands]
+
+    @model_validator(mode="after")
+    def _has_no_circle(self) -> Self:
+        in_order(self.formulas)
+        return self
 
     @property
     def columns(self) -> list[str]:

@@ -26,6 +26,7 @@ def variations(folder: Path) -> Iterator[dict[str, Any]]:
     smooth, *models = _write_models(folder)
     yield job | {"model": smooth, "target": {"at_least": 0.5}}
     yield job | {"model": models[-1], "target": {"at_most": 0.5}, "feature": {"a": {"step": 0.1}}}
+    yield job | {"model": models[-1], "target": {"at_least": 0.5}, "derived": {"a": "b ** 2"}}
     for model in (*models, models):
         for target in ({"at_most": 0.5}, {"at_least": 0.5}):
             yield job | {"model": model, "target": target}

@@ -20,7 +20,12 @@ from optworkers.counterfactual.definition.loading import (
     shared_columns,
     takes_frames,
 )
-from optworkers.counterfactual.definition.observed import Reference, file_reference
+from optworkers.counterfactual.definition.observed import (
+    Reference,
+    file_reference,
+    integer_columns,
+    read_cells,
+)
 from optworkers.counterfactual.definition.order import Inputs, order_of_table
 from optworkers.counterfactual.definition.settings import Keys, ProblemSettings, validated_settings
 from optworkers.counterfactual.in_memory.explanations import Explanations
@@ -30,7 +35,7 @@ from optworkers.counterfactual.models.load import is_fitted_object
 from optworkers.errors import InputError
 from optworkers.io.frames import as_batch, column_labels
 from optworkers.io.storage import without_credentials
-from optworkers.io.tables import column_names, read_matrix
+from optworkers.io.tables import column_names
 from optworkers.io.tables.columns import fold
 from optworkers.jobs.schema import CsvOptions
 
@@ -45,6 +50,7 @@ def explain(
     cost: Keys | None = None,
     features: Keys | None = None,
     feature: Mapping[str, Keys] | None = None,
+    derived: Mapping[str, str] | None = None,
     constraint: Sequence[Keys] = (),
     solver: Keys | None = None,
     id: str | None = None,
@@ -71,6 +77,7 @@ def explain(
         cost=cost,
         features=features,
         feature=feature,
+        derived=derived,
         constraint=constraint,
         solver=solver,
     )
@@ -92,7 +99,9 @@ def explain(
     reference = _reference(settings, tables.get("ranges_from"), names)
     explainer = Explainer(define(settings, models, declared, reference))
 
-    columns = input_columns(declared, settings.columns)
+    if not column_labels(rows) and np.shape(rows)[-1:] != (len(names),):
+        names = [name for name in names if name not in settings.derived]
+    columns = input_columns(explainer.definition.problem.space.features, settings.columns)
     batch = as_batch(rows, "rows", [*columns, *copied], names)
     sample, _ = explainer.check_target(batch.slice(0, SAMPLE_ROWS))
     records = _answer(explainer, batch, copied)
@@ -167,10 +176,18 @@ def _order(
 def _reference(settings: ProblemSettings, table: Any, features: Sequence[str]) -> Reference | None:
     if table is None:
         return file_reference(settings.features.ranges_from, CsvOptions())
-    labels = list(map(fold, column_labels(table) or features))
+    places = {fold(label): at for at, label in enumerate(column_labels(table) or features)}
+
+    def has(names: Sequence[str]) -> list[str]:
+        return sorted((n for n in names if fold(n) in places), key=lambda n: places[fold(n)])
+
+    def batch(names: Sequence[str]) -> pa.RecordBatch:
+        return as_batch(table, "ranges_from", names, features)
+
     return Reference(
-        has=lambda names: [name for name in names if fold(name) in labels],
-        blocks=lambda names: [read_matrix(as_batch(table, "ranges_from", names, features), names)],
+        has,
+        blocks=lambda wanted: [read_cells(batch([each.name for each in wanted]), wanted)],
+        integers=lambda names: integer_columns(batch(names).schema),
     )
 
 

@@ -13,9 +13,12 @@ import numpy as np
 from optworkers._util.arrays import Floats
 from optworkers._util.wording import listed
 from optworkers.counterfactual.problem import ActionSpace, Feature
+from optworkers.counterfactual.problem.features import table_layout
 from optworkers.errors import InputError
 from optworkers.io.frames import as_batch, as_doubles, labelled_columns
 from optworkers.io.tables.columns import fold
+
+Fills = list[tuple[int, Floats | None, float]]
 
 
 class ModelInput(NamedTuple):
@@ -47,13 +50,15 @@ def empty_flags(space: ActionSpace) -> dict[int, int]:
     return {at: space.first_inputs[-1] + k for k, at in enumerate(space.may_be_empty.tolist())}
 
 
-def fill_inputs(
-    inputs: Sequence[ModelInput], space: ActionSpace
-) -> list[tuple[int, Floats | None, float]]:
+def fill_inputs(inputs: Sequence[ModelInput], space: ActionSpace) -> Fills:
     """For each input: its feature, its cell at each level of a category, and its cell if empty."""
-    fills: list[tuple[int, Floats | None, float]] = []
-    for at, feature in enumerate(space.features):
-        if known := inputs[len(fills)].levels:
+    fills: Fills = []
+    for _, at, level in table_layout(space.features):
+        if not (feature := space.features[at]).is_input:
+            continue
+        if level is not None:
+            fills.append((at, 1.0 * (np.arange(len(feature.levels)) == level), np.nan))
+        elif known := inputs[len(fills)].levels:
             fills.append((at, _positions(feature, known), np.nan))
         elif feature.levels:
             one_hot = np.eye(len(feature.levels))[_one_hot_levels(feature, inputs[len(fills) :])]
@@ -66,7 +71,7 @@ def fill_inputs(
 def cells_of(inputs: Sequence[ModelInput], space: ActionSpace, rows: Floats) -> Floats:
     """Rows of a space, with a cell for each input: a number, or the position of a level."""
     if not space.is_category.any():
-        return rows
+        return rows[:, : len(inputs)]  # those that only formulas read come last
     cells = np.empty((len(rows), len(inputs)), order="F")
     positions = np.where(np.isnan(rows) | ~space.is_category, -1, rows).astype(np.int64, order="F")
     for column, (at, table, if_empty) in zip(cells.T, fill_inputs(inputs, space), strict=True):

@@ -132,10 +132,10 @@ def _loaded(source: Any, output: Any, wanted_class: Any, example: Any) -> Model:
     with naming(location):
         if location and (parts := split_script(location)):
             script = Script(*parts, read_file(parts[0]))
-            return _usable(_scripted(script, output, wanted_class, example))
+            return _scripted(script, output, wanted_class, example)
         reading = read(source, example)
         example = example if is_fitted_object(source) else Example(None)
-        return _usable(chosen(reading, output, wanted_class, example))
+        return chosen(reading, output, wanted_class, example)
 
 
 def _scripted(script: Script, output: Any, wanted_class: Any, example: Example) -> Model:
@@ -151,10 +151,3 @@ def _scripted(script: Script, output: Any, wanted_class: Any, example: Example) 
     return replace(
         model, choice=model.choice._replace(output=model.choice.output._replace(judge=judge))
     )
-
-
-def _usable(model: Model) -> Model:
-    """No search takes a network whose inputs are curved."""
-    for bend in model.structure.bends.values() if model.structure else ():
-        return replace(model, structure=None, why_no_proofs=f"its {bend.name} step is not linear")
-    return model

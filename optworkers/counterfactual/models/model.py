@@ -106,7 +106,9 @@ class Model:
         if not isinstance(self.structure.terms, TreeSum):
             return self.structure.predictor(self.inputs, space)
         # Binning is slow, and depends only on how the features fill the inputs.
-        layout = tuple((f.levels and f.name, f.levels, f.drop_first) for f in space.features)
+        layout = tuple(
+            (f.levels and f.name, f.levels, f.drop_first, f.dummies) for f in space.features
+        )
         if (predictor := self._binned.get(layout)) is None:
             predictor = self.structure.predictor(self.inputs, space)
             self._binned.clear()

@@ -9,7 +9,7 @@ import numpy as np
 
 from optworkers._util.arrays import Floats
 from optworkers._util.wording import counted
-from optworkers.counterfactual.models.inputs import ModelInput, empty_flags, fill_inputs, space_of
+from optworkers.counterfactual.models.inputs import Fills, ModelInput, empty_flags, space_of
 from optworkers.counterfactual.models.network import Layer, Network
 from optworkers.counterfactual.models.rounding import Rounding, Sums, analyse_rounding
 from optworkers.counterfactual.problem import ActionSpace
@@ -48,13 +48,13 @@ class NetworkSum(NamedTuple):
         return NetworkSum(Network(tuple(hidden), output), Sums(centre, bulk, shift))
 
     def predictor(
-        self, inputs: Sequence[ModelInput], space: ActionSpace, roundoff: float
+        self, inputs: Sequence[ModelInput], fills: Fills, space: ActionSpace, roundoff: float
     ) -> "NetworkPredictor":
         own = space_of(inputs)
         flags, own_flags = empty_flags(space), empty_flags(own)
         # The column of the space's encoded rows that each of the network's inputs is, if any.
         columns = np.full(own.n_inputs, -1)
-        for position, (at, table, if_empty) in enumerate(fill_inputs(inputs, space)):
+        for position, (at, table, if_empty) in enumerate(fills):
             first, own_first = space.first_inputs[at], own.first_inputs[position]
             if table is None or not inputs[position].levels:
                 columns[own_first] = first + (0 if table is None else table.argmax())

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from optworkers._util.arrays import Floats
 from optworkers.counterfactual.models.column import Bend, Column
 from optworkers.counterfactual.models.ensembles.binning import bin_trees
 from optworkers.counterfactual.models.ensembles.trees import TreeSum
-from optworkers.counterfactual.models.inputs import ModelInput
+from optworkers.counterfactual.models.inputs import ModelInput, fill_inputs
 from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.network_model import NetworkSum
 from optworkers.counterfactual.problem import ActionSpace, Predictor
@@ -33,4 +35,12 @@ class Structure(NamedTuple):
     def predictor(self, inputs: Sequence[ModelInput], space: ActionSpace) -> Predictor:
         if isinstance(self.terms, TreeSum):
             return bin_trees(self.terms, inputs, space, self.roundoff)
-        return self.terms.predictor(inputs, space, self.roundoff)
+        fills = fill_inputs(inputs, space)
+        curves = {feature.curve: at for at, feature in enumerate(space.features)}
+        for position, bend in self.bends.items():
+            source = fills[position][
+                0
+            ]  # in a space without the curve, its cells are curved already
+            curve = space.features[source].name, bend.formula
+            fills[position] = curves.get(curve, source), None, np.nan
+        return self.terms.predictor(inputs, fills, space, self.roundoff)

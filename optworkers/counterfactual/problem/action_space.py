@@ -12,7 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers._util.arrays import Flags, Floats, Ints, cells_where
-from optworkers.counterfactual.problem.constraints import Constraint, ConstraintMatrix
+from optworkers.counterfactual.problem.constraints import (
+    CONSTRAINT_TOLERANCE,
+    Constraint,
+    ConstraintMatrix,
+)
+from optworkers.counterfactual.problem.derived import DerivedColumns
 from optworkers.counterfactual.problem.features import Feature, Share
 from optworkers.counterfactual.problem.prices import Prices, SwitchCosts, switch_costs
 from optworkers.counterfactual.problem.steps import (
@@ -96,6 +101,14 @@ class ActionSpace:
     @cached_property
     def is_nominal(self) -> Flags:
         return np.array([bool(f.levels) and not f.ordered for f in self.features])
+
+    @cached_property
+    def is_derived(self) -> Flags:
+        return np.array([feature.formula is not None for feature in self.features])
+
+    @cached_property
+    def derived(self) -> DerivedColumns:
+        return DerivedColumns(self.features)
 
     @cached_property
     def counts(self) -> Flags:
@@ -221,6 +234,13 @@ class ActionSpace:
         low, high = np.clip(low, limits.low, rows), np.clip(high, rows, limits.high)
         return limits._replace(low=low, high=high)
 
+    def moved(self, rows: Floats, answers: Floats) -> Flags:
+        """Which cells each answer changes, apart from those that follow."""
+        return changed(rows, answers) & ~self.is_derived
+
+    def completed(self, rows: Floats, answers: Floats) -> Floats:
+        return self.derived.completed(rows, answers)
+
     def cost(self, limits: Limits, answers: Floats) -> Floats:
         """Infinite for an answer that makes a switch which its price list lacks."""
         cells = cells_where(changed(limits.rows, answers))
@@ -232,14 +252,17 @@ class ActionSpace:
         is_changed = changed(limits.rows, answers)
         row, feature = cells = cells_where(is_changed)
         values = answers[cells]
-        fits = (limits.low[cells] <= values) & (values <= limits.high[cells])
+        # The bounds of a derived column are constraints on its operands.
+        give = CONSTRAINT_TOLERANCE * np.where(self.is_derived[feature], abs(values), 0)
+        fits = (limits.low[cells] <= values + give) & (values - give <= limits.high[cells])
         fits &= values == self._on_steps(values, feature)
         for at, barred in self.barred.items():
             fits &= (feature != at) | ~np.isin(values, barred)
         if self._switch_costs.stride.any():
             fits &= limits.prices.of_changes(*cells, limits.rows[cells], values) < np.inf
         allowed = np.bincount(row, ~fits, minlength=len(answers)) == 0
-        allowed &= (np.isnan(answers) == np.isnan(limits.rows)).all(axis=1)
+        is_empty, was_empty = np.isnan(answers), np.isnan(limits.rows)
+        allowed &= ((is_empty == was_empty) | (was_empty & self.is_derived)).all(axis=1)
         if self.max_changes is not None:
             allowed &= (is_changed & self.counts).sum(axis=1) <= self.max_changes
         if self.constraints:
@@ -259,11 +282,11 @@ class ActionSpace:
         return (limits.least <= limits.most) & (limits.least <= rises) & (-falls <= limits.most)
 
     def snap(self, rows: Floats, answers: Floats) -> Floats:
-        """The answers, with each changed value that has a step on its nearest multiple."""
+        """The answers, completed, with each changed value that has a step on a multiple of it."""
         row, feature = cells_where(changed(rows, answers) & (self.steps > 0))
         snapped = answers.copy()
         snapped[row, feature] = self._on_steps(answers[row, feature], feature)
-        return snapped
+        return self.completed(rows, snapped)
 
     def _on_steps(self, values: Floats, feature: Ints) -> Floats:
         nearest = nearest_multiple(values, *self.step_ratios[:, feature])

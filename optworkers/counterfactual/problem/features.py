@@ -1,9 +1,12 @@
 """What a job says of one feature: where it may go, and at what price."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+
+from optworkers.counterfactual.problem.formula import Formula
 
 
 class Share(NamedTuple):
@@ -47,6 +50,16 @@ class Feature:
     switch_cost: tuple[Switch, ...] = ()  # in place of weight and distance; it bars other switches
     immutable_if: str | None = None  # in the rows where this column is not zero
     counts: bool = True  # whether a change of it counts towards `max_changes`
+    keeps_fraction: bool = False  # it is an integer only by default, so a row's own may be none
+    formula: Formula | None = None  # if it is derived: it follows other features, at no cost
+    is_read: bool = True  # from the input; else a row's own cell comes from the formula too
+    is_input: bool = True  # of the models; else only formulas read it
+    # If it is derived only for a network that takes a feature after a curve: that feature's name,
+    # and the curve as a formula in `x`. Users never see it.
+    curve: tuple[str, str] | None = None
+    # A category that tables and models hold as columns of 0 and 1: for each level but the last,
+    # that column's name and its place among all columns.
+    dummies: tuple[tuple[str, int], ...] = ()
 
     @property
     def destinations(self) -> list[int]:
@@ -64,3 +77,16 @@ class Feature:
         limits = self.low, self.high, self.max_up, self.max_down, self.immutable_if
         prices = self.weight, self.weight_up, self.weight_down, self.fixed_cost
         return [field for field in (*limits, *prices) if isinstance(field, str)]
+
+
+def table_layout(features: Sequence[Feature]) -> list[tuple[str, int, int | None]]:
+    """Each column of a row: its name, its feature, and the level that it marks if it is a dummy."""
+    layout: list[tuple[str, int, int | None]]
+    layout = [(each.name, at, None) for at, each in enumerate(features) if not each.dummies]
+    for place, name, at, level in sorted(
+        (place, name, at, level)
+        for at, feature in enumerate(features)
+        for level, (name, place) in enumerate(feature.dummies)
+    ):
+        layout.insert(place, (name, at, level))
+    return layout

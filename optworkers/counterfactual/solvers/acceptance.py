@@ -107,7 +107,8 @@ def _holds_as_float32(problem: Problem, limits: Limits, targets: Targets, answer
     if not problem.space.has_inexact_step.any():
         return np.ones(len(answers), bool)
     is_inexact = changed(limits.rows, answers) & problem.space.has_inexact_step
-    scores = problem.score(np.where(is_inexact, answers.astype(np.float32), answers))
+    as_float32 = np.where(is_inexact, answers.astype(np.float32), answers)
+    scores = problem.score(problem.space.completed(limits.rows, as_float32))
     return np.all(depth_in(targets, scores) >= 0, axis=1)
 
 
@@ -117,7 +118,7 @@ def _retract_free_moves(problem: Problem, instances: Instances, answers: Floats)
     if limits.prices.rates[:, ~space.is_category].all():
         return
     is_free = np.where(answers > limits.rows, limits.prices.up, limits.prices.down) == 0
-    is_free &= changed(limits.rows, answers) & ~space.is_category
+    is_free &= space.moved(limits.rows, answers) & ~space.is_category
     for _ in range(is_free.sum(axis=1).max(initial=0)):
         which = np.flatnonzero(is_free.any(axis=1))
         own, feature = instances.take(which), is_free[which].argmax(axis=1)

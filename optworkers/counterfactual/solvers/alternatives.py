@@ -6,7 +6,6 @@ That is the cheapest which leaves out part of every earlier one.
 import numpy as np
 
 from optworkers._util.arrays import Flags, Floats, Ints
-from optworkers.counterfactual.problem.action_space import changed
 from optworkers.counterfactual.problem.solution import Solutions, Status, Stop
 from optworkers.counterfactual.solvers.schedule import Chunk, Schedule
 
@@ -15,7 +14,7 @@ def with_alternatives(chunk: Chunk, best: Solutions) -> Solutions:
     """The records of a chunk by row and rank, given the best one of each row."""
     n_rows, rounds, last = len(best.cost), [best], best
     # These three have a column for each round.
-    excluded: Flags = changed(chunk.limits.rows, best.answer)[:, None]
+    excluded: Flags = chunk.problem.space.moved(chunk.limits.rows, best.answer)[:, None]
     costs: Floats = best.cost[:, None]
     is_kept: Flags = np.ones((n_rows, 1), bool)
     final_stop = best.stop.copy()
@@ -35,7 +34,7 @@ def with_alternatives(chunk: Chunk, best: Solutions) -> Solutions:
         last.stop[is_unproved & (last.stop == Stop.FINISHED)] = Stop.NO_PROOFS
         final_stop[rows], has_answer = last.stop[rows], last.cost < np.inf
         rounds.append(last.take(has_answer))
-        changes = changed(chunk.limits.rows, last.answer)[:, None]
+        changes = chunk.problem.space.moved(chunk.limits.rows, last.answer)[:, None]
         # Within the gap, an earlier answer can turn out to be this one with a needless change.
         makes_them_all = ~(changes & ~excluded).any(axis=2)
         is_kept &= ~(makes_them_all & (last.cost[:, None] < costs))

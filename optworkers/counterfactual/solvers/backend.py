@@ -75,6 +75,7 @@ class Backend(ABC):
     time_share = 1.0
     # How long a chunk of rows should take. A longer one spreads a high cost for each call.
     chunk_seconds = 0.1
+    takes_formulas = False  # whether it knows that derived features follow the others
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem

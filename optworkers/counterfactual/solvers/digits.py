@@ -4,7 +4,6 @@ import numpy as np
 
 from optworkers._util.arrays import Floats, Ints, cells_where
 from optworkers.counterfactual.problem import ActionSpace, Limits, Problem
-from optworkers.counterfactual.problem.action_space import changed
 from optworkers.counterfactual.problem.requirements import ROUNDING_SHARE
 
 # Rounding lengthens a move by at most this share, however little the move costs.
@@ -21,7 +20,7 @@ MOST_RESTORED = 4  # constraints in one answer
 def shortened(problem: Problem, limits: Limits, answers: Floats, fineness: float) -> Floats:
     """Lengthen each continuous move to a round number, at a cost that the gap can absorb."""
     space = problem.space
-    cells = cells_where(changed(limits.rows, answers) & (space.steps == 0))
+    cells = cells_where(space.moved(limits.rows, answers) & (space.steps == 0))
     if fineness == 0 or len(row := cells[0]) == 0:
         return answers.copy()
     values, moves = answers[cells], answers[cells] - limits.rows[cells]
@@ -35,9 +34,11 @@ def shortened(problem: Problem, limits: Limits, answers: Floats, fineness: float
     fits = (limits.low[cells] <= outward) & (outward <= limits.high[cells])
     rounded = answers.copy()
     rounded[cells] = np.where(fits, outward, inward)
+    rounded = space.completed(limits.rows, rounded)
     if not space.constraints:
         return rounded
     _restore_constraints(space, limits, rounded, cells, reach, noise)
+    rounded = space.completed(limits.rows, rounded)
     is_too_dear = space.cost(limits, rounded) > (1 + gap + NOISE) * costs
     return np.where(is_too_dear[:, None], answers, rounded)
 

@@ -6,6 +6,7 @@ from importlib import import_module
 
 import numpy as np
 
+from optworkers._util.arrays import Floats, Ints
 from optworkers.counterfactual.problem import Limits, Problem, Targets
 from optworkers.counterfactual.problem.solution import Solutions, Status
 from optworkers.counterfactual.solvers.acceptance import Confirm
@@ -18,6 +19,7 @@ from optworkers.counterfactual.solvers.shortfall import explain_shortfall
 # Every backend, as `module:class`. Those that support a problem take each row in this order.
 BACKENDS = (
     "black_box.backend:PredictSearch",
+    "splitting.backend:BoxSplitting",
     "simplicial.backend:SimplicialSearch",
     "branch_cut.backend:BranchAndCut",
     "ensembles.backend:EnsembleSearch",
@@ -68,6 +70,13 @@ class Portfolio:
             done += solved
         return Solutions.concatenate(chunks)
 
+    def first_answers(self, limits: Limits, targets: Targets) -> tuple[Ints, Floats]:
+        """The rows that have an answer, and the best one of each, with nothing to explain it."""
+        chunk = self._chunk(limits, targets, None, slice(0, None), np.inf)
+        records = Schedule(chunk).solve(np.arange(len(limits.rows)))
+        answered = np.flatnonzero(records.cost < np.inf)
+        return answered, records.answer[answered]
+
     def _chunk(
         self, limits: Limits, targets: Targets, confirm: Confirm | None, span: slice, cutoff: float
     ) -> Chunk:
@@ -84,7 +93,8 @@ def backend_kinds() -> list[type[Backend]]:
 
 def backends_for(problem: Problem) -> list[Backend]:
     """The first backend also takes models that are too large for all the others."""
-    kinds = backend_kinds()
+    has_formulas = problem.space.is_derived.any()
+    kinds = [kind for kind in backend_kinds() if kind.takes_formulas or not has_formulas]
     return [kind(problem) for kind in [k for k in kinds if k.supports(problem)] or kinds[:1]]
 
 

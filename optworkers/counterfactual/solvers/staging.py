@@ -28,6 +28,7 @@ class Staging:
     def __init__(self, problem: Problem, limits: Limits, margins: Floats) -> None:
         self._space, self._limits, self._margin = problem.space, limits, margins.max(axis=1)
         self._slopes = np.max([each.error_slopes for each in problem.predictors], axis=0)
+        self._slopes[problem.space.is_derived] = 0  # their operands bound them
 
     def __iter__(self) -> Iterator[Stage]:
         """The last stage has every row's whole bounds."""
@@ -52,8 +53,8 @@ class Staging:
     def _widths(self) -> Floats:
         """How many margins the rounding error can grow by, within each row's bounds."""
         spans = self._limits.high - self._limits.low
-        spans *= self._slopes
         with np.errstate(divide="ignore", invalid="ignore"):
+            spans *= self._slopes
             return np.fmax.reduce(spans, axis=1, initial=0) / self._margin
 
     @cached_property

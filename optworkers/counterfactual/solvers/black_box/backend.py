@@ -50,6 +50,7 @@ class PredictSearch(Backend):
     """It solves any problem, but is chosen only where some model has no structure."""
 
     chunk_seconds = 1.5
+    takes_formulas = True
 
     @classmethod
     def supports(cls, problem: Problem) -> bool:
@@ -91,6 +92,7 @@ class PredictSearch(Backend):
             if nearest := search.answer or search.highest:
                 is_found[at], answers[at] = True, nearest.cells
             has_tried_all[at], seconds[at] = search.has_tried_all, task.seconds
+        answers = self.problem.space.completed(instances.limits.rows, answers)
         attained = np.where(is_found, self.problem.score(answers)[:, 0], np.nan)
         beyond = np.where(instances.lower[:, 0] > -np.inf, np.inf, -np.inf)
         is_known = has_tried_all & (instances.ceiling == np.inf)
@@ -113,7 +115,9 @@ class PredictSearch(Backend):
 
         problem, scale = self.problem, Heights(instances)
         own_heights = scale.of(np.arange(len(instances.scores)), instances.scores)
-        unbegun = enumerate(row_spaces(problem.space, self._moves, instances))
+        unbegun = enumerate(
+            row_spaces(problem.space, self._moves, self._on_raw_features(instances))
+        )
         room = min(POINTS_AT_ONCE, CELLS_AT_ONCE // len(problem.space.features))
         waiting: list[Task] = []
         is_first_call = True
@@ -160,10 +164,30 @@ class PredictSearch(Backend):
             task.seconds += per_point * len(own)
             task.advance(own)
 
+    def _on_raw_features(self, instances: Instances) -> Instances:
+        """The kernels neither move a derived column nor know its value. `_heights` does."""
+        limits, is_derived = instances.limits, self.problem.space.is_derived
+        if not is_derived.any():
+            return instances
+        is_hidden = self.problem.space.terms[:, is_derived].any(axis=1)
+        limits = limits._replace(
+            low=np.where(is_derived, limits.rows, limits.low),
+            high=np.where(is_derived, limits.rows, limits.high),
+            least=np.where(is_hidden, -np.inf, limits.least),
+            most=np.where(is_hidden, np.inf, limits.most),
+        )
+        return instances._replace(limits=limits)
+
     def _heights(
         self, instances: Instances, scale: "Heights", owners: Ints, points: Floats
     ) -> Floats:
         space = self.problem.space
+        if space.is_derived.any():
+            limits = instances.limits.take(owners)
+            points = space.completed(limits.rows, points)
+            heights, at = np.full(len(points), -np.inf), space.allows(limits, points)
+            heights[at] = scale.of(owners[at], self.problem.score(points[at])) if at.any() else 0
+            return heights
         heights = scale.of(owners, self.problem.score(points))
         if space.constraints and len(hits := np.flatnonzero(heights >= 0)):
             heights[

@@ -1,0 +1,1 @@
+"""The relations between the columns of `ranges_from`: a module for each kind, and `survey`."""

@@ -1,0 +1,211 @@
+"""Finds the columns that are a formula of one or two others.
+
+Each likely pair of operands is put into each of `SHAPES`, whose constants are fitted by least
+squares on a few rows. Where that leaves only rounding, the constants are made round numbers, and
+the formula must then agree with every row.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from optworkers._util.arrays import Floats, Ints
+from optworkers.counterfactual.definition.relations.agreement import (
+    FLOAT32_NOISE,
+    TEXT_NOISE,
+    Cells,
+    Derivation,
+    as_stored,
+    decimals_of,
+)
+from optworkers.counterfactual.definition.relations.operands import likely_operands
+from optworkers.counterfactual.problem.formula import Formula, parse
+
+# The terms of each shape, the plainest first. Each gets a factor, and their sum an offset.
+SHAPES = [
+    [parse(term) for term in shape.split(";")]
+    for shape in (
+        *("a", "log(a)", "log1p(a)", "sqrt(a)", "a ** 2", "a ** 3", "1 / a", "abs(a)", "exp(a)"),
+        *("a; b", "a / b", "a * b", "a; a * b", "a / (b + 1)", "a / (a + b)", "a / b ** 2"),
+        *("min(a, b)", "max(a, b)", "abs(a - b)", "a / max(b, 1)", "(a + 1) / (b + 1)"),
+        *("log(a / b)", "log1p(a / b)", "max(a - b, 0)"),
+    )
+]
+SCREENED_ROWS, PROBED_ROWS = 2_000, 64
+# Of the rows that agree, so many must differ from the column's most common value.
+LEAST_EVIDENCE = 30
+MOST_LEFT_OVER = 0.4  # of the column's spread, however coarse its rounding
+MOST_TRIES = 12  # of one column's candidates
+STANDARD_ERRORS = 5  # a round number may be this far from a fitted constant
+
+
+class Candidate(NamedTuple):
+    """They sort by preference. Where a formula can be turned round, that settles which way."""
+
+    loses_wholeness: bool  # whole numbers from fractions with no rounding: they were the source
+    looks_right: bool  # an operand is further right in the table
+    turn: int
+    shape: int
+    operands: tuple[int, ...]
+    target: int
+
+
+def find_formulas(
+    sample: Cells, targets: Collection[str], known: Mapping[str, Formula]
+) -> list[Derivation]:
+    """`sample` has the table's order. No formula makes a circle, with another or with `known`."""
+    names, formulas, found = list(sample), dict(known), []
+    if len(names) < 2 or (n_rows := len(sample[names[0]])) < LEAST_EVIDENCE:
+        return []
+    picked = np.linspace(0, n_rows - 1, min(n_rows, SCREENED_ROWS)).astype(np.int64)
+    columns = np.array([column[picked] for column in sample.values()])
+    decimals = list(map(decimals_of, sample.values()))
+    candidates = [
+        candidate
+        for target, pairs in likely_operands(columns).items()
+        if names[target] in targets
+        for candidate in _candidates(columns, decimals, target, pairs)
+    ]
+    tries = [0] * len(names)
+    for *_, shape, operands, target in sorted(candidates):
+        name, sources = names[target], [names[at] for at in operands]
+        if name in formulas or tries[target] == MOST_TRIES or _reads(sources, name, formulas):
+            continue
+        tries[target] += 1
+        placed = dict(zip("ab", map(Formula.column, sources), strict=False))
+        terms = [term.with_columns(placed) for term in SHAPES[shape]]
+        if derivation := _confirmed(sample, name, terms, decimals[target]):
+            formulas[name] = derivation.formula
+            found.append(derivation)
+    return found
+
+
+def _reads(sources: Collection[str], name: str, formulas: Mapping[str, Formula]) -> bool:
+    """Whether a column is among these, or among those that they are derived from."""
+    seen, pending = set(sources), list(sources)
+    while pending:
+        if formula := formulas.get(pending.pop()):
+            pending += set(formula.names) - seen
+            seen.update(formula.names)
+    return name in seen
+
+
+def _unit(decimals: int | None) -> float:
+    return 0.0 if decimals is None else 10.0**-decimals
+
+
+def _candidates(
+    columns: Floats, decimals: list[int | None], target: int, pairs: Ints
+) -> Iterator[Candidate]:
+    rows = _varied_rows(columns[target])
+    values, cells = columns[target, rows], columns[:, rows]
+    if len(rows) < LEAST_EVIDENCE:
+        return
+    singles, pairs = np.unique(pairs)[:, None], np.vstack([pairs, pairs[:, ::-1]])
+    noise = TEXT_NOISE * np.sqrt(np.mean(np.minimum(np.abs(values), 1e100) ** 2))
+    # An error that is uniform over a unit has 0.29 of it as its standard deviation.
+    allowed = min(noise + 0.4 * _unit(decimals[target]), MOST_LEFT_OVER * values.std())
+    fits = []
+    for shape, terms in enumerate(SHAPES):
+        operands = pairs if "b" in terms[-1].names else singles
+        named = dict(zip("ab", cells[operands.T], strict=False))
+        errors = _errors(values, [term(named) for term in terms])
+        fits += [(errors[at], shape, operands[at]) for at in np.flatnonzero(errors < allowed)]
+    least = min((error for error, *_ in fits), default=0.0)
+    for error, shape, own in fits:
+        if error <= 2 * least + noise:
+            is_whole = _unit(decimals[target]) >= 1 and error <= FLOAT32_NOISE * abs(values).mean()
+            loses_wholeness = is_whole and any(decimals[at] is None for at in own)
+            looks_right = own.max() > target
+            turn = -target if looks_right else target
+            yield Candidate(loses_wholeness, looks_right, turn, shape, tuple(own.tolist()), target)
+
+
+def _varied_rows(column: Floats) -> Ints:
+    """Some rows that have a value, and as many of its less common values as of its usual ones."""
+    known = np.flatnonzero(~np.isnan(column))
+    distinct = known[np.unique(column[known], return_index=True)[1]]
+    return np.union1d(*(rows[:: 2 * len(rows) // PROBED_ROWS or 1] for rows in (known, distinct)))
+
+
+def _errors(values: Floats, terms: list[Floats]) -> Floats:
+    """For each line of the terms, the root mean square error of fitting `values` with them."""
+    is_defined = ~np.isnan(sum(terms))
+    counts = is_defined.sum(axis=1)
+    with np.errstate(all="ignore"):
+        lines = [np.where(is_defined, each, 0) for each in (*terms, values)]
+        lines = [each - is_defined * (each.sum(axis=1) / counts)[:, None] for each in lines]
+        while len(lines) > 1:  # Gram-Schmidt
+            unit = lines[0] / np.sqrt(np.vecdot(lines[0], lines[0]))[:, None]
+            lines = [each - np.vecdot(each, unit)[:, None] * unit for each in lines[1:]]
+        errors = np.sqrt(np.vecdot(lines[0], lines[0]) / counts)
+    return np.where(counts >= len(values) / 4, errors, np.inf)
+
+
+def _confirmed(
+    sample: Cells, name: str, terms: list[Formula], decimals: int | None
+) -> Derivation | None:
+    design = np.column_stack([np.ones(len(sample[name])), *(term(sample) for term in terms)])
+    is_known = ~np.isnan(design.sum(axis=1) + sample[name])
+    design, values, unit = design[is_known], sample[name][is_known], _unit(decimals)
+    if len(values) - np.unique(values, return_counts=True)[1].max(initial=0) < LEAST_EVIDENCE:
+        return None
+    for shift in (0.0, 0.5) if decimals == 0 else (0.0,):  # which `floor` takes off, on average
+        offset, *factors = _round_constants(design, values + shift, unit, 0.5 * shift)
+        if not all(factors):
+            continue
+        for derivation in as_stored(name, _sum(terms, factors, offset), decimals):
+            if not derivation.breaks(sample).any():
+                return derivation
+    return None
+
+
+def _round_constants(design: Floats, values: Floats, unit: float, leeway: float) -> list[float]:
+    """Least squares, fixing one constant after another at the roundest value that fits."""
+    sizes = np.abs(values) + np.median(np.abs(values[values != 0]))
+    weights = 1 / (unit + TEXT_NOISE * sizes)
+    design, values, constants = design * weights[:, None], values * weights, []
+    for column in design.T:
+        lengths = np.linalg.norm(design[:, len(constants) :], axis=0)
+        inverse = np.linalg.pinv(design[:, len(constants) :] / lengths) / lengths[:, None]
+        fitted = inverse @ values
+        spread = (values - design[:, len(constants) :] @ fitted).std()
+        error = np.linalg.norm(inverse[0]) * max(
+            spread, 1e-3 * TEXT_NOISE * (sizes * weights).min()
+        )
+        constants.append(_roundest(fitted[0], STANDARD_ERRORS * error + leeway * (not constants)))
+        values = values - constants[-1] * column
+    return constants
+
+
+def _roundest(value: float, reach: float) -> float:
+    """Such as 0, 100, 0.07 or a twelfth."""
+    if abs(value) <= reach:
+        return 0.0
+    for digits in range(1, 16):
+        for near in (float(f"{value:.{digits}g}"), 1 / float(f"{1 / value:.{digits}g}")):
+            if abs(near - value) <= reach:
+                return near
+    return float(value)
+
+
+def _sum(terms: list[Formula], factors: list[float], offset: float) -> Formula:
+    """As a person would write it: `1 - a / b`, or `a / 12`."""
+    parts = [
+        (factor, _times(term, abs(factor))) for term, factor in zip(terms, factors, strict=True)
+    ]
+    parts += [(offset, Formula.number(abs(offset)))] * (offset != 0)
+    (sign, total), *others = sorted(parts, key=lambda part: part[0] < 0)
+    total = total if sign > 0 else total.then("negative")
+    for sign, part in others:
+        total = total.then("+" if sign > 0 else "-", part)
+    return total
+
+
+def _times(term: Formula, factor: float) -> Formula:
+    if factor == 1:
+        return term
+    divisor = float(f"{1 / factor:.15g}")
+    is_shorter = len(repr(divisor).strip("0.")) < len(repr(factor).strip("0."))
+    return term.then("/", divisor) if is_shorter else term.then("*", factor)
