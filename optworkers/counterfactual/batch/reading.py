@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from optworkers._util.arrays import Flags, Floats
 from optworkers._util.wording import listed, number
-from optworkers.counterfactual.batch.targets import written_ends
+from optworkers.counterfactual.batch.targets import undefined_rows, written_ends
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.definition.relations.dummies import BROKEN, level_positions
 from optworkers.counterfactual.problem import ActionSpace, Feature, Limits
@@ -44,7 +44,7 @@ def read_batch(batch: pa.RecordBatch, definition: Definition) -> tuple[Limits, F
         for row in np.flatnonzero(is_bad).tolist():
             cells = " and ".join(f"{name} is {number(columns[name][row])}" for name in names)
             other_faults.setdefault(row, f"{cells}, {complaint}")
-    if faults := other_faults | faults:
+    if faults := undefined_rows(definition, rows) | other_faults | faults:
         valid = np.delete(np.arange(len(rows)), list(faults))
         rows, ends = rows[valid], ends[valid]
         columns = {name: column[valid] for name, column in columns.items()}

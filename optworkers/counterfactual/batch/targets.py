@@ -5,9 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from optworkers._util.arrays import Flags, Floats
+from optworkers._util.wording import number
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.definition.settings import TargetSettings
 from optworkers.counterfactual.models import Model
+from optworkers.counterfactual.models.inputs import fill_inputs
 from optworkers.counterfactual.problem import ActionSpace, Predictor, Targets
 
 # The first margin leaves room for an answer whose error is this many times its row's. More costs
@@ -37,6 +39,19 @@ def place_targets(definition: Definition, rows: Floats, ends: Floats) -> Targets
     each = [_targets_of(model, own, space, rows, ends, relative) for model, own in pairs]
     *columns, is_met = zip(*each, strict=True)
     return Targets._make([*map(np.hstack, columns), np.all(is_met, axis=0)])
+
+
+def undefined_rows(definition: Definition, rows: Floats) -> dict[int, str]:
+    """A fault for each row with a number that a model's logarithm or power cannot take."""
+    space, faults = definition.problem.space, {}
+    for model in definition.models:
+        if model.structure is None or all(own.lowest == -np.inf for own in model.inputs):
+            continue
+        for own, (at, *_) in zip(model.inputs, fill_inputs(model.inputs, space), strict=True):
+            for row in np.flatnonzero(rows[:, at] < own.lowest).tolist():
+                cell = f"{space.features[at].name} is {number(rows[row, at])}"
+                faults[row] = f"{cell}, where the model's logarithm or power is not defined"
+    return faults
 
 
 def holds_in_runtimes(definition: Definition, answers: Floats, ends: Floats, rows: Floats) -> Flags:

@@ -127,6 +127,7 @@ class Explanations:
         if self._id is None and (index := self._index) is not None:
             key, labels = str(index.name or key), index.take(labels).tolist()
         notes = [f"... and {counted(len(self) - count, 'more record')}"] * (len(self) > count)
+        notes.append(f"A prediction is {self._manifest['details']['prediction']}.")
         notes += filter(None, [relations_in_words(figures([self._records]))])
         return key, labels, records, [*notes, *self._proofs().values()]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, softmax
 
-from optworkers._util.arrays import Floats
+from optworkers._util.arrays import Flags, Floats
 from optworkers._util.wording import listed
 from optworkers.counterfactual.models.link import SATURATED, Link
 from optworkers.counterfactual.models.reading import Output
@@ -55,8 +55,16 @@ class Choice(NamedTuple):
     def leads(self, numbers: Floats) -> Floats:
         """By how much the class leads each other class, in log-odds."""
         logits = self._logits(numbers)
-        logits[:, 1] -= self.threshold_in_log_odds
+        if (threshold := self.output.threshold) is not None:
+            is_tie = numbers[:, -1] == threshold
+            logits[:, 1] = np.where(is_tie, logits[:, 0], logits[:, 1] - self.threshold_in_log_odds)
         return logits[:, [self.column]] - np.delete(logits, self.column, axis=1)
+
+    def is_predicted(self, numbers: Floats) -> Flags:
+        """A tie goes to the earlier class, but a threshold belongs to the second."""
+        leads = self.leads(numbers)
+        wins_tie = (np.arange(leads.shape[1]) >= self.column) == (self.output.threshold is None)
+        return np.all((leads > 0) | ((leads == 0) & wins_tie), axis=1)
 
     @property
     def threshold_in_log_odds(self) -> float:

@@ -24,6 +24,7 @@ REACHES = (0.01, 0.1, 0.3, 1, 3, 30)
 # A misreading is far larger than this many error bounds. Answers are held to one.
 SLACK = 16
 ROWS_TRIED_ALONE = 3
+UNBOUNDED = ("exp", "box-cox", "yeo-johnson")
 
 
 def compared(model: Model, examples: Floats) -> Model:
@@ -76,7 +77,7 @@ def _disagreement(model: Model, predictor: Predictor, cells: Floats, numbers: Fl
         rounding += SLACK * link.error(scores[:, 0], model.roundoff) * bool(link.before)
         is_off = (found < low - rounding) | (found > high + rounding)
     # Far probes overflow an exponential, or half precision.
-    is_number, may_overflow = np.isfinite(found), link.curve == "exp" or model.roundoff > 1e-4
+    is_number, may_overflow = np.isfinite(found), link.curve in UNBOUNDED or model.roundoff > 1e-4
     is_off = np.where(is_number, is_off, not (may_overflow and is_number.any()))
     if is_off.any():
         row = is_off.argmax()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import ndtr, ndtri
 
 from optworkers._util.arrays import Floats
 
@@ -21,7 +22,7 @@ class Curve(NamedTuple):
     inverse: Callable[..., Floats]
     lowest: float = -np.inf
     highest: float = np.inf
-    operator: str = ""  # of ONNX
+    formula: str = ""  # in `x`, and `p` for its power, as a file computes it
 
 
 def _knots_inverse(outputs: Floats, knots: Any, side: int) -> Floats:
@@ -36,16 +37,43 @@ def _sigmoid(x: Floats, *_: Any) -> Floats:
     return np.exp(-np.logaddexp(0, -x))
 
 
+def _from_box_cox(x: Floats, power: float) -> Floats:
+    """Past the end of its domain, where a model gives NaN, it stays at the end of its range."""
+    return np.exp(np.log1p(np.maximum(power * x, -1)) / power)
+
+
+def _box_cox(y: Floats, power: float, *_: Any) -> Floats:
+    return np.where(np.isinf(np.log(y)), np.log(y), np.expm1(power * np.log(y)) / power)
+
+
+def _from_yeo_johnson(x: Floats, power: float) -> Floats:
+    return _from_box_cox(np.maximum(x, 0), power) - _from_box_cox(np.maximum(-x, 0), 2 - power)
+
+
+def _yeo_johnson(y: Floats, power: float, *_: Any) -> Floats:
+    return _box_cox(1 + np.maximum(y, 0), power) - _box_cox(1 + np.maximum(-y, 0), 2 - power)
+
+
 CURVES = {
-    "identity": Curve(lambda x, *_: x, lambda y, *_: y, operator="Identity"),
-    "sigmoid": Curve(_sigmoid, lambda y, *_: np.log(y) - np.log1p(-y), 0, 1, "Sigmoid"),
+    "identity": Curve(lambda x, *_: x, lambda y, *_: y, formula="x"),
+    "sigmoid": Curve(_sigmoid, lambda y, *_: np.log(y) - np.log1p(-y), 0, 1, "sigmoid(x)"),
     "softplus": Curve(
         lambda x, *_: np.logaddexp(0, x),
         lambda y, *_: y + np.log(-np.expm1(-y)),
         lowest=0,
-        operator="Softplus",
+        formula="softplus(x)",
     ),
-    "exp": Curve(lambda x, *_: np.exp(x), lambda y, *_: np.log(y), lowest=0, operator="Exp"),
+    "exp": Curve(lambda x, *_: np.exp(x), lambda y, *_: np.log(y), lowest=0, formula="exp(x)"),
+    # The inverses of the transforms that a regressor's target is given.
+    "normal": Curve(
+        lambda x, *_: ndtr(x), lambda y, *_: ndtri(y), 0, 1, "(1 + erf(x / 2 ** 0.5)) / 2"
+    ),
+    "box-cox": Curve(_from_box_cox, _box_cox, lowest=0, formula="(1 + p * x) ** (1 / p)"),
+    "yeo-johnson": Curve(
+        _from_yeo_johnson,
+        _yeo_johnson,
+        formula="(1 + p * max(x, 0)) ** (1 / p) - (1 - (2 - p) * min(x, 0)) ** (1 / (2 - p))",
+    ),
     # Straight between points, and level outside them, as isotonic calibration is.
     "knots": Curve(lambda x, knots: np.interp(x, *knots), _knots_inverse),
 }
@@ -61,7 +89,7 @@ class Link(NamedTuple):
     curve: str = "identity"
     scale: float = 1.0
     offset: float = 0.0
-    knots: tuple[tuple[float, ...], ...] = ()  # the curve's own parameters
+    knots: Any = ()  # the curve's parameter: scores and their outputs, or a power
     before: "Link | None" = None  # takes the score first
 
     def then(self, outer: "Link") -> "Link":

@@ -14,6 +14,7 @@ from optworkers.counterfactual.models.choice import Choice
 from optworkers.counterfactual.models.ensembles.trees import TreeSum
 from optworkers.counterfactual.models.inputs import ModelInput, cells_of, cells_of_table
 from optworkers.counterfactual.models.link import Link
+from optworkers.counterfactual.models.memory import remembered
 from optworkers.counterfactual.models.network import Network
 from optworkers.counterfactual.models.network_model import NetworkSum
 from optworkers.counterfactual.models.reading import Judge, JudgeError
@@ -110,7 +111,8 @@ class Model:
             (f.levels and f.name, f.levels, f.drop_first, f.dummies) for f in space.features
         )
         if (predictor := self._binned.get(layout)) is None:
-            predictor = self.structure.predictor(self.inputs, space)
+            binned = partial(self.structure.predictor, self.inputs, space)
+            predictor = remembered(binned, self.structure, self.inputs, layout)
             self._binned.clear()
             self._binned[layout] = predictor
         return predictor
@@ -135,7 +137,7 @@ class Model:
         if self.judge.decides:
             predicted = _row_by_row_if_needed(self.judge.classify, cells, 1)[:, 0]
             return np.where(np.isnan(predicted), np.nan, predicted == self.choice.column)
-        return (self.choice.leads(self.numbers(cells)) > 0).all(axis=1) * 1.0
+        return self.choice.is_predicted(self.numbers(cells)) * 1.0
 
     def run(self, space: ActionSpace, rows: Floats) -> Floats:
         """`verdicts` on the rows of an action space."""

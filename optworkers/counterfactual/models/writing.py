@@ -4,6 +4,7 @@ The steps are not written. Categories become tables, thresholds are pulled back 
 and a network has its scalers folded in.
 """
 
+import ast
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -34,6 +35,8 @@ from optworkers.counterfactual.models.structure import Structure
 from optworkers.errors import InputError
 
 OPSET, ML_OPSET = 18, 5
+SIGNS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Div: "Div", ast.Pow: "Pow"}
+ONLY_FLOAT32 = ("Softplus", "Erf")  # in onnxruntime
 
 
 def onnx_file(inputs: Sequence[ModelInput], output: Output, structure: Structure) -> bytes:
@@ -188,19 +191,42 @@ class GraphWriter:
         value = self.node("Neg", value) if link.scale < 0 else value
         if link.curve == "knots":
             x, y = np.array(link.knots, dtype)
-            ramps = self.node("Div", self.node("Sub", value, x[:-1]), np.diff(x))
-            ramps = self.node("Clip", ramps, dtype(0), dtype(1))
-            value = self.node("Add", self.node("MatMul", ramps, np.diff(y)[:, None]), y[0])
-        elif link.curve == "softplus":  # which onnxruntime has only for float32
-            value = self.cast(self.node("Softplus", self.cast(value, np.float32)), dtype)
+            # The highest of the segments that have begun, so that level parts come out exactly.
+            past = self.node("Sub", value, x[:-1])
+            lines = self.node("Add", self.node("Mul", past, np.diff(y) / np.diff(x)), y[:-1])
+            lines = self.node(
+                "Where", self.node("Less", past, dtype(0)), y[0], self.node("Min", lines, y[1:])
+            )
+            value = self.node("ReduceMax", lines, np.array([1]))
         else:
-            value = self.node(CURVES[link.curve].operator, value)
+            value = self.formula(CURVES[link.curve].formula, dtype, x=value, p=link.knots)
         return self.node("Add", self.node("Mul", value, dtype(link.scale)), dtype(link.offset))
 
+    def formula(self, text: str, dtype: Any, **names: Any) -> str:
+        """`names` are values of the graph, or numbers."""
+
+        def write(part: Any) -> Any:
+            match part:
+                case ast.Name(name) | ast.Constant(name):
+                    value = names.get(name, name)  # type: ignore[arg-type]
+                    return value if isinstance(value, str) else dtype(value)
+                case ast.UnaryOp(_, operand):
+                    return self.node("Neg", write(operand))
+                case ast.BinOp(left, sign, right):
+                    return self.node(SIGNS[type(sign)], write(left), write(right))
+            operator, operands = part.func.id.title(), list(map(write, part.args))
+            if operator == "Log1P":
+                return self.node("Log", self.node("Add", dtype(1), *operands))
+            if operator in ONLY_FLOAT32:
+                return self.cast(self.node(operator, self.cast(operands[0], np.float32)), dtype)
+            return self.node(operator, *operands)
+
+        return str(write(ast.parse(text, mode="eval").body))
+
     def model(self, output: str, name: str) -> onnx.ModelProto:
-        self.cast(output, np.float32, name)
+        self.cast(output, np.float64, name)
         self.graph.output.append(
-            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["rows", None])
+            helper.make_tensor_value_info(name, onnx.TensorProto.DOUBLE, ["rows", None])
         )
         imports = [helper.make_opsetid("", OPSET), helper.make_opsetid("ai.onnx.ml", ML_OPSET)]
         return helper.make_model(

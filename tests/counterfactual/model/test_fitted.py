@@ -285,7 +285,7 @@ def test_no_answer_rests_on_being_exactly_the_mean_that_fills_empty_cells():
     pipeline = make_pipeline(*steps).fit(table, [0, 0, 0, 0, 1, 1] * 40)
     results = explain(pipeline, table[:4], target={"class": 1}, features={"ranges_from": table})
     answers = results.counterfactuals().to_pandas()[["x"]]
-    assert [record["status"] for record in results] == ["optimal"] * 4
+    assert {record["stop"] for record in results} == {"on_threshold", "finished"}
     assert pipeline.predict(answers.astype(np.float32).astype(float)).all()
     assert pipeline.predict(answers).all()
 

@@ -58,7 +58,7 @@ def join(ensembles: Sequence[Ensemble], space: ActionSpace) -> Ensemble:
 def _assemble(recipe: TreeSum[ColumnSource], space: ActionSpace, roundoff: float) -> Ensemble:
     trees, feeds, weights, offsets = recipe
     tests, cuts = _restate(trees.splits, feeds, space)
-    bins = make_bins(cuts)
+    bins = _clear_of_rounding(make_bins(cuts), feeds)
     swapped, splits = tests.is_swapped, trees.splits
     left, right = np.where(swapped, [splits.right, splits.left], [splits.left, splits.right])
     trees = Trees(trees.roots, splits._replace(left=left, right=right), trees.votes, trees.base)
@@ -85,6 +85,23 @@ def _assemble(recipe: TreeSum[ColumnSource], space: ActionSpace, roundoff: float
         size[order],
     )
     return Ensemble(forest, bins, subsets, weights @ trees.base + offsets, roundoff, recipe)
+
+
+def _clear_of_rounding(bins: Bins, feeds: list[ColumnSource]) -> Bins:
+    """An export may scale in float32 where its pipeline has doubles, which shifts thresholds."""
+    edge = bins.edge.copy()
+    for feature, column, cells, _ in feeds:
+        is_scaled = column.line and column.line.slope and column.line[:2] != (1, 0)
+        if not (column.line and is_scaled and cells is None and column.dtype == np.float32):
+            continue
+        centre = -column.line.intercept / column.line.slope
+        for side, sign in (2 * feature, 1), (2 * feature + 1, -1):
+            own, ends = bins.of_side(side), -bins.edge[bins.of_side(side ^ 1)][::-1]
+            first = bins.edge[own][1:]
+            shift = 2.0**-24 * (abs(centre) + 3 * abs(sign * first - centre))
+            moved = (first + shift).astype(np.float32).astype(str).astype(float)
+            edge[own][1:] = np.where(moved + shift < ends[1:], np.maximum(moved, first), first)
+    return bins._replace(edge=edge)
 
 
 def _feeds(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from optworkers.counterfactual.models.fitted.boosters import booster_reading, is
 from optworkers.counterfactual.models.fitted.judges import in_words, kind_of, kinds_of, libraries_of
 from optworkers.counterfactual.models.inputs import ModelInput
 from optworkers.counterfactual.models.link import Link
+from optworkers.counterfactual.models.memory import remembered
 from optworkers.counterfactual.models.network_model import NetworkSum
 from optworkers.counterfactual.models.reading import Reading
 from optworkers.counterfactual.models.structure import Structure, Unreadable
@@ -43,7 +44,8 @@ def read_final(last: Any, hints: Hints = NO_HINTS) -> Final:
     kinds = (key for kind in kinds_of(last) for key in (kind, kind.partition(".")[0]))
     reader = next((READERS[kind] for kind in kinds if kind in READERS), _linear)
     try:
-        return _booster(last, hints) if is_booster(last) else reader(last)
+        read = partial(_booster, last, hints) if is_booster(last) else partial(reader, last)
+        return remembered(read, last, hints)
     except Unreadable:
         raise
     except Exception as error:  # a limit on size, or attributes that are not as we know them

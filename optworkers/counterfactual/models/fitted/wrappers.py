@@ -129,9 +129,21 @@ def _calibrated(fitted: Any, inner: Opened, *others: Opened) -> Opened:
 
 
 def _retransformed(fitted: Any, inner: Opened) -> Opened:
-    """The inverse of a transformed target is a line or an exponential, or has no proofs."""
+    link = _inverse_of(fitted.transformer_)
+    return inner._replace(links=tuple(own.then(link) for own in inner.links))
+
+
+def _inverse_of(transformer: Any) -> Link:
+    """A transform that is not known by name is told by its values: a line, or an exponential."""
+    if kind_of(transformer) == "sklearn.PowerTransformer":
+        unscaled = _inverse_of(transformer._scaler) if transformer.standardize else Link()
+        return unscaled.then(Link(transformer.method, knots=transformer.lambdas_.item()))
+    if kind_of(transformer) == "sklearn.QuantileTransformer":
+        knots = transformer.references_.tolist(), transformer.quantiles_.ravel().tolist()
+        shares = Link("normal") if transformer.output_distribution == "normal" else Link()
+        return shares.then(Link("knots", knots=tuple(map(tuple, knots))))
     with np.errstate(all="ignore"):
-        values = np.ravel(fitted.transformer_.inverse_transform(TRIED_SCORES[:, None]))
+        values = np.ravel(transformer.inverse_transform(TRIED_SCORES[:, None].copy()))
         before, at_zero, after = values[np.searchsorted(TRIED_SCORES, [-1, 0, 1])].tolist()
         growth = np.float64(after - at_zero) / (at_zero - before)
         scale = float((after - at_zero) / (growth - 1))
@@ -139,8 +151,8 @@ def _retransformed(fitted: Any, inner: Opened) -> Opened:
         exponential = exponential.then(Link("exp", scale, at_zero - scale))
         for link in Link("identity", after - at_zero, at_zero), exponential:
             if np.allclose(link.to_output(TRIED_SCORES), values, 1e-9, 1e-9 * (after - before)):
-                return inner._replace(links=tuple(own.then(link) for own in inner.links))
-    raise Unreadable("transforms the target by more than a scaler or a logarithm")
+                return link
+    raise Unreadable("transforms the target by a function that we do not know to be increasing")
 
 
 def _voted(fitted: Any, *parts: Opened) -> Opened:

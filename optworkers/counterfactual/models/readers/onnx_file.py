@@ -313,7 +313,8 @@ def _metadata(proto: onnx.ModelProto) -> Metadata:
 def _link(fields: list[Any]) -> Link:
     try:
         curve, scale, offset, knots, before = fields
-        link = Link(curve, scale, offset, tuple(map(tuple, knots)), before and _link(before))
+        knots = tuple(map(tuple, knots)) if isinstance(knots, list) else float(knots)
+        link = Link(curve, scale, offset, knots, before and _link(before))
         link.to_score(link.to_output(0.0))
     except (ValueError, TypeError, LookupError):
         raise InputError("its `link` is damaged, or from a later release.") from None
