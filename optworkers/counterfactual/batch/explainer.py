@@ -12,7 +12,7 @@ from optworkers.counterfactual.batch.blocking import BlockingLimits
 from optworkers.counterfactual.batch.loosening import Loosening, blocking_in_words
 from optworkers.counterfactual.batch.reading import read_batch
 from optworkers.counterfactual.batch.targets import (
-    holds_in_runtimes,
+    holds_as_answer,
     is_too_narrow,
     place_targets,
     telling_outputs,
@@ -98,7 +98,7 @@ class Explainer:
 
     def _solve(self, limits: Limits, targets: Targets, ends: Floats, seconds: float) -> Solutions:
         def confirm(at: Ints, answers: Floats) -> Flags:
-            return holds_in_runtimes(self.definition, answers, ends[at], limits.rows[at])
+            return holds_as_answer(self.definition, answers, ends[at], limits.rows[at])
 
         return self.portfolio.solve(limits, targets, seconds, confirm)
 

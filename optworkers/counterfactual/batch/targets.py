@@ -9,6 +9,7 @@ from optworkers._util.wording import number
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.definition.settings import TargetSettings
 from optworkers.counterfactual.models import Model
+from optworkers.counterfactual.models.ensembles.binning import float32_drift
 from optworkers.counterfactual.models.inputs import fill_inputs
 from optworkers.counterfactual.problem import ActionSpace, Predictor, Targets
 
@@ -61,6 +62,19 @@ def holds_in_runtimes(definition: Definition, answers: Floats, ends: Floats, row
         _holds_in_runtime(each, space, answers, ends, origins) for each in definition.models
     ]
     return np.all(verdicts, axis=0)
+
+
+def holds_as_answer(definition: Definition, answers: Floats, ends: Floats, rows: Floats) -> Flags:
+    """Also on both sides of a threshold, where an export leaves an own cell's side in doubt."""
+    space, doubts = definition.problem.space, np.zeros((0, 0))
+    for model in definition.models:
+        for position, centre in model.structure.doubtful.items() if model.structure else ():
+            at, table, _ = fill_inputs(model.inputs, space)[position]
+            doubts = doubts if doubts.size else np.zeros_like(answers)
+            if table is None:
+                doubts[:, at] = float32_drift(rows[:, at], centre) * (answers[:, at] == rows[:, at])
+    variants = [answers, *([answers + doubts, answers - doubts] if doubts.size else ())]
+    return np.all([holds_in_runtimes(definition, each, ends, rows) for each in variants], axis=0)
 
 
 def _holds_in_runtime(

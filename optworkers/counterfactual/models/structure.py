@@ -26,6 +26,9 @@ class Structure(NamedTuple):
     links: tuple[Link, ...]  # for each sum. One sum for two classes speaks for the second.
     roundoff: float = 2.0**-24  # of the coarsest type that the model may compute in
     bends: Mapping[int, Bend] = {}  # for these inputs, a network takes the bend's values
+    doubtful: Mapping[
+        int, float
+    ] = {}  # inputs that an export scales in float32, with their centres
 
     def combined(self, weights: Floats, link: Link, offset: float = 0.0) -> "Structure":
         """With the sums `weights @ sums + offset`, which all have one link."""
@@ -38,9 +41,8 @@ class Structure(NamedTuple):
         fills = fill_inputs(inputs, space)
         curves = {feature.curve: at for at, feature in enumerate(space.features)}
         for position, bend in self.bends.items():
-            source = fills[position][
-                0
-            ]  # in a space without the curve, its cells are curved already
+            # In a space without the curve, its cells are curved already.
+            source = fills[position][0]
             curve = space.features[source].name, bend.formula
             fills[position] = curves.get(curve, source), None, np.nan
         return self.terms.predictor(inputs, fills, space, self.roundoff)

@@ -6,7 +6,7 @@ and a network has its scalers folded in.
 
 import ast
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from optworkers._util.arrays import Floats
-from optworkers.counterfactual.models.column import Column
+from optworkers.counterfactual.models.column import Bend, Column
 from optworkers.counterfactual.models.ensembles.binning import goes_left
 from optworkers.counterfactual.models.ensembles.bins import LARGEST, find_cuts
 from optworkers.counterfactual.models.ensembles.onnx_operators import LEQ, MEMBER
@@ -29,10 +29,9 @@ from optworkers.counterfactual.models.inputs import ModelInput
 from optworkers.counterfactual.models.link import CURVES, Link
 from optworkers.counterfactual.models.network_model import NetworkSum
 from optworkers.counterfactual.models.readers.columnwise import EMPTY_KEYS
-from optworkers.counterfactual.models.readers.graph import SCORE
+from optworkers.counterfactual.models.readers.graph import CURVED, SCORE
 from optworkers.counterfactual.models.reading import Output
 from optworkers.counterfactual.models.structure import Structure
-from optworkers.errors import InputError
 
 OPSET, ML_OPSET = 18, 5
 SIGNS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Div: "Div", ast.Pow: "Pow"}
@@ -41,12 +40,10 @@ ONLY_FLOAT32 = ("Softplus", "Erf")  # in onnxruntime
 
 def onnx_file(inputs: Sequence[ModelInput], output: Output, structure: Structure) -> bytes:
     writer, (link, *others) = GraphWriter(inputs), structure.links
-    for bend in structure.bends.values():
-        raise InputError(f"no file can hold its {bend.name} step before a linear model or network.")
     if isinstance(structure.terms, TreeSum):
         sums = writer.trees(structure.terms)
     else:
-        sums = writer.network(structure.terms)
+        sums = writer.network(structure.terms, structure.bends)
     # The coarsest type on the way decides the margin, which must cover the object's own rounding.
     sums = writer.cast(sums, np.float32, None if others else SCORE)
     is_share = output.unit == "probability"
@@ -72,6 +69,8 @@ def onnx_file(inputs: Sequence[ModelInput], output: Output, structure: Structure
         }
         for name, own in pairs
     }
+    for at, bend in structure.bends.items():
+        details[names[at]]["curve"] = bend.formula
     return with_metadata(
         writer.model(numbers, "probabilities" if is_share and output.classes else output.name),
         feature_names=names if is_named else None,
@@ -130,9 +129,13 @@ class GraphWriter:
             "Gather", table[: len(keys)], self.node("Reshape", position, np.array([-1]))
         )
 
-    def network(self, terms: NetworkSum) -> str:
+    def network(self, terms: NetworkSum, bends: Mapping[int, Bend]) -> str:
         network, centre, parts, flags = terms.network, terms.sums.centre, [], []
         for at, (name, own) in enumerate(zip(self.names, self.inputs, strict=True)):
+            value = name
+            if at in bends:
+                value = self.formula(bends[at].formula, np.float64, x=name)
+                value = self.node("Identity", value, result=CURVED + name)
             if count := len(own.levels):
                 table = self.table(at, np.eye(count + 1))
                 parts.append(self.node("Gather", table, np.arange(count), axis=1))
@@ -142,10 +145,10 @@ class GraphWriter:
                     else ""
                 )
             elif own.accepts_empty:
-                parts.append(self.node("Where", is_empty := self.node("IsNaN", name), 0.0, name))
+                parts.append(self.node("Where", is_empty := self.node("IsNaN", name), 0.0, value))
                 flag = self.cast(is_empty, np.float64)
             else:
-                parts.append(name)
+                parts.append(value)
             flags += [flag] if own.accepts_empty else []
         values = [self.node("Sub", self.node("Concat", *parts, *flags, axis=1), centre)]
         for weights, bias in (*network.hidden, network.output):

@@ -57,6 +57,8 @@ class Schedule:
         n_rows, n_features = chunk.limits.rows.shape
         self._excluded = np.zeros((n_rows, 0, n_features), bool) if excluded is None else excluded
         self._was_rejected, self._budgets = np.zeros(n_rows, bool), budgets(chunk.limits)
+        # The bound when the judge first rejected an answer. Later ones are for a wider margin.
+        self._undisputed = np.full(n_rows, np.inf)
 
     def solve(self, rows: Ints, known_bound: Floats | float = 0.0) -> Solutions:
         """Records that are blank except at `rows`. A bound is infinite if there is no answer."""
@@ -67,6 +69,9 @@ class Schedule:
             bound = np.minimum(self._solve_in_box(stage.box, staged), stage.exit_costs)
             bound[bound > self._budgets] = np.inf
             np.maximum(records.lower_bound, bound, out=records.lower_bound)
+            np.minimum(
+                self._undisputed, stage.exit_costs, out=self._undisputed, where=self._was_rejected
+            )
         self._conclude(rows)
         records.seconds[:] = clock.spent - before
         return records
@@ -143,7 +148,9 @@ class Schedule:
         records.achieved[rows[wins]], records.cost[rows[wins]] = verdicts.scores[wins], costs[wins]
         records.stop[rows[~verdicts.holds]] = Stop.NUMERICAL
         records.stop[rows[verdicts.is_rejected]] = Stop.RUNTIME_DISAGREES
-        self._was_rejected[rows] |= verdicts.is_rejected
+        rejected = rows[verdicts.is_rejected]
+        self._was_rejected[rejected] = True
+        self._undisputed[rejected] = np.minimum(self._undisputed[rejected], bound[rejected])
 
     def _open(self, rows: Ints, bound: Floats) -> Ints:
         """Those of the rows that these bounds do not settle."""
@@ -154,6 +161,8 @@ class Schedule:
     def _conclude(self, rows: Ints) -> None:
         records = self._records
         has_answer, is_open = records.cost < np.inf, np.zeros(len(records.cost), bool)
+        np.minimum(records.lower_bound, self._undisputed, out=records.lower_bound, where=has_answer)
+        records.stop[has_answer & self._was_rejected] = Stop.RUNTIME_DISAGREES
         is_open[self._open(rows, records.lower_bound)] = True
         records.status[has_answer] = np.where(is_open, Status.FEASIBLE, Status.OPTIMAL)[has_answer]
         records.stop[is_open & (records.stop == Stop.FINISHED)] = Stop.NUMERICAL

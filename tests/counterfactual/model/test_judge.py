@@ -155,7 +155,11 @@ def test_answers_on_a_float32_export_hold_in_the_pipeline_that_it_came_from():
     found = explain(
         file, table[labels == 0], target=ONE, features={"order": table, "ranges_from": table}
     )
-    assert found.summary()["statuses"].keys() == {"optimal", "satisfied"}
+    # One row has a cell that the export and the pipeline put on different sides of a threshold.
+    assert found.to_pandas().stop.value_counts().to_dict() == {
+        "finished": 211,
+        "runtime_disagrees": 1,
+    }
     assert fitted.predict(answers_of(found, table)).all()
 
 

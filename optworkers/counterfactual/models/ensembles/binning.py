@@ -87,20 +87,29 @@ def _assemble(recipe: TreeSum[ColumnSource], space: ActionSpace, roundoff: float
     return Ensemble(forest, bins, subsets, weights @ trees.base + offsets, roundoff, recipe)
 
 
+def float32_centre(column: Column) -> float | None:
+    """What a column takes from its input, if it scales that in float32, as exports do."""
+    line = column.line
+    if line and line.slope and line[:2] != (1, 0) and column.dtype == np.float32:
+        return float(-line.intercept / line.slope)
+    return None
+
+
+def float32_drift(values: Floats, centre: float) -> Floats:
+    """How far such a column can shift a threshold, beside its pipeline's doubles."""
+    return 2.0**-24 * (2 * abs(values) + abs(centre) + 3 * abs(values - centre))
+
+
 def _clear_of_rounding(bins: Bins, feeds: list[ColumnSource]) -> Bins:
-    """An export may scale in float32 where its pipeline has doubles, which shifts thresholds."""
     edge = bins.edge.copy()
     for feature, column, cells, _ in feeds:
-        is_scaled = column.line and column.line.slope and column.line[:2] != (1, 0)
-        if not (column.line and is_scaled and cells is None and column.dtype == np.float32):
+        if cells is not None or (centre := float32_centre(column)) is None:
             continue
-        centre = -column.line.intercept / column.line.slope
         for side, sign in (2 * feature, 1), (2 * feature + 1, -1):
-            own, ends = bins.of_side(side), -bins.edge[bins.of_side(side ^ 1)][::-1]
-            first = bins.edge[own][1:]
-            shift = 2.0**-24 * (abs(centre) + 3 * abs(sign * first - centre))
-            moved = (first + shift).astype(np.float32).astype(str).astype(float)
-            edge[own][1:] = np.where(moved + shift < ends[1:], np.maximum(moved, first), first)
+            own, ends = bins.of_side(side), -bins.edge[bins.of_side(side ^ 1)][::-1][1:]
+            starts, drift = bins.start[own][1:], float32_drift(bins.start[own][1:], sign * centre)
+            moved = (starts + drift).astype(np.float32).astype(str).astype(float)
+            edge[own][1:] = np.fmax(edge[own][1:], np.where(moved + drift < ends, moved, np.nan))
     return bins._replace(edge=edge)
 
 

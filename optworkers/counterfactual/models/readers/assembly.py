@@ -3,19 +3,20 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from optworkers._util.arrays import Floats
-from optworkers.counterfactual.models.column import Column
+from optworkers.counterfactual.models.column import Bend, Column
 from optworkers.counterfactual.models.comparison import plain_rows
+from optworkers.counterfactual.models.ensembles.binning import float32_centre
 from optworkers.counterfactual.models.ensembles.trees import TreeSum
 from optworkers.counterfactual.models.inputs import ModelInput, space_of
 from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.readers.affine import Affine
 from optworkers.counterfactual.models.readers.folding import fold
-from optworkers.counterfactual.models.readers.graph import SCORE, Graph
+from optworkers.counterfactual.models.readers.graph import CURVED, SCORE, Graph, Operation
 from optworkers.counterfactual.models.readers.npz_file import read_npz
 from optworkers.counterfactual.models.readers.operators import concat, flatten, gives_votes
 from optworkers.counterfactual.models.readers.tracing import Trace
@@ -23,6 +24,7 @@ from optworkers.counterfactual.models.reading import Judge, JudgeError, Output, 
 from optworkers.counterfactual.models.runtime import Feed, Runtime
 from optworkers.counterfactual.models.structure import Structure, Unreadable
 from optworkers.counterfactual.problem import Predictor
+from optworkers.counterfactual.problem.formula import Formula, parse
 from optworkers.errors import InputError
 
 
@@ -59,7 +61,7 @@ def onnx_reading(content: bytes, location: str | None) -> Reading:
     file = OnnxFile(content, location)
     graph, outputs = file.graph(), []
     metadata, classes = graph.metadata, _labels(graph)
-    trace = Trace(graph._replace(outputs=(SCORE,)) if metadata.link else graph)
+    trace = Trace(_straightened(graph))
     is_ours = file.proto.producer_name == "optworkers"
     feeds, rows = _feeds(trace), plain_rows(trace.inputs)
     for name in graph.outputs:
@@ -67,6 +69,8 @@ def onnx_reading(content: bytes, location: str | None) -> Reading:
             continue
         judge = _quickest(file.runtimes(name, feeds), rows)
         structure = _structure(trace, SCORE if metadata.link else name)
+        if not isinstance(structure, str):
+            structure = structure._replace(bends=_bends(graph, trace.inputs))
         if isinstance(structure, str):
             numbers = _numbers(judge, plain_rows(trace.inputs, spread=True))
             width, unit = numbers.shape[1], unit_of(numbers)
@@ -96,6 +100,32 @@ def unit_of(numbers: Floats) -> Unit:
     return "probability" if add_up and ((numbers >= 0) & (numbers <= 1)).all() else ""
 
 
+def _straightened(graph: Graph) -> Graph:
+    """Without the link and the curves that `save_model` describes in the metadata."""
+    operations = tuple(
+        Operation("Identity", (op.outputs[0].removeprefix(CURVED),), op.outputs, {})
+        if op.outputs[0].startswith(CURVED)
+        else op
+        for op in graph.operations
+    )
+    return graph._replace(
+        operations=operations, outputs=(SCORE,) if graph.metadata.link else graph.outputs
+    )
+
+
+def _bends(graph: Graph, inputs: tuple[ModelInput, ...]) -> dict[int, Bend]:
+    bends = {}
+    for at, own in enumerate(inputs):
+        if text := graph.metadata.feature_details.get(own.name or f"input::{at}", {}).get("curve"):
+            curve = Column.of(at).curved(partial(_evaluate, parse(text)), "curve")
+            bends[at] = Bend("logarithm or power", text, curve)
+    return bends
+
+
+def _evaluate(formula: Formula, values: Floats) -> Floats:
+    return formula({"x": values})
+
+
 def _numbers(judge: Runtime, rows: Floats) -> Floats:
     """An output that cannot be run is refused if it is chosen."""
     for cells in (rows, np.zeros_like(rows)):
@@ -119,9 +149,18 @@ def _structure(trace: Trace, name: str) -> Structure | str:
         return Structure(terms, links, roundoff)
     if terms.network.hidden:
         return "it clamps the output of its trees"
-    return Structure(
-        TreeSum(trace.trees, trace.tree_columns, *terms.network.output), links, roundoff
+    sums, splits = (
+        TreeSum(trace.trees, trace.tree_columns, *terms.network.output),
+        trace.trees.splits,
     )
+    # XGBoost, which tests with `<`, puts thresholds on the values themselves: too many to avoid.
+    thresholds = splits.threshold[splits.left >= 0]
+    columns = trace.tree_columns if np.array_equal(thresholds, np.float32(thresholds)) else []
+    centres = {
+        x.source: float32_centre(x) for x in columns if x.origin and x.origin.dtype.kind == "f"
+    }
+    doubtful = {at: x for at, x in centres.items() if at is not None and x is not None}
+    return Structure(sums, links, roundoff, doubtful=doubtful)
 
 
 def _unit(trace: Trace, name: str, structure: Structure) -> Unit:

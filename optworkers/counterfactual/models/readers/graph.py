@@ -14,7 +14,8 @@ MAX_INPUTS = 5_000
 MAX_NEURONS = 8_192
 MAX_BYTES = 2**30
 
-SCORE = "score::"
+# In the files of `save_model`: the value before the link, and the prefix of a curved input.
+SCORE, CURVED = "score::", "curved::"
 TREE_OPERATORS = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 # By their codes in ONNX.
 DTYPES = {
