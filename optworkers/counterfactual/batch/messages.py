@@ -28,8 +28,8 @@ CAUSES = {
     Stop.CRASHED: ("A crash of HiGHS", "It may have run out of memory."),
     Stop.NO_PROOFS: ("The end of the search", "Loosen the target or a rule."),
     Stop.ON_THRESHOLD: (
-        "A value on a threshold of the trees",
-        "It meets the target as a float64 but not as a float32, so it is no answer.",
+        "A change that ends on a tree's threshold",
+        "That change holds as a float64 but not as a float32. Try another `step` or bound.",
     ),
     Stop.RUNTIME_DISAGREES: (
         "A disagreement with the model's runtime",

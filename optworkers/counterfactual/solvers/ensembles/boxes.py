@@ -53,15 +53,15 @@ def is_spare(grid: Grid, row: Factual, box: BinBox, feature: int) -> bool:
 @inline
 def cost_at(grid: Grid, row: Factual, box: BinBox, side: int, value: float) -> float:
     """Of one feature's change. A listed category counts as the cheapest level in the box."""
-    change, traits = value - row.own[side], grid.traits[side >> 1]
-    if not change:
+    if value == row.own[side]:
         return 0.0
+    change, traits = value - row.own[side], grid.traits[side >> 1]
     if traits.is_listed:
         return row.fees[side >> 1] + cheapest_switch(grid, row, box, side)
     return row.fees[side >> 1] + row.rates[side ^ (change < 0)] * min(abs(change), traits.span)
 
 
-@inline
+@subroutine
 def cheapest_switch(grid: Grid, row: Factual, box: BinBox, side: int) -> float:
     cheapest = np.inf
     for literal in range(box.held[side], furthest(grid, box.held, side) + 1):
@@ -152,9 +152,8 @@ def price_literals(
         if here < end:
             own, limit = row.own[side], -box.least[side ^ 1]
             rate, span = row.rates[side], grid.traits[side >> 1].span
-            fee = row.fees[side >> 1] - cost_at(
-                grid, row, box, side, cheapest_value(row, box, side)
-            )
+            spent = cost_at(grid, row, box, side, cheapest_value(row, box, side))
+            fee = row.fees[side >> 1] - spent
             entries, prices = grid.entry[here + 1 : end + 1], price[here + 1 : end + 1]
             affordable = 0
             for at in range(len(entries)):
@@ -171,7 +170,7 @@ def price_literals(
         _fill(price[end + 1 : last + 1], np.inf)
 
 
-@inline
+@subroutine
 def _price_switches(costs: Floats, fee: float, budget: float, prices: Floats) -> int:
     """A literal costs as much as the cheapest level that meets it. Counts the affordable ones."""
     cheapest, affordable = np.inf, 0

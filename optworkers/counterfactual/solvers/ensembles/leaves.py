@@ -39,7 +39,7 @@ def walk_trees(
 ) -> int:
     """List the leaves at the start of `words`, nearer ones first, and return the list's end."""
     words, price, first_subset = leaves.words, leaves.price, len(grid.start)
-    write, stamp = index(0), leaves.seen[-1]
+    write, stamp, has_cap = index(0), leaves.seen[-1], spare_changes < len(row.fees)
     for tree, root in enumerate(forest.roots):
         head, current, n_leaves = write, NO_LEAF, 0
         write += TREE
@@ -92,7 +92,7 @@ def walk_trees(
                 )
                 total, changes = leaves.path_price[n_pending], leaves.path_changes[n_pending]
                 literal = forest.literal[node]
-                if price[literal] > 0 and price[forest.replaced[node]] <= 0:
+                if has_cap and price[literal] > 0 and price[forest.replaced[node]] <= 0:
                     changes += is_spare(grid, row, box, signed(grid.side_of[literal] >> 1))
                 is_empty = (
                     literal < first_subset

@@ -63,8 +63,9 @@ def visit(search: BinSearch, row: Factual, depth: int, parent: int) -> bool:
     spare = propagate(grid, search.rules, row, box, status.max_changes)
     if spare < 0:
         return False
-    for side in range(len(point)):
+    for side in range(0, len(point), 2):
         point[side] = cheapest_value(row, box, side)
+        point[side + 1] = -point[side]
     cost = _cost(grid, row, box, point)
     is_lawful = first_broken(grid, search.rules, row, point) == NO_RULE
     repair, n_passed = 0.0, 0

@@ -16,8 +16,8 @@ from optworkers.counterfactual.solvers import ceilings
 PROOF, PROBE, POLISH = range(3)
 
 # benchmarks/counterfactual_trees.py set these. A ceiling that rises slowly repeats work, and one
-# that rises fast overshoots the answer's cost. It speeds up while passes do not double in work.
-USUAL_GROWTH, FASTEST_GROWTH = 0.25, 0.5
+# that rises fast overshoots the answer's cost. It speeds up while the work grows only slowly.
+USUAL_GROWTH, FASTEST_GROWTH, WORK_FACTOR = 0.25, 0.5, 1.6
 # Probes and polishes get this share of a hard row's work, and each at least enough for a few dives.
 PROBE_SHARE, LEAST_PROBE_NODES = 0.1, 200
 PROBE_GROWTH = 2.5  # of the ceiling, until there is an answer; a higher one lists more leaves
@@ -32,7 +32,7 @@ def plan_pass(status: Record) -> None:
         status.probe_work += work
     else:
         factor = work / status.last_proof_work if status.last_proof_work else np.inf
-        status.growth = next_rise(status.growth, factor, 2.0, USUAL_GROWTH, FASTEST_GROWTH)
+        status.growth = next_rise(status.growth, factor, WORK_FACTOR, USUAL_GROWTH, FASTEST_GROWTH)
         if work and status.nodes - status.nodes_before <= 1:
             status.growth = FASTEST_GROWTH
         status.last_proof_work = work

@@ -54,6 +54,8 @@ def _limit_changes(grid: Grid, row: Factual, box: BinBox, max_changes: int) -> i
             return -1
         if n_unchanged == 1:
             freeze(row, box, last)
+    if max_changes > n_features:
+        return max_changes
     spare = max_changes
     for feature in range(n_features):
         spare -= grid.traits[feature].counts and is_changed(row, box, feature)
