@@ -14,6 +14,7 @@ NAMES = (
     "counterfactual_matrix",
     "counterfactual_models",
     "counterfactual_networks",
+    "counterfactual_prices",
     "counterfactual_retraining",
     "training",
     "counterfactual_trees",
