@@ -59,15 +59,16 @@ def visit(search: BinSearch, row: Factual, depth: int, parent: int) -> bool:
     """True if the node at this depth was split. The root's parent is -1."""
     grid, stack, status, leaves = search.grid, search.stack, search.status, search.leaves
     box, frame = BinBox(stack.least[depth], stack.held[depth]), stack.frames[depth]
-    point = search.repair.point
-    spare = propagate(grid, search.rules, row, box, status.max_changes)
+    point, spare, has_rules = search.repair.point, status.max_changes, len(search.rules.need) > 0
+    if has_rules or len(row.excluded) or spare <= len(row.fees):  # a call costs more than these
+        spare = propagate(grid, search.rules, row, box, spare)
     if spare < 0:
         return False
     for side in range(0, len(point), 2):
         point[side] = cheapest_value(row, box, side)
         point[side + 1] = -point[side]
     cost = _cost(grid, row, box, point)
-    is_lawful = first_broken(grid, search.rules, row, point) == NO_RULE
+    is_lawful = not has_rules or first_broken(grid, search.rules, row, point) == NO_RULE
     repair, n_passed = 0.0, 0
     if not is_lawful:
         n_passed = box.held.sum()
