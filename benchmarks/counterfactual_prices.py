@@ -55,7 +55,9 @@ PRICE_LIST = {
 def customers(count: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
     rng = np.random.default_rng(seed)
     table = pd.DataFrame({name: rng.choice(list(own), count) for name, own in LEVELS.items()})
-    table = table.assign(price=rng.uniform(20, 110, count).round(2), data=rng.integers(50, size=count))
+    table = table.assign(
+        price=rng.uniform(20, 110, count).round(2), data=rng.integers(50, size=count)
+    )
     table = table.assign(tenure=rng.integers(1, 72, count), calls=rng.poisson(2, count))
     risk = table.price / 25 - table.tenure / 30 - table.data / 60 + table.calls / 4 - 2
     risk += sum(table[name].map(effects) for name, effects in LEVELS.items())
@@ -66,7 +68,7 @@ def timed(model: Any, rows: pd.DataFrame, **keys: Any) -> tuple[float, pd.DataFr
     times = []
     for some in (rows[:300], rows[:0], rows):
         started = time.process_time()
-        found = explain(model, some, target={"at_most": 0.3}, **keys)
+        found = explain(model, some, target={"output": 1, "at_most": 0.3}, **keys)
         times.append(time.process_time() - started)
     return times[2] - times[1], found.to_pandas()
 

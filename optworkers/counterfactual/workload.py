@@ -45,7 +45,9 @@ class CounterfactualWorkload(Workload):
         )
         self._job, self._explainer = job, Explainer(definition)
         self._features = {feature.name for feature in features}
-        self.columns = input_columns(definition.problem.space.features, job.columns)
+        self.columns = input_columns(
+            definition.problem.space.features, job.columns, job.flag_columns
+        )
         self.schema = pa.schema(list(self._explainer.schema)[2:])  # less `status` and `message`
         self.results_per_row = job.solver.alternatives
         answers = min(job.solver.alternatives, LIKELY_ALTERNATIVES)

@@ -16,7 +16,7 @@ from optworkers.counterfactual.models.inputs import fill_inputs
 from optworkers.counterfactual.problem import ActionSpace, Feature, Targets
 from optworkers.counterfactual.problem.features import Share
 
-MOST_RELATIONS_LISTED = 200
+MOST_RELATIONS_LISTED, MOST_PRICES_LISTED = 200, 30
 NUMBERS = ("stepped", "integer", "continuous")
 
 
@@ -29,10 +29,7 @@ def describe(explainer: Explainer, sample: Targets, faults: dict[int, str]) -> d
         "Target": f"a prediction {_target_in_words(settings.target)}",
         "Prediction": definition.models[0].choice.meaning,
         "Features": _features_in_words(problem.space),
-        "Cost": (
-            f"each change {SCALE_NAMES[settings.cost.scale]}, plus "
-            f"{number(problem.space.sparsity)} for each changed feature"
-        ),
+        "Cost": "\n".join(_costs_in_words(definition)),
         "Rules": "; ".join(_rules_in_words(problem.space)),
         "Relations": "\n".join(_relations_in_words(definition)),
         "Method": _method(explainer),
@@ -172,11 +169,34 @@ def _group(feature: Feature) -> str:
     return "stepped" if feature.step else "integer" if feature.integer else "continuous"
 
 
+def _costs_in_words(definition: Definition) -> Iterator[str]:
+    cost = definition.settings.cost
+    fee = f", plus {number(cost.sparsity)} for each changed feature" if cost.sparsity else ""
+    yield f"each change {SCALE_NAMES[cost.scale]}{fee}"
+    features = (f for f in definition.problem.space.features if not (f.immutable or f.formula))
+    if lines := [f"{f.name}: {prices}" for f in features if (prices := _prices_in_words(f))]:
+        yield listed(lines, "\n", MOST_PRICES_LISTED)
+
+
+def _prices_in_words(feature: Feature) -> str:
+    rates = {
+        "a unit up": feature.weight_up,
+        "a unit down": feature.weight_down,
+        "for any change": feature.fixed_cost,
+    }
+    prices = [f"{_term_in_words(rate)} {unit}" for unit, rate in rates.items() if rate is not None]
+    for source, level, cost in feature.switch_cost:
+        prices.append(f"{number(cost)}{'' if source is None else f' from {source}'} to {level}")
+    return listed(prices)
+
+
 def _rules_in_words(space: ActionSpace) -> list[str]:
     features = _shown(space)
     rules = [
         [f"at most {counted(space.max_changes, 'change')}"] if space.max_changes else [],
         [f"{f.name} = {f.formula}" for f in features if not f.is_read],
+        [f"a cost of at most {_term_in_words(space.max_cost)}"] if space.max_cost != np.inf else [],
+        [f"no change to {f.name} where {f.immutable_if}" for f in features if f.immutable_if],
         [f"{f.name} only {f.direction}" for f in features if f.direction != "any"],
         [f"{f.name} in steps of {number(f.step)}" for f in features if f.step],
         [

@@ -12,31 +12,35 @@ from optworkers._util.wording import listed, number
 from optworkers.counterfactual.batch.targets import undefined_rows, written_ends
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.definition.relations.dummies import BROKEN, level_positions
+from optworkers.counterfactual.definition.settings import ProblemSettings
 from optworkers.counterfactual.problem import ActionSpace, Feature, Limits
 from optworkers.counterfactual.problem.features import table_layout
 from optworkers.io.tables import Columns, ColumnType, read_levels, read_numbers
 
 LARGEST_VALUE = float(np.finfo(np.float32).max)
 LARGEST_INTEGER = 2.0**53  # beyond it, a double skips whole numbers
+FLAGS = ("false", "true", "no", "yes", "n", "y", "f", "t")  # the first two match 0 and 1 as well
+PRICES = ("weight", "weight_up", "weight_down", "fixed_cost")
 
 Faults = dict[int, str]  # by row
 
 
-def input_columns(features: Sequence[Feature], others: Sequence[str]) -> Columns:
+def input_columns(
+    features: Sequence[Feature], others: Sequence[str], flags: Sequence[str] = ()
+) -> Columns:
     own = {
         name: ColumnType.LEVEL if features[at].levels and level is None else ColumnType.NUMBER
         for name, at, level in table_layout(features)
         if features[at].is_read
     }
-    return dict.fromkeys(others, ColumnType.NUMBER) | own
+    return dict.fromkeys(others, ColumnType.NUMBER) | dict.fromkeys(flags, ColumnType.LEVEL) | own
 
 
 def read_batch(batch: pa.RecordBatch, definition: Definition) -> tuple[Limits, Floats, Faults]:
     """The limits and the `written_ends` of the usable rows, and the faults of the others."""
     space, settings = definition.problem.space, definition.settings
     rows, faults = read_rows(batch, space)
-    values, other_faults = read_numbers(batch, settings.columns)
-    columns = dict(zip(settings.columns, values.T, strict=True))
+    columns, other_faults = _read_named_columns(batch, settings)
     ends = written_ends(settings.target, columns, len(rows))
     is_empty = ends[:, 0] > ends[:, 1]
     checks = [(is_empty, settings.target.columns, "which leaves the target empty")]
@@ -49,6 +53,19 @@ def read_batch(batch: pa.RecordBatch, definition: Definition) -> tuple[Limits, F
         rows, ends = rows[valid], ends[valid]
         columns = {name: column[valid] for name, column in columns.items()}
     return space.limits(rows, columns), ends, faults
+
+
+def _read_named_columns(
+    batch: pa.RecordBatch, settings: ProblemSettings
+) -> tuple[dict[str, Floats], Faults]:
+    """The columns that the job's keys name. True is 1, and false 0."""
+    names = [name for name in settings.columns if name not in settings.flag_columns]
+    values, faults = read_numbers(batch, names)
+    columns = dict(zip(names, values.T, strict=True))
+    for name in settings.flag_columns:
+        positions, unread = read_levels(batch, name, FLAGS, fault="neither true nor false")
+        columns[name], faults = positions % 2.0, unread | faults
+    return columns, faults
 
 
 def read_rows(batch: pa.RecordBatch, space: ActionSpace) -> tuple[Floats, Faults]:
@@ -118,10 +135,14 @@ def _checks_on_limits(
     space: ActionSpace, columns: dict[str, Floats]
 ) -> Iterator[tuple[Flags, list[str], str]]:
     """For each thing that limits from columns can get wrong: the rows, the columns, and why."""
+    if isinstance(name := space.max_cost, str):
+        yield columns[name] < 0, [name], "but a `max_cost` cannot be negative"
     for feature in space.features if columns else ():
-        for key in ("max_up", "max_down", "weight"):
+        for key in ("max_up", "max_down", *PRICES):
             if isinstance(name := getattr(feature, key), str):
                 yield columns[name] < 0, [name], f"but a `{key}` cannot be negative"
+                if key in PRICES:
+                    yield columns[name] > LARGEST_VALUE, [name], "which is too large"
         if names := [end for end in (feature.low, feature.high) if isinstance(end, str)]:
             for name in names:
                 yield np.abs(columns[name]) > LARGEST_VALUE, [name], "which is too large"

@@ -12,6 +12,7 @@ from optworkers.counterfactual.definition.constraints import written_constraints
 from optworkers.counterfactual.definition.features import (
     as_integer,
     declared_feature,
+    limited_to,
     needs_reference,
     with_bounds,
 )
@@ -94,7 +95,8 @@ def declared_features(
         declared_feature(name, settings.of_feature(name), inputs)
         for name, *inputs in zip(names, *taken_as, strict=True)
     ]
-    return features + _only_in_formulas(settings, features, table_columns)
+    features += _only_in_formulas(settings, features, table_columns)
+    return limited_to(settings.features.only, features)
 
 
 def _only_in_formulas(
@@ -144,20 +146,23 @@ def _assemble(
     kept = relations if settings.features.keep_relations else []
     columns = with_formulas(columns, found.written, kept, settings)
     columns += curve_features(models, columns)
+    columns = with_dummies_merged(columns, kept, settings, found.observed)
+    names = [feature.name for feature in (*declared, *columns)]
+    refuse_unknown(settings.feature, names)
+    refuse_unknown(settings.features.only or (), names, "{!r} in `features.only`")
     features = tuple(
         with_bounds(
             f, settings, found.observed.get(f.name) if needs_reference(f, settings) else None
         )
-        for f in with_dummies_merged(columns, kept, settings, found.observed)
+        for f in limited_to(settings.features.only, columns)
     )
-    refuse_unknown(settings.feature, [feature.name for feature in (*declared, *features)])
     of_relations, left_out = kept_constraints(features, kept, found.observed)
     constraints = written_constraints(settings, features) + of_relations
     kept = without(kept, set(left_out))
     watched = [each for each in (left_out if kept else relations) if isinstance(each, Order)]
-    space = ActionSpace(
-        features, tuple(constraints), settings.cost.sparsity, settings.cost.max_changes
-    )
+    cost = settings.cost
+    max_cost = np.inf if cost.max_cost is None else cost.max_cost
+    space = ActionSpace(features, tuple(constraints), cost.sparsity, cost.max_changes, max_cost)
     predictors = tuple(model.predictor(space) for model in models)
     solver, ends = settings.solver, settings.target.has_ends
     problem = Problem(space, predictors, solver.alternatives, solver.gap, solver.time_limit, ends)

@@ -9,17 +9,19 @@ from optworkers._util.wording import listed, number
 from optworkers.counterfactual.definition.observed import Observed
 from optworkers.counterfactual.definition.settings import (
     FeatureSettings,
+    Keys,
     ProblemSettings,
     share_in,
 )
 from optworkers.counterfactual.models.inputs import ModelInput
-from optworkers.counterfactual.problem import Feature, Share
+from optworkers.counterfactual.problem import Feature, Share, Switch
 from optworkers.counterfactual.problem.steps import multiple_from, step_ratio
 from optworkers.errors import InputError, did_you_mean
 from optworkers.io.tables.columns import fold
 
 NUMBER_KEYS = ("min", "max", "integer", "step", "missing")
-ORDER_KEYS = ("direction", "max_up", "max_down", "scale")  # for ordered categories too
+# These are for ordered categories too.
+ORDER_KEYS = ("direction", "max_up", "max_down", "scale", "weight_up", "weight_down")
 
 
 def declared_feature(name: str, own: FeatureSettings, taken_as: Sequence[ModelInput]) -> Feature:
@@ -27,16 +29,20 @@ def declared_feature(name: str, own: FeatureSettings, taken_as: Sequence[ModelIn
     feature = Feature(
         name,
         weight=own.weight,
+        weight_up=own.weight_up,
+        weight_down=own.weight_down,
+        fixed_cost=own.fixed_cost,
         scale=own.scale or 1.0,
         direction=own.direction,
         max_up=_limit_on_change(own.max_up),
         max_down=_limit_on_change(own.max_down),
-        immutable=own.immutable,
+        immutable=own.immutable is True,
+        immutable_if=own.immutable if isinstance(own.immutable, str) else None,
         may_be_empty=all(each.accepts_empty for each in taken_as),
     )
     if levels := tuple(own.levels or _shared_levels(name, taken_as)):
         return _keeping_blanks(_category(feature, own, levels), taken_as)
-    if keys := own.given("drop_first", "allowed", "ordered"):
+    if keys := own.given("drop_first", "allowed", "ordered", "switch_cost"):
         raise _misplaced(name, f"should have `levels`, since `{keys[0]}` is for categories")
     is_usual = own.integer is None and not own.step
     is_strict = own.integer or any(each.integer for each in taken_as)
@@ -128,14 +134,60 @@ def _category(feature: Feature, own: FeatureSettings, levels: tuple[str, ...]) -
         raise _misplaced(name, "should count `max_up` and `max_down` in levels, not as a share")
     if own.drop_first and len(levels) == 1:
         raise _misplaced(name, "should have two levels or more, since `drop_first` takes one away")
-    allowed = own.allowed and tuple(_spelt_as_level(name, text, levels) for text in own.allowed)
+    allowed = own.allowed and tuple(
+        _spelt_as_level(name, "allowed", text, levels) for text in own.allowed
+    )
+    switches = () if own.switch_cost is None else _switches(name, own.switch_cost, levels)
+    if allowed and switches and (odd := set(allowed) ^ {each.level for each in switches}):
+        fault = f"has `allowed` and `switch_cost`, but only one of them lists {min(odd)!r}"
+        raise _misplaced(name, f"{fault}. Keep just `switch_cost`, which bars what it leaves out")
     return replace(
         feature,
         levels=levels,
         ordered=own.ordered,
         drop_first=own.drop_first,
         allowed=allowed or None,
+        switch_cost=switches,
     )
+
+
+def _switches(name: str, written: Keys, levels: Sequence[str]) -> tuple[Switch, ...]:
+    def level(text: str) -> str:
+        return _spelt_as_level(name, "switch_cost", text, levels)
+
+    switches = []
+    for key, entry in written.items():
+        source, costs = (level(key), entry) if isinstance(entry, dict) else (None, {key: entry})
+        switches += [Switch(source, level(text), cost) for text, cost in costs.items()]
+    seen = set()
+    for source, to, cost in switches:
+        if (source, to) in seen:
+            raise _misplaced(name, f"should not list a switch to {to!r} twice in `switch_cost`")
+        if source == to and cost:
+            raise _misplaced(name, f"has a `switch_cost` from {to!r} to itself, which is no change")
+        seen.add((source, to))
+    if not (changes := tuple(each for each in switches if each.source != each.level)):
+        raise _misplaced(name, "should list a switch in `switch_cost`, or else be `immutable`")
+    return changes
+
+
+def limited_to(only: Sequence[str] | None, features: Sequence[Feature]) -> list[Feature]:
+    """With all features immutable that `only` leaves out, apart from those that follow others.
+
+    A name that is no feature yet may be a category whose dummies begin with it, so those stay.
+    """
+    if only is None:
+        return list(features)
+    known = {name for each in features for name in (each.name, *dict(each.dummies))}
+    names, to_come = set(only), tuple(set(only) - known)
+    return [
+        feature
+        if feature.formula
+        or feature.name.startswith(to_come)
+        or names & {feature.name, *dict(feature.dummies)}
+        else replace(feature, immutable=True)
+        for feature in features
+    ]
 
 
 def _keeping_blanks(feature: Feature, taken_as: Sequence[ModelInput]) -> Feature:
@@ -152,9 +204,9 @@ def level_spelt(text: str, levels: Sequence[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def _spelt_as_level(name: str, text: str, levels: Sequence[str]) -> str:
+def _spelt_as_level(name: str, key: str, text: str, levels: Sequence[str]) -> str:
     if (level := level_spelt(text, levels)) is None:
-        fault = f"should allow only its `levels`, and {text!r} is not one"
+        fault = f"should have only its `levels` in `{key}`, and {text!r} is not one"
         raise InputError(f"`feature.{name}` {fault}.{did_you_mean(text, levels)}")
     return level
 

@@ -46,11 +46,13 @@ def formula_columns(settings: ProblemSettings) -> list[str]:
     return list(dict.fromkeys([*operands, *settings.derived]))
 
 
-def refuse_unknown(tables: Iterable[str], names: Collection[str]) -> None:
-    for name in tables:
+def refuse_unknown(
+    given: Iterable[str], names: Collection[str], place: str = "[feature.{}]"
+) -> None:
+    for name in given:
         if name not in names:
             hint = did_you_mean(name, names) or f" The features are {listed(names)}."
-            raise InputError(f"[feature.{name}] is not one of the model's features.{hint}")
+            raise InputError(f"{place.format(name)} is not one of the model's features.{hint}")
 
 
 def _begins_any(prefix: str, names: Sequence[str]) -> bool:

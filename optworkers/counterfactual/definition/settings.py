@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
-from math import isfinite
+from math import inf, isfinite
 from numbers import Real
 from os import PathLike
 from typing import Annotated, Any, Literal, Self
@@ -29,6 +29,7 @@ from optworkers.jobs.schema import Location, Section
 Keys = Mapping[str, Any]  # a table of the job file, as a dict
 
 MOST_ALTERNATIVES = 1_000_000
+PRICE_KEYS = ("weight_up", "weight_down", "fixed_cost", "switch_cost")
 SCALE_NAMES = {
     "range": "as a share of the feature's range",
     "mad": "in the feature's median absolute deviations",
@@ -56,10 +57,42 @@ def _limit_on_change(value: Any) -> float | str:
     return limit
 
 
-def _weight(value: Any) -> float | str:
-    if isinstance(weight := _number_or_column(value), float) and weight < 0:
+def _price(value: Any) -> float | str:
+    if isinstance(price := _number_or_column(value), float) and price < 0:
         raise ValueError("should be 0 or more, or the name of an input column")
-    return weight
+    return price
+
+
+def _switch_costs(value: Any) -> dict[str, Any]:
+    """By the level switched to, or by the level switched from and then to."""
+
+    def by_level(costs: Any) -> dict[str, float]:
+        if not isinstance(costs, Mapping):
+            raise ValueError("should be a table, as in { yes = 60 } or { no = { yes = 60 } }")
+        for level, cost in costs.items():
+            if isinstance(cost, bool) or not isinstance(cost, Real) or not 0 <= float(cost) < inf:
+                raise ValueError(
+                    f"should give {str(level)!r} a finite cost of 0 or more, not {cost!r}. "
+                    "To bar a switch, leave it out"
+                )
+        return {str(level): float(cost) for level, cost in costs.items()}
+
+    entries = value.values() if isinstance(value, Mapping) else ()
+    has_sources = {isinstance(entry, Mapping) for entry in entries}
+    if len(has_sources) > 1:
+        raise ValueError(
+            "should give each level a cost, or each a table of costs, not some of each"
+        )
+    if True in has_sources:
+        return {str(source): by_level(costs) for source, costs in value.items()}
+    return by_level(value)
+
+
+def _flag_or_column(value: Any) -> bool | str:
+    value = value.item() if hasattr(value, "item") else value
+    if not isinstance(value, str) and value not in (True, False):
+        raise ValueError("should be true, false or the name of an input column")
+    return value if isinstance(value, str) else bool(value)
 
 
 def share_in(limit: float | str) -> float | None:
@@ -114,6 +147,7 @@ NamesOrTable = Annotated[
     list[str] | Location, PlainValidator(_names_or_table), PlainSerializer(lambda value: value)
 ]
 LimitOnChange = Annotated[float | str, PlainValidator(_limit_on_change)]
+Price = Annotated[float | str, PlainValidator(_price)]
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -180,6 +214,7 @@ class CostSettings(Section):
     sparsity: float = Field(default=0.1, ge=0)
     scale: Literal["range", "mad", "none"] = "range"
     max_changes: int | None = Field(default=None, ge=1)
+    max_cost: Price | None = None
 
 
 class FeaturesSettings(Section):
@@ -189,6 +224,7 @@ class FeaturesSettings(Section):
     min: NumberOrColumn | None = None
     max: NumberOrColumn | None = None
     ranges_from: Location | None = None
+    only: Names | None = None
     keep_relations: bool = True
     ignore_relations: list[str] = Field(default_factory=list)
 
@@ -208,9 +244,13 @@ class FeatureSettings(Section):
     direction: Literal["up", "down", "any"] = "any"
     max_up: LimitOnChange | None = None
     max_down: LimitOnChange | None = None
-    weight: Annotated[float | str, PlainValidator(_weight)] = 1.0
+    weight: Price = 1.0
+    weight_up: Price | None = None
+    weight_down: Price | None = None
+    fixed_cost: Price | None = None
+    switch_cost: Annotated[dict[str, Any], BeforeValidator(_switch_costs)] | None = None
     scale: Positive | None = None
-    immutable: bool = False
+    immutable: Annotated[bool | str, PlainValidator(_flag_or_column)] = False
     missing: list[float] | None = None
     levels: Names | None = None
     ordered: bool = False
@@ -223,14 +263,20 @@ class FeatureSettings(Section):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         _check_order(self, "min", "max")
-        moves = _given(self, "direction", "allowed", "step", "max_up", "max_down")
-        if self.immutable and moves:
+        moves = _given(self, "direction", "allowed", "step", "max_up", "max_down", *PRICE_KEYS)
+        if self.immutable is True and moves:
             raise ValueError(f"should have `immutable` or `{moves[0]}`, not both")
-        barred = {"up": "max_down", "down": "max_up"}.get(self.direction)
-        if barred and getattr(self, barred):
-            raise ValueError(
-                f'should have `direction = "{self.direction}"` or `{barred}`, not both'
-            )
+        if way := {"up": "down", "down": "up"}.get(self.direction):
+            limit = [f"max_{way}"] if getattr(self, f"max_{way}") else []
+            if barred := limit + self.given(f"weight_{way}"):
+                raise ValueError(
+                    f'should have `direction = "{self.direction}"` or `{barred[0]}`, not both'
+                )
+        rates = self.given("weight", "weight_up", "weight_down", "scale")
+        if self.switch_cost is not None and rates:
+            raise ValueError(f"should have `switch_cost` or `{rates[0]}`, not both")
+        if rates[:3] == ["weight", "weight_up", "weight_down"]:
+            raise ValueError("should have `weight` or both `weight_up` and `weight_down`, not all")
         if self.integer and self.step and self.step % 1:
             raise ValueError(
                 f"should have a whole `step`, not {self.step:g}, as it is an `integer`"
@@ -304,14 +350,26 @@ class ProblemSettings(Section):
 
     @property
     def columns(self) -> list[str]:
-        """The input columns that targets, limits and weights come from."""
-        values = [self.features.min, self.features.max]
+        """The input columns that targets, limits and prices come from."""
+        values = [self.features.min, self.features.max, self.cost.max_cost]
         for own in self.feature.values():
             limits = (own.max_up, own.max_down)
-            values += [own.min, own.max, own.weight]
+            values += [own.min, own.max, own.weight, own.weight_up, own.weight_down, own.fixed_cost]
             values += [limit for limit in limits if limit and share_in(limit) is None]
         names = [value for value in values if isinstance(value, str)]
-        return list(dict.fromkeys([*self.target.columns, *names]))
+        return list(dict.fromkeys([*self.target.columns, *names, *self.flag_columns]))
+
+    @property
+    def flag_columns(self) -> list[str]:
+        """Those of the columns that hold true or false."""
+        return [own.immutable for own in self.feature.values() if isinstance(own.immutable, str)]
+
+    @model_validator(mode="after")
+    def _only_lists_what_may_change(self) -> Self:
+        for name in self.features.only or ():
+            if self.of_feature(name).immutable is True:
+                raise ValueError(f"`features.only` lists {name!r}, but it is `immutable`")
+        return self
 
 
 def validated_settings(**sections: Any) -> ProblemSettings:

@@ -101,7 +101,9 @@ def explain(
 
     if not column_labels(rows) and np.shape(rows)[-1:] != (len(names),):
         names = [name for name in names if name not in settings.derived]
-    columns = input_columns(explainer.definition.problem.space.features, settings.columns)
+    columns = input_columns(
+        explainer.definition.problem.space.features, settings.columns, settings.flag_columns
+    )
     batch = as_batch(rows, "rows", [*columns, *copied], names)
     sample, _ = explainer.check_target(batch.slice(0, SAMPLE_ROWS))
     records = _answer(explainer, batch, copied)

@@ -61,7 +61,11 @@ def read_numbers(
 
 
 def read_levels(
-    rows: Rows, name: str, levels: Sequence[str], may_be_empty: Collection[str] = ()
+    rows: Rows,
+    name: str,
+    levels: Sequence[str],
+    may_be_empty: Collection[str] = (),
+    fault: str = "not one of its levels",
 ) -> tuple[Ints, Faults]:
     """Each cell's position in `levels`, or -1 with a fault.
 
@@ -80,7 +84,7 @@ def read_levels(
     unreadable, is_excused = find_unreadable(rows), excused[codes]
     is_excused[list(unreadable)] = False
     return positions, {
-        row: unreadable.get(row) or complaint(name, column[row].as_py(), "not one of its levels")
+        row: unreadable.get(row) or complaint(name, column[row].as_py(), fault)
         for row in np.flatnonzero((positions < 0) & ~is_excused).tolist()
     }
 
