@@ -93,7 +93,7 @@ class Explainer:
         column, term, *_ = self._subjects[group]
         taken, constant = rows.select([column]).take(at), self._constants.get(column)
         if column in self._levels or isinstance(constant, str):
-            levels = pa.array(self._levels.get(column) or [constant], pa.string())
+            levels = pa.array(self._levels.get(column) or [str(constant)], pa.string())
             codes = predicted[term][at].astype(int) if constant is None else np.zeros(len(at), int)
             return pa.table(taken)[column].cast(pa.string()).combine_chunks(), levels.take(codes)
         observed = numbers_in(taken, column)

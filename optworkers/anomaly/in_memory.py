@@ -17,7 +17,6 @@ from optworkers.anomaly.detector import Detector, Weighting
 from optworkers.anomaly.inputs.roles import require_log_likelihood_looks
 from optworkers.anomaly.inputs.training import (
     candidate_columns,
-    continued,
     load_detector,
     training_set,
 )
@@ -29,7 +28,7 @@ from optworkers.anomaly.results import PLOT
 from optworkers.anomaly.scorer import Scorer
 from optworkers.anomaly.scoring import standard_scores
 from optworkers.anomaly.series.incidents import find_incidents
-from optworkers.anomaly.series.timeline import Timeline
+from optworkers.anomaly.series.timeline import Timeline, continued
 from optworkers.anomaly.settings import Settings, Values
 from optworkers.anomaly.tuning import Tuning, checked_labels, tune_matrix
 from optworkers.errors import InputError

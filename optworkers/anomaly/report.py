@@ -121,6 +121,7 @@ def build_page(results: AnomalyResults, statuses: Mapping[str, int]) -> Page:
         page.figures.insert(
             0, Figure(f"{len(incidents):,}", "incident" + "s" * (len(incidents) > 1))
         )
+        page.cards = [card for card in page.cards if card.title != "Top alerts"]
         page.cards.insert(0, _incidents_card(incidents, detector.history))
     return page
 
@@ -179,11 +180,12 @@ def _incidents_card(incidents: pa.Table, history: History) -> Card:
         rows.append([str(each["series"]), *row] if history.series else row)
     return Card(
         "Incidents",
-        "Gravest first. The reason is that of the highest score, and the incident is shaded.",
+        "Each is shaded in its plot, and has the reason of its highest score. The list ends in "
+        "ordinary readings, since the threshold flags a set share of the rows.",
         header=[*map(isolated, history.keys[:-1]), "When", "Score", "Reason", "Readings"],
         rows=rows,
         total_rows=len(incidents),
-        selection="`results.incidents()` has them all",
+        selection="the gravest",
         legend={"read": Colour.BLUE, "expected": Colour.AMBER},
         wide=True,
     )
@@ -217,7 +219,7 @@ def _alerts_card(results: AnomalyResults, overview: Overview) -> Card:
         rows.append(row)
     note = "With the groups that add most to each score."
     header += ["Observed and expected"] * is_worded + ["Known as"] * bool(overview.by_label)
-    card = Card("Top alerts", note, header=header, rows=rows, wide=is_worded)
+    card = Card("Top alerts", note, header=header, rows=rows)
     card.total_rows, card.selection = overview.flagged, "those with the highest scores"
     return card
 

@@ -170,9 +170,12 @@ class AnomalyResults(Results):
             return []
         (gravest,) = python_rows(incidents.slice(0, 1))
         where = "" if gravest["series"] is None else f" in {gravest['series']}"
+        stopped = incidents["row"].null_count
         return [
             f"The gravest of {counted(len(incidents), 'incident')} began{where} at "
             f"{gravest['start']}: {gravest['reason']}."
+            + f" At the end, {stopped:,} series had fallen silent."
+            * bool(stopped)
         ]
 
     def _alerts(self, detector: Detector) -> _Alerts:

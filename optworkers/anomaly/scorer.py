@@ -107,14 +107,15 @@ class Scorer:
         listed = (found.groups >= 0) & ~invalid[:, None]
         offsets = np.append(0, listed.cumsum()[MOST_REASONS - 1 :: MOST_REASONS]).astype(np.int32)
         names, groups = [*self.detector.groups, *scored.breaches], found.groups[listed]
-        fields = [pa.array(names).take(groups), found.shares[listed]]
+        named = pa.array(names).take(groups)
+        fields = [named, found.shares[listed]]
         positions = np.flatnonzero(listed) // MOST_REASONS
         values = self.explainer.values(
             rows, scored.cells, scored.terms.matrix, names, positions, groups
         )
         is_worded = listed[:, 0] & (scored.scores > self.detector.threshold)
         leading = offsets[:-1][is_worded]
-        parts = (each.take(leading).to_pylist() for each in (fields[0], *values.flatten()))
+        parts = (each.take(leading).to_pylist() for each in (named, *values.flatten()))
         sentences = pa.array(list(map(self.explainer.in_words, *parts)), pa.string())
         entries, mask = pa.StructArray.from_arrays(fields, fields=list(REASON)), pa.array(invalid)
         return {

@@ -141,6 +141,19 @@ def tune_matrix(
     return Tuning(detector.model_copy(update={"findings": findings}), choice.restarts)
 
 
+def recounted(detector: Detector, matrix: Floats) -> Detector:
+    """With its alerts counted in a matrix that has more rows than the search saw."""
+    baseline = detector.equal_weights
+    tuned, equal = (standard_scores(each, matrix) > each.threshold for each in (detector, baseline))
+    counts = {
+        "rows": len(matrix),
+        "flagged": int(tuned.sum()),
+        "shared_alerts": int(equal[tuned].sum()),
+    }
+    baseline = baseline.model_copy(update={"flagged": int(equal.sum())})
+    return detector.model_copy(update=counts | {"equal_weights": baseline})
+
+
 def search_seconds(rows: int, groups: int, settings: Settings, is_labelled: bool) -> float:
     """A rough guess at the time of all restarts on one core."""
     population = settings.cma.population or 4 + 3 * np.log(groups + 1)

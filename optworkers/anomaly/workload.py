@@ -15,7 +15,6 @@ from optworkers.anomaly.inputs.training import (
     LEFT_OUT,
     MOST_COLUMNS_LISTED,
     TrainingSet,
-    continued,
     in_words,
     label_use,
     load_detector,
@@ -27,7 +26,7 @@ from optworkers.anomaly.results import INCIDENTS_FILE, SCORED, result_schema
 from optworkers.anomaly.scorer import Scorer
 from optworkers.anomaly.scoring import threshold_for
 from optworkers.anomaly.series.incidents import find_incidents
-from optworkers.anomaly.series.timeline import WithPast
+from optworkers.anomaly.series.timeline import WithPast, continued
 from optworkers.anomaly.tuning import search_seconds
 from optworkers.engine.protocol import Preparation, Workload
 from optworkers.errors import InputError

@@ -3,6 +3,7 @@ import pandas as pd
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
+from scipy import sparse
 from sklearn.base import clone, is_outlier_detector
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -148,3 +149,28 @@ def test_tune_takes_raw_readings_and_log_likelihoods_when_told():
 def test_tune_knows_log_likelihoods_by_their_tail(log_density_at_peak):
     frame = log_density_at_peak - readings(0, 1) ** 2 / 2
     assert score(tune(frame, Settings(**QUICK)).detector, frame).argmax() == 0
+
+
+@pytest.mark.parametrize("optimizer", ["cma", "ga"])
+def test_an_objective_of_ones_own_is_maximized(optimizer):
+    matrix = -np.random.default_rng(0).exponential(size=(400, 4))
+    settings = Settings(optimizer=optimizer, restarts=1, alert_rate=5)
+
+    def agreement(scores):
+        return np.corrcoef(scores, -matrix[:, :2] @ [3, 1])[0, 1]
+
+    detector = tune(matrix, settings, objective=agreement).detector
+    assert detector.weights == pytest.approx([0.75, 0.25, 0, 0], abs=0.03)
+    assert (detector.objective, detector.flagged) == ("custom", 20)
+
+
+def test_an_objective_sees_every_row_and_must_give_a_number():
+    table, seen = {"a": [np.inf, *np.random.default_rng(0).normal(size=99)]}, []
+    with pytest.raises(InputError, match="one finite number, not None"):
+        tune(table, values="raw", objective=seen.append)
+    assert np.isnan(seen[0]).tolist() == [True] + [False] * 99
+
+
+def test_a_sparse_matrix_is_refused_with_the_remedy():
+    with pytest.raises(InputError, match=r"toarray\(\)"):
+        AnomalyDetector().fit(sparse.eye_array(50, format="csr"))

@@ -180,3 +180,29 @@ def test_labels_that_mean_nothing_are_not_reported_as_learned():
     }
     held_out = fitted(table, np.arange(600) < 60).detector_.held_out
     assert held_out.average_precision < 0.2
+
+
+@pytest.mark.parametrize("levels", [5, 40])
+def test_misspelt_levels_are_flagged_beside_correlated_amounts(levels):
+    random = np.random.default_rng(30)
+    names = np.array([f"place {number}" for number in range(levels)], object)
+    table = {name: random.choice(names, ROWS) for name in ("area", "street", "zone")}
+    table["street"][PLANTED] = [f"plaec {number % 12}" for number in range(50)]
+    price = random.lognormal(16, 0.35, ROWS)
+    table |= {f"fee{number}": price * random.uniform(1, 2, ROWS) for number in range(3)}
+    assert (fitted(table).predict(table)[PLANTED] == -1).all()
+
+
+def test_one_incident_on_both_sides_of_a_fold_does_not_flatter_the_held_out_figure():
+    """Each incident is a stretch of alike rows that tells nothing of the next."""
+    random = np.random.default_rng(31)
+    table = {name: each.repeat(25) for name, each in noise(random, 3, ROWS // 25).items()}
+    labels = np.isin(np.arange(ROWS) // 25, random.choice(ROWS // 25, 10))
+    assert fitted(table, labels).detector_.held_out.average_precision < 0.1
+
+
+def test_the_baseline_of_a_labelled_search_is_the_detector_without_labels():
+    table = noise(np.random.default_rng(32), 3)
+    labelled, plain = fitted(table, table["n0"] > 1.8, alert_rate=3), fitted(table, alert_rate=3)
+    both = (labelled.predict(table) == -1) & (plain.predict(table) == -1)
+    assert labelled.detector_.shared_alerts == both.sum() < 200

@@ -121,6 +121,8 @@ def _days(
 
 def _date(text: str, day_first: bool) -> float:
     words = " ".join(re.findall(r"\d+|\b(?!st|nd|rd|th)[a-z]{3}|(?<=\d)[a-z]{3}", text.lower()))
+    if words.isdigit() and len(words) != 8:
+        return np.nan
     order = "%d %m" if day_first else "%m %d"
     for layout in (f"{order} %Y", f"{order} %y", *_DATES):
         with suppress(ValueError):

@@ -1,7 +1,7 @@
 """Reads and checks the rows that a detector is tuned on."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,16 +20,29 @@ from optworkers.anomaly.inputs.cells import (
 )
 from optworkers.anomaly.inputs.roles import Role, role_of
 from optworkers.anomaly.job import AnomalyJob, TuningOptions
-from optworkers.anomaly.likelihood.columns import Cells
 from optworkers.anomaly.objectives.custom import ScoreFunction
 from optworkers.anomaly.objectives.tiles import is_impossible
 from optworkers.anomaly.optimizers.restart import Runner
 from optworkers.anomaly.scoring import standard_scores
-from optworkers.anomaly.series.stamps import ROWS_FOR_HINT, Stamps, hint_of_time, read_stamps
-from optworkers.anomaly.series.timeline import Timeline, follow_table
+from optworkers.anomaly.series.stamps import (
+    ROWS_FOR_HINT,
+    Stamps,
+    fixed_in_series,
+    hint_of_time,
+    read_stamps,
+)
+from optworkers.anomaly.series.timeline import Timeline, begun
 from optworkers.anomaly.settings import Settings
 from optworkers.anomaly.tail_breaks import count_standing_out
-from optworkers.anomaly.tuning import RawColumns, Tuning, fit_models, require_rows, tune_matrix
+from optworkers.anomaly.tuning import (
+    FEWEST_ROWS,
+    RawColumns,
+    Tuning,
+    fit_models,
+    recounted,
+    require_rows,
+    tune_matrix,
+)
 from optworkers.errors import InputError, did_you_mean
 from optworkers.io.storage import read_bytes
 from optworkers.io.tables import ColumnType, column_names, open_table
@@ -72,11 +85,15 @@ class TrainingSet:
     ) -> Tuning:
         """Fit the models if the columns are raw, search, and add what the summary reports."""
         history = self.timeline.history if self.timeline else None
+        is_dead = self._dead_rows(settings)
         if isinstance(self.data, dict):
+            cells = self.data
+            if is_dead.any():
+                cells = {name: values[~is_dead] for name, values in cells.items()}
             evidence = history.groups if history else []
-            models, out_of_fold = fit_models(self.data, self.levels, self.labels, evidence)
-            matrix = models.log_likelihood(self.data)
-            raw = RawColumns(self.data, models, out_of_fold, history)
+            models, out_of_fold = fit_models(cells, self.levels, self.labels, evidence)
+            matrix = models.log_likelihood(cells)
+            raw = RawColumns(cells, models, out_of_fold, history)
         else:
             matrix, raw = self.data, None
         detector, restarts = tune_matrix(
@@ -88,6 +105,9 @@ class TrainingSet:
             raw=raw,
             objective=objective,
         )
+        if raw and isinstance(self.data, dict) and is_dead.any():
+            matrix = raw.models.log_likelihood(self.data)
+            detector = recounted(detector, matrix)
         scores = standard_scores(detector, matrix)
         flagged = scores > detector.threshold
         left_out = [f"{LEFT_OUT}{in_words(self.left_out)}."] if self.left_out else []
@@ -100,6 +120,13 @@ class TrainingSet:
             "breach_penalty": float(detector.threshold - scores.min() + 1) if raw else 0.0,
         }
         return Tuning(detector.model_copy(update=changes), restarts)
+
+    def _dead_rows(self, settings: Settings) -> Flags:
+        """Left out of the search, or one dead meter among twenty would use up all the alerts."""
+        if self.timeline and self.labels is None and settings.alert_rate is None:
+            is_dead = self.timeline.is_dead()
+            return is_dead & (np.count_nonzero(~is_dead) >= FEWEST_ROWS)
+        return np.zeros(0, bool)
 
 
 def read_training_set(job: AnomalyJob) -> TrainingSet:
@@ -147,26 +174,11 @@ def training_set(
     else:
         stamps = read_stamps(table, options.time, options.series, options.day_first)
         training = _of_raw_columns(source, table, roles, stamps)
-        keys = options.time, options.series
-        timeline = follow_table(table, stamps, training.names, training.levels, None, keys)
+        timeline = begun(table, stamps, training.names, training.levels, source)
         training.timeline, training.data = timeline, timeline.cells
-        _require_enough_past(source, timeline)
     if labels is not None:
         training.set_labels(labels)
     return training
-
-
-def _require_enough_past(source: str, timeline: Timeline) -> None:
-    for name in timeline.history.columns:
-        if clash := set(timeline.history.groups) & {name}:
-            raise InputError(
-                f"{source}: with `time`, {min(clash)!r} names a group. Rename that column."
-            )
-        if np.count_nonzero(np.nan_to_num(timeline.cells[name])) < 2:
-            raise InputError(
-                f"{source} has too few readings of {name!r} in each series to learn what to "
-                "expect. Give a longer period, `ignore` that column, or leave out `time`."
-            )
 
 
 def load_detector(location: str) -> Detector:
@@ -263,7 +275,7 @@ def _of_raw_columns(
     redundant = _redundant(cells, usable)
     if stamps:
         redundant = (
-            dict.fromkeys(_fixed_in_series(cells, stamps), "constant in each series") | redundant
+            dict.fromkeys(fixed_in_series(cells, stamps), "constant in each series") | redundant
         )
     constants = [
         _constant(name, cells[name][usable], levels.get(name))
@@ -318,16 +330,6 @@ def _redundant(cells: dict[str, Floats], usable: Flags) -> dict[str, str]:
     return redundant
 
 
-def _fixed_in_series(cells: Cells, stamps: Stamps) -> Iterator[str]:
-    """Such a column describes the device, and would make a new one odd on every row."""
-    for name, values in cells.items():
-        filled = ~np.isnan(values) & (stamps.series >= 0)
-        series, one_of_each = stamps.series[filled], np.empty(len(stamps.names))
-        one_of_each[series] = values[filled]
-        if (one_of_each[series] == values[filled]).all():
-            yield name
-
-
 def _enough_usable(source: str, table: pa.Table, faults: Faults) -> Flags:
     example = f" (in row {min(faults):,}, {faults[min(faults)]})" if faults else ""
     require_rows(table.num_rows - len(faults), source, example)
@@ -352,12 +354,3 @@ def require_room(source: str, rows: int, columns: int, options: TuningOptions) -
             f"{source} has {rows:,} rows of {columns:,} columns, and this job holds them all in "
             f"memory: this node's {memory / 2**30:.1f} GiB allow {most_rows:,} rows. {remedy}"
         )
-
-
-def continued(detector: Detector, table: pa.Table, day_first: bool | None) -> Timeline:
-    """The timeline of new rows, which goes on from the detector's history."""
-    history, models = detector.history, detector.models
-    assert history and models
-    stamps = read_stamps(table, history.time, history.series, day_first, history)
-    keys = history.time, history.series
-    return follow_table(table, stamps, detector.columns, models.levels(), history, keys)

@@ -25,6 +25,9 @@ _BOOST, _BOOSTED_SPAN = 3.0, 12.0  # more favours one odd cell over many slightl
 _TAIL_INFLUENCE = 2.0  # more keeps more of a long tail flagged
 _MOST_TAIL_INFLUENCE = 3.0  # times what the tail would count in a plain model
 _SATURATION = 16.0  # more lets wild cells move the search
+_RARE_LEVEL = 1.5  # times the way from a median row to an alert
+_LEAST_RARITY = 2.0  # the surprise from which a level can count as rare
+_RARE_SHARE = 0.01  # of the rows, at most, hold a level that does
 _LEAST_SPREAD = 1.0  # of the terms' sum, which is 0 where most rows are alike
 
 _NEIGHBOUR_INFLUENCE = 3.0  # of the distance from ordinary rows; more favours local anomalies
@@ -58,7 +61,26 @@ def balance(models: TableModel, sample: Cells, trimmed_share: float) -> TableMod
         saturation=_SATURATION * spread,
     )
     neighbours = _neighbours(models, features, surprises, trimmed_share)
-    return models.model_copy(update={"balance": found, "neighbours": neighbours})
+    models = models.model_copy(update={"balance": found, "neighbours": neighbours})
+    if not models.levels():
+        return models
+    # A level's surprise is bounded, while long tails and distances raise the threshold freely.
+    to_alerts = spread_of(-models.log_likelihood(sample).sum(axis=1))
+    rare = {"rarities": _rarities(models, surprises), "rare_level": _RARE_LEVEL * to_alerts}
+    return models.model_copy(update={"balance": found.model_copy(update=rare)})
+
+
+def _rarities(models: TableModel, surprises: Floats) -> dict[int, tuple[float, float]]:
+    """Only the rarest levels of the whole table count as rare, and none of a long catalogue."""
+    places = map(models.places().__getitem__, models.levels())
+    shares = {first: 1 - CONDITIONAL_INFLUENCE * (last > first) for first, last in places}
+    whole = np.array([surprises[term] / share for term, share in shares.items()])
+    least = max(_LEAST_RARITY, np.quantile(whole.max(axis=0), 1 - _RARE_SHARE))
+    starts = np.maximum(least, _KNEE_PER_TOP_SURPRISE * np.quantile(whole, 0.98, axis=1))
+    return {
+        term: (share * start, share * (start + 1))
+        for (term, share), start in zip(shares.items(), starts.tolist(), strict=True)
+    }
 
 
 def spread_of(values: Floats, quantile: float = 0.96) -> float:

@@ -125,7 +125,7 @@ class NumberModel(_ColumnModel):
 
     def expected(self, cells: Cells, distances: Cells) -> list[Floats]:
         """By itself (the nearest mode, if it has modes), and given its parents."""
-        modes = np.array([each.centre for each in self.modes or [self.spread]])
+        modes = np.array([each.centre for each in self.modes] or [self.spread.centre])
         found = [modes[np.searchsorted((modes[1:] + modes[:-1]) / 2, cells[self.name])]]
         if self.parents:
             centres, scales = self._in_context(cells)

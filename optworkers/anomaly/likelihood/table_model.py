@@ -20,7 +20,7 @@ from optworkers.anomaly.settings import Record
 
 NEIGHBOURS = "distance to similar rows"
 RISK = "likeness to known anomalies"
-_KNEE, _SLOPE, _SATURATION = 3.0, 12.0, 128.0  # of evidence; stored detectors depend on these
+_KNEE, _SLOPE, _SATURATION = 3.0, 24.0, 256.0  # of evidence; stored detectors depend on these
 _BLOCK_CELLS = 60_000  # with their temporaries, these stay in the second-level cache
 
 
@@ -98,12 +98,17 @@ class Balance(Record):
     tail_say: NonNegativeFloat  # the influence of a long tail, for each unit of `log(1 + excess)`
     tail_scale: PositiveFloat  # the unit of that excess
     saturation: PositiveFloat
+    # For a category's term, the surprises between which a level gains `rare_level`.
+    rarities: dict[int, tuple[float, float]] = Field(default_factory=dict)
+    rare_level: NonNegativeFloat = 0.0
 
     def log_likelihood(self, terms: Floats, excesses: dict[int, Floats]) -> Floats:
         """From (terms, rows), and the excesses of those terms that have long tails."""
         usual, knees = np.array([self.usual, self.knees])[:, :, None]
         surprises = usual - terms
         surprises += self.boost * np.clip(surprises - knees, 0, self.boosted_span)
+        for term, bounds in self.rarities.items():
+            surprises[term] += np.interp(usual[term] - terms[term], bounds, (0, self.rare_level))
         for term, excess in excesses.items():
             surprises[term] += self.tail_say * np.log1p(excess / self.tail_scale)
         return -_saturated(surprises, self.saturation)
@@ -148,6 +153,7 @@ class TableModel(Record):
             and all(
                 curve.term in features | {self.neighbours and NEIGHBOURS} for curve in self.risk
             )
+            and (not self.balance or set(self.balance.rarities) <= set(range(terms)))
             and (not self.balance or len(self.balance.usual) == len(self.balance.knees) == terms)
         ):
             raise ValueError("its models do not match its columns")
@@ -254,7 +260,7 @@ class TableModel(Record):
 
 
 def evidence_term(distances: Floats) -> Floats:
-    """A normal log-likelihood up to the knee, and then as steep as that of a column."""
+    """A normal log-likelihood up to the knee, and beyond it steep enough to outrank a column."""
     sizes = np.abs(distances)
     surprises = np.minimum(sizes, _KNEE) ** 2 / 2 + _SLOPE * np.maximum(sizes - _KNEE, 0)
     return -_saturated(surprises, _SATURATION)

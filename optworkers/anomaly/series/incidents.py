@@ -1,5 +1,6 @@
 """Gathers the alerts of each series into incidents, so that one fault is one line."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -18,8 +19,13 @@ from optworkers.anomaly.series.timeline import Timeline
 
 _MOST_READINGS_BETWEEN = 4  # two alerts of one incident
 _CLEAR_SILENCE = 3.0  # in standard deviations: four times the longest usual gap
+_STILL_SILENT = 2.0  # times the evidence of a silence that has ended
 _PLOT_MARGIN, _MOST_POINTS = 36, 400  # readings
 _BATCH_ROWS = 100_000
+_FOUND = pa.schema(
+    dict.fromkeys(["code", "first", "last", "alerts"], pa.int64())  # a series, and two places
+    | {"score": pa.float64(), "reason": pa.string(), "group": pa.string(), "row": pa.int64()}
+)
 
 
 def find_incidents(scorer: Scorer, timeline: Timeline) -> pa.Table:
@@ -37,7 +43,8 @@ class _Finder:
         self._series, self._times = timeline.readings.series[order], timeline.readings.times[order]
 
     def incidents(self) -> pa.Table:
-        found = pa.concat_tables([self._of_alerts(), self._of_stopped_series()])
+        stopped = pa.Table.from_pylist(list(self._of_stopped_series()), _FOUND)
+        found = pa.concat_tables([*self._of_alerts(), stopped])
         found = found.sort_by(
             [("score", "descending"), ("code", "ascending"), ("first", "ascending")]
         )
@@ -53,11 +60,10 @@ class _Finder:
         }
         return pa.table(columns)
 
-    def _of_alerts(self) -> pa.Table:
+    def _of_alerts(self) -> Iterator[pa.Table]:
         batches = self._table.to_batches(_BATCH_ROWS)
-        scores = np.concatenate([[], *(self._scorer.score(each).scores for each in batches)])[
-            self._rows
-        ]
+        scores = np.concatenate([[], *(self._scorer.score(each).scores for each in batches)])
+        scores = scores[self._rows]
         alerts = np.flatnonzero(scores > self._scorer.detector.threshold)
         begins = np.diff(alerts, prepend=-np.inf) > _MOST_READINGS_BETWEEN + 1
         begins |= np.diff(self._series[alerts], prepend=-1) != 0
@@ -68,61 +74,40 @@ class _Finder:
         # A silence began at the reading before the one that ends it.
         was_silent = self._table[PAST + SILENCE].to_numpy()[self._rows[first]] >= _CLEAR_SILENCE
         first -= was_silent & (first > np.searchsorted(self._series, self._series[first]))
-        records = (
-            pa.concat_batches(
-                [
-                    self._scorer.solve(
-                        self._table.take(rows).combine_chunks().to_batches()[0], np.inf
-                    ).records
-                    for rows in np.array_split(self._rows[peaks], 1 + len(peaks) // _BATCH_ROWS)
-                ]
-            )
-            if len(peaks)
-            else None
+        spans = pa.table(
+            {"code": self._series[peaks], "first": first, "last": last, "alerts": counts}
         )
-        groups = [] if records is None else _first_groups(records["top_groups"])
-        reasons = [] if records is None else records["top_reason"]
-        return _table(
-            self._series[peaks],
-            first,
-            last,
-            scores[peaks],
-            reasons,
-            groups,
-            counts,
-            self._rows[peaks],
-        )
+        for start in range(0, len(peaks), _BATCH_ROWS):
+            rows = self._rows[peaks[start : start + _BATCH_ROWS]]
+            (batch,) = self._table.take(rows).combine_chunks().to_batches()
+            records = self._scorer.solve(batch, np.inf).records
+            offsets = records["top_groups"].offsets.to_numpy()
+            leaders = pa.array(offsets[:-1], mask=np.diff(offsets) == 0)
+            groups = records["top_groups"].values.field("group").take(leaders)
+            own = [records["score"], records["top_reason"], groups, rows]
+            yield pa.table([*spans.slice(start, len(rows)).columns, *own], schema=_FOUND)
 
-    def _of_stopped_series(self) -> pa.Table:
+    def _of_stopped_series(self) -> Iterator[dict[str, Any]]:
         """These have no row to flag. Each lasts from its last reading to the end of the table."""
         detector, timeline = self._scorer.detector, self._timeline
-        stopped = np.flatnonzero(timeline.last_silences >= _CLEAR_SILENCE)
-        if not len(stopped):
-            return _table(*[[]] * 8)
+        if not len(stopped := np.flatnonzero(timeline.last_silences >= _CLEAR_SILENCE)):
+            return
         terms = np.tile(detector.usual, (len(stopped), 1))
-        terms[:, detector.groups.index(SILENCE)] = evidence_term(timeline.last_silences[stopped])
+        evidence = _STILL_SILENT * timeline.last_silences[stopped]
+        terms[:, detector.groups.index(SILENCE)] = evidence_term(evidence)
         scores = np.maximum(standard_scores(detector, terms), detector.threshold)
-        latest = np.searchsorted(self._series, stopped, side="right") - 1
-        has_rows, end = self._series[latest] == stopped, self._times.argmax()
-        heard = np.where(
-            has_rows, self._times[latest], timeline.history.unpacked().arrivals["time"][stopped]
-        )
-        usual = timeline.history.spacing / 3600
-        reasons = [
-            self._scorer.explainer.in_words(SILENCE, hours, usual)
-            for hours in (self._times[end] - heard) / 3600
-        ]
-        first, count = np.where(has_rows, latest, self._times.argmin()), len(stopped)
-        return _table(
-            stopped,
-            first,
-            [end] * count,
-            scores,
-            reasons,
-            [SILENCE] * count,
-            [0] * count,
-            [None] * count,
-        )
+        stored = timeline.history.unpacked().arrivals["time"]
+        start, end = self._times.argmin(), self._times.argmax()
+        for code, score in zip(stopped, scores, strict=True):
+            latest = np.searchsorted(self._series, code, side="right") - 1
+            has_rows = self._series[latest] == code
+            if has_rows and self._times[end] - self._times[latest] <= timeline.history.spacing:
+                continue  # its rows go on, empty, and are flagged
+            silence = self._times[end] - (self._times[latest] if has_rows else stored[code])
+            hours = silence / 3600, timeline.history.spacing / 3600
+            reason = self._scorer.explainer.in_words(SILENCE, *hours)
+            span = {"code": code, "first": latest if has_rows else start, "last": end, "alerts": 0}
+            yield span | {"score": score, "reason": reason, "group": SILENCE}
 
     def _names(self, codes: Ints) -> pa.Array:
         """In the column's own type. A series may have no row here to take its name from."""
@@ -157,15 +142,3 @@ class _Finder:
             "observed": numbers_in(rows, column),
             "expected": rows[f"{PAST}{column} expected"].to_numpy(),
         }
-
-
-def _first_groups(top_groups: pa.ListArray) -> pa.Array:
-    offsets = top_groups.offsets.to_numpy()
-    return top_groups.values.field("group").take(pa.array(offsets[:-1], mask=np.diff(offsets) == 0))
-
-
-def _table(*columns: Any) -> pa.Table:
-    whole, text = pa.int64(), pa.string()
-    types = {"code": whole, "first": whole, "last": whole, "score": pa.float64()}
-    types |= {"reason": text, "group": text, "alerts": whole, "row": whole}
-    return pa.table(list(columns), schema=pa.schema(types))

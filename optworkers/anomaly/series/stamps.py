@@ -1,6 +1,6 @@
 """Reads when each row was taken and by which series, and spots a table that has such columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from optworkers._util.arrays import Floats, Ints
 from optworkers.anomaly.inputs.cells import complain, distinct_cells
 from optworkers.anomaly.inputs.roles import Role, role_of
 from optworkers.anomaly.inputs.times import read_times
+from optworkers.anomaly.likelihood.columns import Cells
 from optworkers.anomaly.series.history import History
 from optworkers.errors import InputError
 from optworkers.io.tables.cells import Faults
@@ -23,6 +24,7 @@ _SUMMER_TIME = 3600
 
 
 class Stamps(NamedTuple):
+    keys: tuple[str, str | None]  # the columns of the time and of the series
     series: Ints  # positions in `names`
     times: Floats  # in seconds
     local_times: Floats  # which cycles follow
@@ -39,7 +41,9 @@ def read_stamps(
     day_first: bool | None,
     known: History | None = None,
 ) -> Stamps:
-    local, offsets, day_first = read_times(table, time, day_first, known and known.day_first)
+    local, offsets, day_first = read_times(
+        table, time, day_first, known.day_first if known else None
+    )
     faults: Faults = {}
     unread = np.isnan(local)
     if 2 * unread.sum() > max(len(local), 10):
@@ -60,7 +64,7 @@ def read_stamps(
     if series is not None:
         codes, names = _series_codes(table, series, known.names if known else [])
         complain(faults, table, series, codes < 0, "not the name of a series")
-    return Stamps(codes, times, local, names, faults, day_first, usual)
+    return Stamps((time, series), codes, times, local, names, faults, day_first, usual)
 
 
 def _series_codes(table: pa.Table, column: str, known: list[str]) -> tuple[Ints, list[str]]:
@@ -72,6 +76,16 @@ def _series_codes(table: pa.Table, column: str, known: list[str]) -> tuple[Ints,
     positions = {folded: position for position, folded in enumerate(names)}
     codes = np.array([positions.get(fold(cell), -1) for cell in cells], np.int64)
     return codes[indices], list(names.values())
+
+
+def fixed_in_series(cells: Cells, stamps: Stamps) -> Iterator[str]:
+    """Such a column describes the device, and would make a new one odd on every row."""
+    for name, values in cells.items():
+        filled = ~np.isnan(values) & (stamps.series >= 0)
+        series, one_of_each = stamps.series[filled], np.empty(len(stamps.names))
+        one_of_each[series] = values[filled]
+        if (one_of_each[series] == values[filled]).all():
+            yield name
 
 
 def by_series(series: Ints) -> Ints:

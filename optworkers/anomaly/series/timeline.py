@@ -7,16 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from optworkers._util.arrays import Floats, Ints
-from optworkers._util.wording import counted, span_in_words
+from optworkers._util.arrays import Flags, Floats, Ints
+from optworkers._util.wording import span_in_words
+from optworkers.anomaly.detector import Detector
 from optworkers.anomaly.inputs.cells import PAST, read_raw, usable_rows
 from optworkers.anomaly.series import tracking
 from optworkers.anomaly.series.history import SILENCE, History, States, groups_of
-from optworkers.anomaly.series.stamps import Stamps, by_series, steps_in_time
+from optworkers.anomaly.series.stamps import Stamps, by_series, read_stamps, steps_in_time
 from optworkers.errors import InputError
 from optworkers.io.tables import InputTable
 
+_CLEARLY_DEAD = 5.0  # in standard deviations
 MOST_PROFILE_CELLS = 50_000_000  # of all series and columns; detector.json takes 11 bytes for each
+
+Levels = Mapping[str, list[str]]
 
 
 @dataclass
@@ -30,6 +34,11 @@ class Timeline:
     history: History  # as it stands after these rows
     last_silences: Floats  # the evidence that each series has stopped
 
+    def is_dead(self) -> Flags:
+        """Which rows are clearly those of a frozen or silent series."""
+        groups = [SILENCE, *(groups_of(name)[-1] for name in self.history.columns)]
+        return np.any([self.cells[name] > _CLEARLY_DEAD for name in groups], axis=0)
+
     def in_words(self) -> str:
         history = self.history
         states = history.unpacked().columns.ravel()
@@ -41,32 +50,56 @@ class Timeline:
         pace = f"{len(history.names):,} series, read about every {span_in_words(history.spacing)}"
         if len(counts) < 2:
             return pace + "".join(f", with {cycle}" for cycle, _ in counts)
-        return f"{pace}; of their {counted(len(states), 'column')} of numbers, {found}"
+        return f"{pace}, with {found}" + " (counting each column)" * (len(history.columns) > 1)
 
 
-def follow_table(
-    table: pa.Table,
-    stamps: Stamps,
-    names: list[str],
-    levels: Mapping[str, list[str]],
-    history: History | None,
-    keys: tuple[str, str | None],
+def begun(
+    table: pa.Table, stamps: Stamps, names: list[str], levels: Levels, source: str
 ) -> Timeline:
-    """Go on from a history, or begin one. `names` are the columns to score."""
+    """The timeline of the tuning rows. `names` are the columns to score."""
+    timeline = _follow(table, stamps, names, levels, None)
+    for name in timeline.history.columns:
+        if np.count_nonzero(np.nan_to_num(timeline.cells[name])) < 2:
+            raise InputError(
+                f"{source} has too few readings of {name!r} in each series to learn what to "
+                "expect. Give a longer period, `ignore` that column, or leave out `time`."
+            )
+    return timeline
+
+
+def continued(detector: Detector, table: pa.Table, day_first: bool | None) -> Timeline:
+    """The timeline of new rows, which goes on from the detector's history."""
+    history, models = detector.history, detector.models
+    assert history and models
+    stamps = read_stamps(table, history.time, history.series, day_first, history)
+    return _follow(table, stamps, detector.columns, models.levels(), history)
+
+
+def _follow(
+    table: pa.Table, stamps: Stamps, names: list[str], levels: Levels, history: History | None
+) -> Timeline:
     cells, faults = read_raw(table, names, levels, may_be_blank=True)
     rows = _in_time_order(
         stamps, np.flatnonzero(usable_rows(len(table), faults | stamps.faults)), cells
     )
-    readings = tracking.Readings(stamps.series[rows], stamps.times[rows], stamps.local_times[rows])
     cells = {name: values[rows] for name, values in cells.items()}
+    numbers = [name for name in names if name not in levels]
+    is_blank = np.all([np.isnan(cells[name]) for name in numbers or names], axis=0)
+    readings = tracking.Readings(
+        stamps.series[rows], stamps.times[rows], stamps.local_times[rows], is_blank
+    )
     history = history or History(
-        time=keys[0],
-        series=keys[1],
+        time=stamps.keys[0],
+        series=stamps.keys[1],
         day_first=stamps.day_first,
         utc_offset=stamps.utc_offset,
-        spacing=_spacing(readings, *keys),
-        columns=[name for name in names if name not in levels],
+        spacing=_spacing(readings, stamps.keys[0]),
+        columns=numbers,
     )
+    if clash := set(names).intersection(history.groups):
+        raise InputError(
+            f"With `time`, {min(clash)!r} names a group. Rename the column of that name."
+        )
     _require_room(history, len(stamps.names))
     states = history.unpacked(new_series=len(stamps.names) - len(history.names))
     past, last_silences = _evidence(readings, cells, history, states)
@@ -95,13 +128,13 @@ def _in_time_order(stamps: Stamps, rows: Ints, cells: Mapping[str, Floats]) -> I
     return rows
 
 
-def _spacing(readings: tracking.Readings, time: str, series: str | None) -> float:
+def _spacing(readings: tracking.Readings, time: str) -> float:
     steps = steps_in_time(readings.series, readings.times)
-    if 2 * np.count_nonzero(steps) < len(steps) / 1.2 or not steps.any():
+    if np.count_nonzero(steps) <= 0.6 * len(steps):
         raise InputError(
-            f"Most rows share their {time!r} with others{' of their series' * bool(series)}, or "
-            "stand alone. Set `series` to the column that names the device, and `time` to one "
-            "that has the time of day as well as the date."
+            f"Too few rows have a {time!r} of their own and others in their series to follow. Set "
+            "`series` to the column that names the device, see that `time` has the time of day as "
+            "well as the date, and remove rows that are there twice."
         )
     return float(np.median(steps[steps > 0]))
 

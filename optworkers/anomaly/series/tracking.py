@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optworkers._jit.decorators import inline_ir, kernel
-from optworkers._util.arrays import Floats, Ints
+from optworkers._util.arrays import Flags, Floats, Ints
 
 DAY = 86_400.0  # all times are in seconds
 CYCLES = ("no cycle", "a daily cycle", "a weekly cycle")
@@ -64,6 +64,7 @@ class Readings(NamedTuple):
     series: Ints
     times: Floats
     local_times: Floats
+    is_blank: Flags  # a row with no number in it
 
 
 class Evidence(NamedTuple):
@@ -88,25 +89,30 @@ def follow(
     found: Evidence,
 ) -> None:
     """Fill in the evidence of these rows, and bring each series' state and profile up to date."""
-    series, times, local_times = readings
-    moves, stop = np.empty(len(rows)), 0
+    series, times, local_times, _ = readings
+    moves, common = np.empty(len(states)), np.empty(len(states))  # in scales, by series
+    ranked, stop = np.empty(len(states)), 0
     while stop < len(rows):
-        start, time, peers = stop, times[rows[stop]], 0
+        start, time, reporting = stop, times[rows[stop]], 0
         while stop < len(rows) and times[rows[stop]] == time:
-            row = rows[stop]
-            state, profile = states[series[row]], profiles[series[row]]
+            row, its = rows[stop], series[rows[stop]]
+            state, profile = states[its], profiles[its]
             _restart_if_stale(state, profile, time, values[row], pace)
             cycle = cycle_of(state)
             found.expected[row] = _forecasts(state, profile, _slot(local_times[row], pace))[cycle]
-            if state.errors[cycle] > 0 and (stop == start or series[rows[stop - 1]] != series[row]):
-                moves[peers] = (values[row] - found.expected[row]) / math.sqrt(state.errors[cycle])
-                peers += 1
+            if stop == start or series[rows[stop - 1]] != its:
+                moves[its] = np.nan
+                if state.errors[cycle] > 0:
+                    error = values[row] - found.expected[row]
+                    moves[its] = ranked[reporting] = error / math.sqrt(state.errors[cycle])
+                    reporting += 1
             stop += 1
-        common = (
-            _clip(np.median(moves[:peers]), _MOST_COMMON_MOVE) if peers >= _FEWEST_PEERS else 0.0
-        )
+        if reporting > _FEWEST_PEERS:
+            ranked[:reporting].sort()
         for row in rows[start:stop]:
-            _measure(states[series[row]], values[row], common, pace, found, row)
+            its = series[row]
+            common[its] = _median_of_others(ranked[:reporting], moves[its])
+            _measure(states[its], values[row], common[its], pace, found, row)
         for row in rows[start:stop]:
             state, profile, value = states[series[row]], profiles[series[row]], values[row]
             if state.time == time:  # a repeated time is learnt from once
@@ -114,7 +120,7 @@ def follow(
             if not found.frozen[row]:
                 slot, expected = _slot(local_times[row], pace), found.expected[row]
                 _learn_spread(state, value, value - expected, pace)
-                _learn_forecast(state, profile, slot, value, expected, common, pace)
+                _learn_forecast(state, profile, slot, value, expected, common[series[row]], pace)
             if state.repeats and value != state.value:
                 _note_length(state.usual, state.repeats)
                 state.repeats = 0
@@ -134,19 +140,22 @@ def find_silences(
 
     A stretch in which none of several series reports is a gap in the table, and does not count.
     """
-    clock, known = 0.0, np.sum(arrivals["time"] > -np.inf)
+    clock, known = 0.0, len(np.flatnonzero(arrivals["time"] > -np.inf))
     heard = -arrivals["silence"]
     for position, row in enumerate(rows):
         series, time = readings.series[row], readings.times[row]
         step = time - readings.times[rows[position - 1]] if position else spacing
         clock += min(step, spacing) if known > 1 else step
         arrival = arrivals[series]
-        if arrival.time == -np.inf:
-            known += 1
-        elif time > arrival.time:
+        is_later = -np.inf < arrival.time < time
+        if is_later:
             gaps[row] = time - arrival.time
             evidence[row] = _silence(arrival.usual, clock - heard[series])
+        if readings.is_blank[row]:
+            continue
+        if is_later:
             _note_length(arrival.usual, clock - heard[series])
+        known += arrival.time == -np.inf
         arrival.time, heard[series] = time, clock
     last = np.zeros(len(arrivals))
     for series, arrival in enumerate(arrivals):
@@ -161,6 +170,16 @@ def cycle_of(state: np.record) -> int:
     """The position in CYCLES of the simplest forecast that has not been clearly beaten."""
     cycle = 1 if state.errors[1] < _CYCLE_GAIN * state.errors[0] else 0
     return 2 if state.errors[2] < _CYCLE_GAIN * state.errors[cycle] else cycle
+
+
+@inline_ir
+def _median_of_others(ranked: Floats, own: float) -> float:
+    """The common move of the other series; NaN if they are too few."""
+    if len(ranked) <= _FEWEST_PEERS or np.isnan(own):
+        return np.nan
+    lower, upper = len(ranked) // 2 - 1, (len(ranked) - 1) // 2
+    middle = ranked[lower + int(own <= ranked[lower])] + ranked[upper + int(own <= ranked[upper])]
+    return _clip(middle / 2, _MOST_COMMON_MOVE)
 
 
 @inline_ir
@@ -193,11 +212,14 @@ def _measure(
     state: np.record, value: float, common: float, pace: Pace, found: Evidence, row: int
 ) -> None:
     cycle = cycle_of(state)
-    found.expected[row] += _slope(state.on_peers) * common * math.sqrt(state.errors[cycle])
+    trust = math.sqrt(min(1.0, state.count / (_WARM_UP_DAYS * min(pace.day, 288))))
+    if not np.isnan(common):
+        found.expected[row] += _slope(state.on_peers) * common * math.sqrt(state.errors[cycle])
+    elif state.errors[cycle] > state.variances[0]:  # the scales count on the others' help
+        trust *= math.sqrt(state.variances[0] / state.errors[cycle])
     deviation = value - found.expected[row]
     jump, short_mean = _jump_and_short_mean(state, deviation)
     found.expected_next[row] = value - jump
-    trust = math.sqrt(min(1.0, state.count / (_WARM_UP_DAYS * min(pace.day, 288))))
     if state.count < _FEWEST_READINGS:
         trust = 0.0
     elif cycle and state.count < 7 * pace.day:  # its first weekend may be yet to come
@@ -205,23 +227,28 @@ def _measure(
     # Both are capped by the deviation, so that the return to normal is no anomaly.
     jump, short_mean = _clip(jump, 1.5 * abs(deviation)), _clip(short_mean, abs(deviation))
     found.deviation[row] = trust * _standardised(deviation, state.variances[0])
-    found.jump[row] = trust * _standardised(jump, state.variances[1])
+    # A series with no cycle is often a bursty one, whose jumps say less.
+    found.jump[row] = trust * _standardised(jump, state.variances[1]) * (1.0 if cycle else 0.5)
     found.shift[row] = trust * _standardised(short_mean, state.variances[2])
     if value == state.value:
-        found.frozen[row] = min(5 * _doublings(state.usual, state.repeats + 1), 18.0)
+        found.frozen[row] = min(5 * _doublings(state.usual, state.repeats + 1), 24.0)
+    if found.frozen[row]:  # that is the reason, and nothing has moved
+        found.jump[row] = found.shift[row] = 0.0
 
 
 @kernel
 def _learn_spread(state: np.record, value: float, deviation: float, pace: Pace) -> None:
     """A lone spike widens the scales more than each reading of a long fault does."""
     state.count += 1
-    rate, reach = _rate(state.count, _VARIANCE_DAYS * pace.day), _reach(state, pace)
+    rate, reach = _variance_rate(state, pace), _reach(state, pace)
     state.outliers = state.outliers + 1 if abs(deviation) > reach else 0
     if value != state.value:
         is_calm = 100 * (value - state.value) ** 2 < state.variances[1]
         state.calm = state.calm + 1 if is_calm else 0
     limit = _OUTLIER + (_LONE_OUTLIER - _OUTLIER) / max(state.outliers, 1)
-    jump, state.short_mean = _jump_and_short_mean(state, deviation)
+    jump, short_mean = _jump_and_short_mean(state, deviation)
+    bound = abs(deviation) + reach  # so that a wild reading has no echo
+    jump, state.short_mean = _clip(jump, bound), _clip(short_mean, bound)
     for which, each in enumerate((deviation, jump, state.short_mean)):
         variance = state.variances[which]
         square = min(each**2, limit**2 * variance) if variance else each**2
@@ -241,8 +268,8 @@ def _learn_forecast(
     pace: Pace,
 ) -> None:
     forecasts, cycle = _forecasts(state, profile, slot), cycle_of(state)
-    rate = _rate(state.count, _VARIANCE_DAYS * pace.day)
-    if not state.outliers and state.errors[cycle] > 0:
+    rate = _variance_rate(state, pace)
+    if not state.outliers and state.errors[cycle] > 0 and not np.isnan(common):
         move = (value - forecasts[cycle]) / math.sqrt(state.errors[cycle])
         _regress(state.on_peers, common, _clip(move, _MOST_COMMON_MOVE), rate)
     in_day, in_week = slot % pace.slots, pace.slots + slot
@@ -251,7 +278,8 @@ def _learn_forecast(
     recurring = 8 * pace.slots + in_day
     reach = max(_reach(state, pace), profile[recurring] * np.sign(value - expected))
     profile[recurring] += share / _DAILY_DAYS * (value - expected - profile[recurring])
-    value = expected + _clip(value - expected, reach)
+    if abs(value - expected) > reach:  # the farther out, the less
+        value = expected + reach**2 / (value - expected)
     for which, forecast in enumerate(forecasts):
         state.errors[which] += rate * ((value - forecast) ** 2 - state.errors[which])
     days = (state.count - 1) * pace.spacing // DAY
@@ -271,6 +299,14 @@ def _jump_and_short_mean(state: np.record, deviation: float) -> tuple[float, flo
 def _rate(count: float, memory: float) -> float:
     """That of a plain mean at first, and of an exponential one once the memory is full."""
     return 1 / min(count, memory)
+
+
+@inline_ir
+def _variance_rate(state: np.record, pace: Pace) -> float:
+    """The first forecasts are poor, so their errors are forgotten sooner than a mean would."""
+    return _rate(
+        max(1 + (state.count - 1) / 3, state.count - 10 * pace.day), _VARIANCE_DAYS * pace.day
+    )
 
 
 @inline_ir
