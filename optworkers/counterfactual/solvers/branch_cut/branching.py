@@ -48,20 +48,23 @@ def fractional_variable(node: Node, lp: Tableau) -> int:
 
     A value that only rounding keeps off a step is put on it.
     """
-    chosen, highest = NO_VARIABLE, 0.0
+    chosen, highest = NO_VARIABLE, (0, 0.0)
     for variable in lp.basic[: lp.state.rows]:
-        first, value = node.first[variable], node.value[variable]
+        first, value, high = node.first[variable], node.value[variable], node.high[variable]
         below, above = round_down(first, value), round_up(first, value)
-        priority = min(value - below, above - value)
-        if priority < DISCRETE_TOLERANCE:
-            value = node.value[variable] = below if value - below == priority else above
-            priority = 0.0
+        rank, weight = 0, min(value - below, above - value)
+        if weight < DISCRETE_TOLERANCE:
+            value = node.value[variable] = below if value - below == weight else above
+            weight = 0.0
         if variable == COUNT:  # worth a split only where it makes most of the cost
-            priority = 3.0 if priority > 1e-3 and 2 * node.at.charge * value > node.at.bound else 0
-        elif not is_free(node, variable):
-            priority = 1 + value / node.high[variable] if 0 < value < node.high[variable] else 0
-        if priority > highest:
-            chosen, highest = variable, priority
+            rank, weight = 3 * (weight > 1e-3 and 2 * node.at.charge * value > node.at.bound), 0.0
+        elif not is_free(node, variable) and 0 < value < high:
+            # A move with a range of amounts avoids most of its fee. The one that goes furthest
+            # through the neurons, on the least share, loosens the bound most.
+            distance = node.moves[variable].size * abs(node.moves[variable].unit) * value
+            rank, weight = 1 + (first < high), distance * (1 - value / high)
+        if (rank, weight) > highest:
+            chosen, highest = variable, (rank, weight)
     return chosen
 
 

@@ -31,6 +31,7 @@ from optworkers.counterfactual.solvers.branch_cut.simplex import (
     find_multipliers,
     follow_bounds,
     most_violated_bound,
+    perturb,
     pivot_out,
     snap_to_bounds,
 )
@@ -53,6 +54,8 @@ WORTHWHILE_SHARE = 0.9
 SLIVER = 1e-7
 # The root drops its fixed variables once no more than this share is left.
 DROPPING_SHARE = 0.3
+# After this many pivots that gain nothing, costs are perturbed by this share of the relaxed one.
+STALLED_TURNS, PERTURBATION = 12, 1e-9
 
 
 @inline_ir
@@ -66,10 +69,14 @@ def relax(row: RowState, node: Node, cuts: Cuts, lp: Tableau) -> int:
     follow_bounds(lp)
     if node.at.depth == 0:
         _drop_fixed_moves(node, cuts, lp)
-    at, ceiling = node.at, row.goal.cutoff
+    at, ceiling, earlier_cost = node.at, row.goal.cutoff, lp.state.objective
     for turn in range(2000 + 50 * lp.state.columns):
         if lp.state.rows == len(lp.basic) or not make_room(cuts, lp) or is_overdue(row, turn):
             break
+        if turn % STALLED_TURNS == STALLED_TURNS - 1:
+            if lp.state.objective <= (1 + 1e-12) * earlier_cost:
+                perturb(lp, PERTURBATION * max(earlier_cost, 1e-3 * row.goal.cutoff))
+            earlier_cost = lp.state.objective
         is_beaten, leaving, violation = lp.state.objective > ceiling, NONE, 0.0
         if not is_beaten:
             leaving, violation = most_violated_bound(lp)

@@ -29,6 +29,7 @@ N_VECTORS = 6  # the lines of a tableau before its entries
 # These suit cuts whose largest coefficient is 1.
 BOUND_TOLERANCE, SMALLEST_PIVOT = 1e-11, 1e-11
 TIE_BREAK = 1e-13  # added to reduced costs in the ratio test, so that the largest pivot wins a tie
+GOLDEN_RATIO = 1.618033988749895
 
 
 class Tableau(NamedTuple):
@@ -119,6 +120,15 @@ def snap_to_bounds(lp: Tableau) -> None:
             lp.value[variable] = lp.low[variable]
         elif lp.value[variable] > lp.high[variable] - 1e-14:
             lp.value[variable] = lp.high[variable]
+
+
+@inline
+def perturb(lp: Tableau, most: float) -> None:
+    """Make each variable dearer to move, by an uneven share of `most`: ties let pivots cycle."""
+    for column in range(lp.state.columns):
+        if 0 < lp.width[column] < np.inf:
+            share = 1 - 0.5 * (column * GOLDEN_RATIO % 1)
+            lp.reduced[column] += lp.heading[column] * share * most / lp.width[column]
 
 
 @inline
