@@ -15,6 +15,7 @@ NAMES = (
     "counterfactual_models",
     "counterfactual_networks",
     "counterfactual_prices",
+    "counterfactual_relations",
     "counterfactual_retraining",
     "training",
     "counterfactual_trees",

@@ -97,7 +97,7 @@ def _models(job: CounterfactualJob) -> list[Model]:
     order, table = job.features.order, job.features.ranges_from or job.input
     if isinstance(order, Location):
         order = _columns(job, order)
-    names = order or shared_columns(_columns(job, table), _columns(job, job.input))
+    names = order or shared_columns(_columns(job, table), [*_columns(job, job.input), *job.derived])
     example = Example(file_example(table, job.csv, [name for name in names if name != job.id]))
     return load_for(job.models, job, example, names, job.id, job.keep)
 

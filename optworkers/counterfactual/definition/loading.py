@@ -62,6 +62,9 @@ def load_for(
     if takes_frames(sources) and not others.isdisjoint(names):
         with suppress(InputError):
             return load([name for name in names if name not in others])
+    if takes_frames(sources) and (computed := [x for x in settings.derived if x not in names]):
+        with suppress(InputError):
+            return load([*names, *computed])
     return load(names)
 
 

@@ -135,10 +135,11 @@ def _models(
     copied: Sequence[str],
 ) -> list[Model]:
     order, location, csv = settings.features.order, settings.features.ranges_from, CsvOptions()
+    of_rows = [*column_labels(rows), *settings.derived]
     if location and example is rows and column_labels(rows) and takes_frames(model):
-        example = file_example(location, csv, column_labels(rows))
+        example = file_example(location, csv, of_rows)
     columns = column_names(order, csv) if isinstance(order, str) else column_labels(order_table)
-    columns = columns or shared_columns(column_labels(example), column_labels(rows))
+    columns = columns or shared_columns(column_labels(example), of_rows)
     return load_for(model, settings, Example(example, rows), columns, id_column, copied)
 
 
