@@ -54,9 +54,8 @@ class Branching:
         )
         splits = self._on_operands(boxes, outer, relaxed, formula)
         for at, thresholds in enumerate(self._thresholds):
-            if len(thresholds) > 1 and len(
-                own := np.flatnonzero((formula == at) & self.PICK(splits))
-            ):
+            own = np.flatnonzero((formula == at) & np.isnan(splits.between))
+            if len(thresholds) > 1 and len(own):
                 self._on_threshold(splits, own, at, boxes, outer, relaxed, true)
         parents = np.flatnonzero(splits.variable >= 0)
         with_third = parents[~np.isnan(splits.between[parents])]
@@ -70,8 +69,6 @@ class Branching:
         children.ends[upper, variable[upper], 0] = splits.above[parents]
         low, high = children.ends[np.arange(len(owners)), variable].T
         return children.take(low <= high), splits.variable >= 0
-
-    PICK = staticmethod(lambda splits: np.isnan(splits.between))
 
     def _culprits(self, outer: Instances, relaxed: Floats, true: Floats) -> Ints:
         """The formula whose true value alone does the most harm; -1 if all are true already."""

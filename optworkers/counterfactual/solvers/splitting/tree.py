@@ -44,7 +44,6 @@ class Trees:
         """Past the deadline, only the first row that is still open goes on."""
         attempts, frontier = self._attempts, self.roots()
         n_kept = len(attempts.found)
-        is_first = True
         while len((frontier := self._pruned(frontier)).row):
             started = time.monotonic()
             if started > deadline and n_kept == len(attempts.found):
@@ -52,11 +51,10 @@ class Trees:
                 frontier = frontier.take(frontier.row < n_kept)
             chosen, frontier = self._best_of(frontier)
             before = attempts.seconds.sum()
-            frontier = Boxes.concatenate(frontier, self._expand(chosen, is_first))
+            frontier = Boxes.concatenate(frontier, self._expand(chosen))
             overhead = time.monotonic() - started - (attempts.seconds.sum() - before)
             np.add.at(attempts.seconds, chosen.row, max(overhead, 0) / len(chosen.row))
             np.add.at(self._n_solved, chosen.row, 1)
-            is_first = False
         attempts.lower_bound[:] = np.minimum(self._floors, self._costs)
         attempts.stop[self._is_settled(self._floors, self._costs)] = Stop.FINISHED
         return Attempts._make(values[:n_kept] for values in attempts)
@@ -114,7 +112,7 @@ class Trees:
         is_chosen = np.arange(len(rows)) - rows.searchsorted(rows) < quota
         return frontier.take(order[is_chosen]), frontier.take(order[~is_chosen])
 
-    def _expand(self, boxes: Boxes, is_first: bool) -> Boxes:
+    def _expand(self, boxes: Boxes) -> Boxes:
         """Solve the boxes, keep what answers they lead to, and return their children."""
         self._narrow_by_cost(boxes)
         inner, is_open, is_vast = self.relaxed(boxes)
