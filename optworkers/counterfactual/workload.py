@@ -92,9 +92,10 @@ class CounterfactualWorkload(Workload):
 
 
 def _models(job: CounterfactualJob) -> list[Model]:
-    if not takes_frames(job.models):
-        return load_for(job.models, job, Example(None), [])
     order, table = job.features.order, job.features.ranges_from or job.input
+    if not takes_frames(job.models):
+        example = Example(None, None, lambda: file_example(table, job.csv, _columns(job, table)))
+        return load_for(job.models, job, example, [])
     if isinstance(order, Location):
         order = _columns(job, order)
     names = order or shared_columns(_columns(job, table), [*_columns(job, job.input), *job.derived])

@@ -130,11 +130,16 @@ class Verification:
 def _models(model: Any, settings: ProblemSettings, example: Any, results: Results) -> list[Model]:
     """A function gets the run's features, typed as they were for the run."""
     job, names = results.job, described_names(results.details["resolved_features"])
-    if example is None and takes_frames(model):
+
+    def read_table() -> Any:
         tables = filter(None, [job["features"]["ranges_from"], job["input"]])
         table = next((x for x in tables if _exists(x)), job["input"])
-        example = file_example(table, CsvOptions(**job["csv"]), names)
-    return load_for(model, settings, Example(example), names)
+        return file_example(table, CsvOptions(**job["csv"]), names) if _exists(table) else None
+
+    example = read_table() if example is None and takes_frames(model) else example
+    return load_for(
+        model, settings, Example(example, None, read_table if example is None else None), names
+    )
 
 
 def _exists(location: str) -> bool:

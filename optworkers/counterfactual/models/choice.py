@@ -136,6 +136,7 @@ def choose(outputs: Sequence[Output], wanted: str | int | None, wanted_class: ob
     if wanted_class is None:
         return _number(outputs, wanted)
     named = [output for output in outputs if wanted in (None, output.name)]
+    named = [output for output in named if output.unit != "value"] or named
     if len(named) != 1 and not (named and all(x.judge.decides for x in named)):
         raise InputError(
             "with `class`, `output` must name the output that has a number for each class: one of "

@@ -13,6 +13,7 @@ from optworkers._util.arrays import Floats
 SATURATED = 40.0
 # The error of a runtime's sigmoid, in units of rounding. onnxruntime's is absolute, even near 0.
 CURVE_ERROR = 6
+EXACT_CURVES = ("identity", "knots", "rounded")  # on their level parts, where rounding would matter
 
 
 class Curve(NamedTuple):
@@ -74,6 +75,7 @@ CURVES = {
         _yeo_johnson,
         formula="(1 + p * max(x, 0)) ** (1 / p) - (1 - (2 - p) * min(x, 0)) ** (1 / (2 - p))",
     ),
+    "rounded": Curve(lambda x, *_: np.rint(x), lambda y, _, side: side * (np.ceil(side * y) - 0.5)),
     # Straight between points, and level outside them, as isotonic calibration is.
     "knots": Curve(lambda x, knots: np.interp(x, *knots), _knots_inverse),
 }
@@ -137,7 +139,7 @@ class Link(NamedTuple):
             own, inner = self._replace(before=None), self.before.to_output(scores)
             moved = own.to_output(inner + self.before.error(scores, roundoff))
             return own.error(inner, roundoff) + moved - own.to_output(inner)
-        if self.curve in ("identity", "knots"):  # the level parts of knots are exact
+        if self.curve in EXACT_CURVES:
             return np.zeros_like(scores)
         outputs = self.to_output(scores)
         size = np.abs(outputs - self.offset)
@@ -147,7 +149,7 @@ class Link(NamedTuple):
 
     def allowance(self, edges: Floats, inward: int, roundoff: float) -> Floats:
         """How far from each edge a score must be for the rounded output to be on its side."""
-        if self.curve in ("identity", "knots"):
+        if self.curve in EXACT_CURVES:
             return (
                 self.before.allowance(edges, inward, roundoff)
                 if self.before

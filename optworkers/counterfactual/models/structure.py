@@ -14,6 +14,8 @@ from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.network_model import NetworkSum
 from optworkers.counterfactual.problem import ActionSpace, Predictor
 
+POINTS = "points"  # the name of a scorecard's second output
+
 
 class Unreadable(Exception):  # noqa: N818
     """A model has no structure. The text is a clause that names the step which is the reason."""
@@ -34,6 +36,14 @@ class Structure(NamedTuple):
         """With the sums `weights @ sums + offset`, which all have one link."""
         terms = self.terms.combined(weights, offset)
         return self._replace(terms=terms, links=(link,) * len(weights))
+
+    def in_points(self) -> "Structure":
+        """Whole points that just reach a target must do, which a margin would rule out."""
+        assert isinstance(self.terms, TreeSum)
+        (weights,), trees = self.terms.weights, self.terms.trees
+        terms = weights[trees.votes.output] * trees.votes.value
+        are_whole = not np.any(np.append(terms, weights @ trees.base + self.terms.offsets) % 1)
+        return self._replace(links=(Link("rounded" if are_whole else "identity"),))
 
     def predictor(self, inputs: Sequence[ModelInput], space: ActionSpace) -> Predictor:
         if isinstance(self.terms, TreeSum):

@@ -84,7 +84,10 @@ def catboost_reading(model: Any, hints: Hints) -> Reading:
         if n_outputs == 1 and THRESHOLD_KEY in stored:
             threshold = _threshold(stored)
     elif type(model).__name__ != "CatBoost":  # which always gives the raw sums
-        links = [Link("exp")] if loss in LOG_LINK_LOSSES else links
+        # A regressor takes its link from its options, and one that was loaded may have none.
+        options = model.get_params()
+        loss = str(options.get("objective", options.get("loss_function")))
+        links = [Link("exp")] if loss.startswith(LOG_LINK_LOSSES) else links
         if loss == "RMSEWithUncertainty":  # a variance, from the logarithm of its root
             links[1] = Link("identity", 2).then(Link("exp"))
     trees = "CatBoost encodes its `cat_features` itself" if categories else _trees(model)
@@ -130,8 +133,10 @@ def _load(content: bytes) -> Any:
     import catboost
 
     plain = catboost.CatBoost().load_model(blob=content)
-    kind = catboost.CatBoostClassifier if len(plain.classes_) else catboost.CatBoostRegressor
-    return kind().load_model(blob=content)
+    if len(plain.classes_):
+        return catboost.CatBoostClassifier().load_model(blob=content)
+    loss = _loss(dict(plain.get_metadata()))
+    return catboost.CatBoostRegressor(loss_function=loss).load_model(blob=content)
 
 
 def _open_runtime(model: Any) -> Predict:

@@ -7,12 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from optworkers._util.arrays import Floats
+from optworkers._util.arrays import Floats, Ints
 from optworkers.counterfactual.models.choice import plain_label
 from optworkers.counterfactual.models.column import Bend, Column
 from optworkers.counterfactual.models.ensembles.trees import TreeSum
 from optworkers.counterfactual.models.fitted.estimators import Final
-from optworkers.counterfactual.models.fitted.steps import is_asked
+from optworkers.counterfactual.models.fitted.scorecards import (
+    bin_numbers,
+    scorecard,
+    with_tests_on_bins,
+)
+from optworkers.counterfactual.models.fitted.steps import is_asked, table_column
 from optworkers.counterfactual.models.fitted.table import Table, level_name
 from optworkers.counterfactual.models.fitted.wrappers import Member, Opened
 from optworkers.counterfactual.models.inputs import ModelInput, space_of
@@ -47,10 +52,9 @@ def composed(opened: Opened, followed: list[list[Column]], table: Table) -> Stru
         if member.final
     ]
     first, inputs = parts[0][1].structure, table.inputs
-    if isinstance(first.terms, TreeSum):
-        sums = [
-            _trees_after(final, columns, answers, inputs) for _, final, columns, answers in parts
-        ]
+    if isinstance(first.terms, TreeSum) or table.is_binned:
+        after = _trees_after if isinstance(first.terms, TreeSum) else _linear_after_bins
+        sums = [after(final, columns, answers, table) for _, final, columns, answers in parts]
         weights = np.hstack([member.weight * np.eye(len(opened.links)) for member, *_ in parts])
         terms = reduce(TreeSum.beside, sums).combined(weights, 0)
         return Structure(terms, opened.links, first.roundoff)
@@ -66,24 +70,36 @@ def composed(opened: Opened, followed: list[list[Column]], table: Table) -> Stru
     return Structure(fold(sum(scores[1:], scores[0])), opened.links, first.roundoff, bends)
 
 
-def _ask(member: Member, final: Final, columns: list[Column], table: Table) -> Answers:
-    """One call of the steps, on a row for each level."""
-    inputs, base = table.inputs, base_row(table.inputs)
-    is_mixed, blocks = any(x.origin is None and x.cause for x in columns), []
-    for at, own in enumerate(inputs):
-        cells = list(range(len(own.levels))) or [base[at] + LONG_MOVE] * is_mixed
-        cells += [np.nan] * (own.accepts_empty and bool(cells))
+def one_change_each(table: Table, moves_far: bool = False) -> tuple[Floats, Ints]:
+    """A base row, and then rows that differ from it in one cell; and where each input's start.
+
+    An input takes each of its levels or bins, and then an empty cell if it may.
+    """
+    base, blocks = base_row(table.inputs), []
+    values = [
+        range(len(x.values)) if x.values or x.cuts is None else x.one_of_each_bin()
+        for x in table.read
+    ]
+    base = np.array([own[0] if len(own) else x for own, x in zip(values, base, strict=True)], float)
+    for at, column in enumerate(table.read):
+        cells = list(values[at]) or [base[at] + LONG_MOVE] * moves_far
+        cells += [np.nan] * (column.accepts_empty and bool(cells))
         blocks.append(np.tile(base, (len(cells), 1)))
         blocks[-1][:, at] = cells
-    given = table.frame(np.vstack([base, *blocks]))
+    return np.vstack([base, *blocks]), np.cumsum([1, *map(len, blocks)])[:-1]
+
+
+def _ask(member: Member, final: Final, columns: list[Column], table: Table) -> Answers:
+    """One call of the steps."""
+    cells, starts = one_change_each(table, any(x.origin is None and x.cause for x in columns))
+    given = table.frame(cells)
     for step in member.steps:
         if hasattr(step, "transform") and not hasattr(step, "fit_resample"):
             given = step.transform(given)
     values = _as_cells(given, final.inputs)
     if values.shape[1] != len(columns):
         raise Unreadable(f"its steps give {values.shape[1]} columns where we count {len(columns)}")
-    by_input = np.split(values[1:], np.cumsum(list(map(len, blocks)))[:-1])
-    return Answers(values[0], by_input, sparse.issparse(given))
+    return Answers(values[0], np.split(values, starts)[1:], sparse.issparse(given))
 
 
 def _as_cells(given: Any, inputs: Sequence[ModelInput]) -> Floats:
@@ -104,9 +120,9 @@ def _as_cells(given: Any, inputs: Sequence[ModelInput]) -> Floats:
 
 
 def _trees_after(
-    final: Final, columns: list[Column], answers: Answers, inputs: Sequence[ModelInput]
+    final: Final, columns: list[Column], answers: Answers, table: Table
 ) -> TreeSum[Column]:
-    terms, given = final.structure.terms, []
+    terms, given, binned = final.structure.terms, [], set()
     assert isinstance(terms, TreeSum)
     splits = terms.trees.splits
     tested = {
@@ -123,15 +139,39 @@ def _trees_after(
                 raise Unreadable("one of its encoders mixes several categories before its trees")
             column = Column.constant(answers.base[at])
             for source in sources.tolist():
-                values, count = answers.by_input[source][:, at], len(inputs[source].levels)
-                column = Column.of(source).looked_up(values[:count], *values[count:])
+                own, values = table.read[source], answers.by_input[source][:, at]
+                column = Column.of(source) if own.values else bin_numbers(own)
+                count = len(values) - own.accepts_empty
+                column = column.looked_up(values[:count], *values[count:])
+                if not own.values:
+                    binned.add(at)
         given.append(column)
     columns = [column.after(given[column.source or 0]) for column in terms.columns]
     if answers.is_sparse and final.reads_sparse_zero_as_empty:
         if any(column.blank not in (None, (0, 0)) for column in columns):
             raise Unreadable("it takes a number for missing, besides the zeros of a sparse matrix")
         columns = [column.blanking(0, 0) for column in columns]
-    return terms._replace(columns=columns)
+    on_bins = [at for at, column in enumerate(terms.columns) if column.source in binned]
+    return with_tests_on_bins(terms._replace(columns=columns), table.read, on_bins)
+
+
+def _linear_after_bins(
+    final: Final, columns: list[Column], answers: Answers, table: Table
+) -> TreeSum[Column]:
+    network = final.structure.terms.network  # type: ignore[union-attr]
+    if network.hidden:
+        raise Unreadable("it bins numbers before a network")
+    weights, bias = network.output
+    for column, weight in zip(columns, weights.T, strict=True):
+        own = table_column(column)
+        is_stepwise = (
+            is_asked(column) or column.fixed is not None or (own and own.stored.kind == "b")
+        )
+        if weight.any() and (not is_stepwise or (column.cause and not own)):
+            name = repr(own.name) if own and own.name else "all"
+            raise Unreadable(f"its linear model takes some numbers in bins, but not {name}")
+    by_input = [values @ weights.T + bias for values in answers.by_input]
+    return scorecard(table.read, answers.base @ weights.T + bias, by_input)
 
 
 def _differs(values: Floats, base: Floats) -> Any:

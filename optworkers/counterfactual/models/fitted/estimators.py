@@ -14,6 +14,7 @@ from optworkers.counterfactual.models.ensembles.imported import link_of, trees_o
 from optworkers.counterfactual.models.ensembles.trees import TreeSum
 from optworkers.counterfactual.models.fitted.boosters import booster_reading, is_booster
 from optworkers.counterfactual.models.fitted.judges import in_words, kind_of, kinds_of, libraries_of
+from optworkers.counterfactual.models.fitted.scorecards import explainable_boosting
 from optworkers.counterfactual.models.inputs import ModelInput
 from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.memory import remembered
@@ -153,5 +154,9 @@ READERS: dict[str, Callable[[Any], Final]] = {
     **dict.fromkeys(["sklearn.BaseDecisionTree", "sklearn.BaseForest"], _trees),
     **dict.fromkeys(["sklearn.BaseGradientBoosting", "sklearn.BaseHistGradientBoosting"], _trees),
     **dict.fromkeys(["sklearn.BaggingClassifier", "sklearn.BaggingRegressor"], _bagged),
+    **dict.fromkeys(
+        ["interpret.ExplainableBoostingClassifier", "interpret.ExplainableBoostingRegressor"],
+        lambda last: Final(*explainable_boosting(last)),
+    ),
     "torch": _module,
 }

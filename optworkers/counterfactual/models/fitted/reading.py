@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,15 @@ from optworkers._util.arrays import Floats
 from optworkers.counterfactual.models.choice import plain_label
 from optworkers.counterfactual.models.column import Column
 from optworkers.counterfactual.models.comparison import plain_rows
-from optworkers.counterfactual.models.fitted.composition import base_row, composed
+from optworkers.counterfactual.models.fitted.composition import base_row, composed, one_change_each
 from optworkers.counterfactual.models.fitted.judges import (
     FittedJudge,
     in_words,
+    kind_of,
     libraries_of,
     quietly,
 )
+from optworkers.counterfactual.models.fitted.scorecards import scorecard
 from optworkers.counterfactual.models.fitted.steps import (
     UnreadableStep,
     note_levels,
@@ -36,7 +39,7 @@ from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.network_model import NetworkSum
 from optworkers.counterfactual.models.readers.assembly import unit_of
 from optworkers.counterfactual.models.reading import JudgeError, Output, Reading, Unit
-from optworkers.counterfactual.models.structure import Structure, Unreadable
+from optworkers.counterfactual.models.structure import POINTS, Structure, Unreadable
 from optworkers.errors import InputError
 from optworkers.io.frames import column_labels
 
@@ -47,13 +50,16 @@ OUTPUT_NAMES = {"predict_proba": "probabilities", "decision_function": "logits"}
 def read_fitted(fitted: Any, example: Example) -> Reading:
     with quietly():
         parts = opened(fitted, example.hints_for_fitted)
-        method = _method_of(fitted, parts.members[0].last)
+        # A Scorecard has all the methods of a classifier and no classes, whatever its estimator.
+        has_points = kind_of(fitted) == "optbinning.Scorecard"
+        owner = fitted.estimator_ if has_points else fitted
+        method = _method_of(owner, parts.members[0].last)
         table = Table.of(example, _input_names(fitted, parts.members[0], example))
         followed, reason = _follow(parts, table, example)
-        classes = getattr(fitted, "classes_", None) if hasattr(fitted, "predict") else None
+        classes = getattr(owner, "classes_", None) if hasattr(fitted, "predict") else None
         labels = (
             tuple(np.asarray(classes).tolist())
-            if np.ndim(np.array(classes, object)) == 1 and np.isscalar(classes[0])
+            if np.ndim(np.array(classes, object)) == 1 and len(classes) and np.isscalar(classes[0])
             else ()
         )
         sample, given = _answered(FittedJudge(fitted, method, table), _sample(table, example))
@@ -61,7 +67,9 @@ def read_fitted(fitted: Any, example: Example) -> Reading:
         gives_labels = labels and method in ("predict", "__call__")
         judge = FittedJudge(fitted, "" if gives_labels else method, table, labels)
         numbers = judge.predict(sample)
-        _note_empties(judge, table.read, sample[np.isfinite(numbers).all(axis=1).argmax()])
+        row = sample[np.isfinite(numbers).all(axis=1).argmax()]
+        _note_empties(judge, table.read, row)
+        _note_outer_bins(judge, table.read, row)
         structure = reason or _composed(parts, followed, table)
         outputs = [_output(judge, numbers, parts, structure)]
         if not outputs[0].classes and np.ndim(given) == 2:
@@ -74,6 +82,8 @@ def read_fitted(fitted: Any, example: Example) -> Reading:
             reason = "its probabilities are no curve of one score, unlike a `class` under [target]"
             outputs = [outputs[0]._replace(structure=reason, threshold=None)]
             outputs.append(_output(judge, judge.predict(sample), parts, structure))
+        if has_points:
+            outputs.append(_points(FittedJudge(fitted, "score", table), structure))
     return Reading(table.inputs, outputs)
 
 
@@ -96,6 +106,7 @@ def _input_names(fitted: Any, first: Member, example: Example) -> Sequence[str |
     steps = [step for step in first.steps if step is not None and not isinstance(step, str)]
     for owner in fitted, (*steps, first.last)[0]:
         names = getattr(owner, "feature_names_in_", getattr(owner, "feature_names_", None))
+        names = getattr(owner, "variable_names", None) if names is None else names  # optbinning's
         if names is not None:  # LightGBM and CatBoost number the columns of an array
             names = list(map(str, names))
             are_numbered = all(x in (f"Column_{at}", str(at)) for at, x in enumerate(names))
@@ -124,9 +135,13 @@ def _follow(parts: Opened, table: Table, example: Example) -> tuple[list[list[Co
     read = {column.origin for own in followed for column in own}
     for column in table.columns:
         is_kept = column.name is None or bool(column.values) or column in read
-        column.is_read = is_kept or column.is_mixed_in
+        column.is_read = is_kept or column.is_mixed_in or column.cuts is not None
     final = parts.members[0].final
-    if not reason and final and isinstance(final.structure.terms, NetworkSum):
+    is_network = not reason and final and isinstance(final.structure.terms, NetworkSum)
+    if is_network and table.is_binned:  # any other number may only count by being true or empty
+        for column in (x for x in table.columns if x.cuts is None):
+            column.cuts = np.array([0.5] * (column.stored.kind == "b"))
+    elif is_network:
         # Its margin covers float32, so answers keep all their digits.
         for column in table.columns:
             column.stored = DOUBLE if column.stored.kind == "f" else column.stored
@@ -211,6 +226,29 @@ def _note_empties(judge: FittedJudge, columns: list[TableColumn], row: Any) -> N
         column.accepts_empty = accepts
 
 
+def _note_outer_bins(judge: FittedJudge, columns: list[TableColumn], row: Floats) -> None:
+    """The numbers beyond a step's first or last edge are a bin, unless the model rejects them."""
+    for column, side in product(columns, (0, 1)):
+        if column.cuts is None or not np.isfinite(end := column.ends[side]):
+            continue
+        beyond = row.copy()
+        beyond[column.position] = end + (2 * side - 1) * (1 + abs(end))
+        with suppress(JudgeError):
+            if np.isfinite(judge.predict(beyond[None])).all():
+                column.cuts = np.union1d(column.cuts, end if side else np.nextafter(end, -np.inf))
+                column.ends = (column.ends[0], np.inf) if side else (-np.inf, column.ends[1])
+
+
+def _points(judge: FittedJudge, of_estimator: Structure | str) -> Output:
+    """A Scorecard adds up the points of each bin, which may be rounded one by one."""
+    structure = of_estimator
+    if not isinstance(structure, str):
+        cells, starts = one_change_each(judge.table)
+        base, *by_input = np.split(judge.predict(cells), starts)
+        structure = Structure(scorecard(judge.table.read, base[0], by_input), (Link(),)).in_points()
+    return Output(judge, POINTS, 1, "value", structure)
+
+
 def _composed(parts: Opened, followed: list[list[Column]], table: Table) -> Structure | str:
     try:
         return composed(parts, followed, table)
@@ -226,6 +264,8 @@ def _output(judge: FittedJudge, numbers: Any, parts: Opened, structure: Structur
     unit: Unit = unit_of(numbers)
     if judge.method == "decision_function":
         unit = "logit"
+    elif judge.method == "predict_proba" and len(classes) == 2 and not isinstance(structure, str):
+        unit = "probability"  # even XGBoost's `logitraw`, whose class changes at 0.5 too
     elif judge.method == "predict" and not classes:
         links = {Link()} if isinstance(structure, str) else set(structure.links)
         is_regressor = "RegressorMixin" in (kind.__name__ for kind in type(first.last).__mro__)

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from optworkers.counterfactual.models.column import Column, impute
+from optworkers.counterfactual.models.ensembles.bins import LARGEST, find_cuts
+from optworkers.counterfactual.models.fitted.discretizers import DISCRETIZERS, Binning
 from optworkers.counterfactual.models.fitted.judges import in_words, kind_of, kinds_of
 from optworkers.counterfactual.models.fitted.table import DOUBLE, TableColumn, is_empty
 from optworkers.counterfactual.models.structure import Unreadable
@@ -134,6 +136,8 @@ def _reader_of(step: Any) -> Step:
     kinds = kinds_of(step)
     if kinds[0] in STEPS:
         return STEPS[kinds[0]]
+    if kinds[0] in DISCRETIZERS:
+        return _binned
     if "sklearn.Pipeline" in kinds:
         return STEPS["sklearn.Pipeline"]
     if (
@@ -202,6 +206,71 @@ def _named_encoder(step: Any, columns: Columns) -> Columns:
             raise Unreadable(f"does not keep the levels of {name!r}, and no example shows them")
         made[str(name)] = ENCODED
     return by_name(step, columns, made)
+
+
+def _binned(step: Any, columns: Columns) -> Columns:
+    binnings = DISCRETIZERS[kind_of(step)](step)
+    if kind_of(step).startswith("sklearn."):
+        columns = _in_precision_of(step, columns)
+    for column, binning in zip(columns, binnings, strict=True):
+        if binning and binning.levels is not None:
+            note_levels(column, binning.levels)
+        elif binning:
+            _note_cuts(column, binning)
+    if hasattr(step, "get_support"):
+        return [ENCODED] * len(step.get_support(indices=True))
+    if all(binnings):
+        return [ENCODED] * len(step.get_feature_names_out())
+    return [ENCODED if binning else x for x, binning in zip(columns, binnings, strict=True)]
+
+
+def _note_cuts(column: Column, binning: Binning) -> None:
+    """In terms of the raw number."""
+    own = table_column(column)
+    if column.cause and not (own and (column.is_monotone or is_asked(column))):
+        raise Unreadable("bins a mixture of columns, or a number that rises and falls")
+    if own is None or is_asked(column):
+        return
+    column, (low, high) = column.cast(binning.dtype or column.dtype), binning.ends
+    cuts, _ = find_cuts(column, np.asarray(binning.cuts, float))
+    own.cuts = np.union1d(cuts[abs(cuts) < LARGEST / 2], [] if own.cuts is None else own.cuts)
+    if np.isfinite([low, high]).any():
+        found, _ = find_cuts(column, np.array([np.nextafter(low, -np.inf), high]))
+        low, high = np.sort(np.where(abs(found) < LARGEST / 2, found, found * np.inf))
+        own.ends = (
+            max(own.ends[0], np.nextafter(low, np.inf) if low > -np.inf else low),
+            min(own.ends[1], high),
+        )
+
+
+def _on_named(change: Callable[[Any, Any, Column], Column]) -> Step:
+    """A step of feature-engine, which changes each of some columns and leaves the others."""
+
+    def step_on_named(step: Any, columns: Columns) -> Columns:
+        pairs = zip(step.feature_names_in_, columns, strict=True)
+        return [change(step, name, x) if name in step.variables_ else x for name, x in pairs]
+
+    return step_on_named
+
+
+def _filled(step: Any, name: Any, column: Column) -> Column:
+    fill = step.imputer_dict_[name]
+    if own := table_column(column):
+        own.is_imputed, own.made_up = True, fill if isinstance(fill, str) else None
+    return _applied(impute, [column], fill)[0] if isinstance(fill, Real) else column
+
+
+def _capped(step: Any, name: Any, column: Column) -> Column:
+    if getattr(step, "add_indicators", False):
+        raise Unreadable("flags the outliers that it caps")
+    for function, caps in (np.maximum, step.left_tail_caps_), (np.minimum, step.right_tail_caps_):
+        column = _applied(function, [column], caps[name])[0] if name in caps else column
+    return column
+
+
+def _flagged(step: Any, columns: Columns) -> Columns:
+    flagged = [columns[list(step.feature_names_in_).index(name)] for name in step.variables_]
+    return columns + [x if is_asked(x) else x.then(np.isnan).cast(DOUBLE) for x in flagged]
 
 
 def _imputed(step: Any, columns: Columns) -> Columns:
@@ -385,5 +454,12 @@ STEPS: dict[str, Step] = {
     **_of_scikit(
         _mixed, "LinearDiscriminantAnalysis GaussianRandomProjection SparseRandomProjection"
     ),
+    **{
+        f"feature_engine.{kind}Imputer": _on_named(_filled)
+        for kind in ("MeanMedian", "ArbitraryNumber", "EndTail", "Categorical")
+    },
+    "feature_engine.AddMissingIndicator": _flagged,
+    "feature_engine.Winsorizer": _on_named(_capped),
+    "feature_engine.ArbitraryOutlierCapper": _on_named(_capped),
     "feature_engine.DropFeatures": lambda step, columns: by_name(step, columns, {}),
 }

@@ -1,8 +1,9 @@
 """The table that a fitted object takes: what an example tells of it, and how to build one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,15 @@ EXAMPLE_ROWS = 256  # of each table, on which a reading is compared with its jud
 class Example:
     """A table like the one that a model was trained on, and any rows that it is to explain.
 
-    Each is a table of any library, an array, or None. `job` has the settings of each feature.
+    Each is a table of any library, an array, or None. A job for a model's file has no table,
+    but can `read_table` in the rare case that the file does not tell a category's levels.
     """
 
-    def __init__(self, table: Any, rows: Any = None, job: Mapping[str, Any] = {}) -> None:
-        self._job = job
+    def __init__(
+        self, table: Any, rows: Any = None, read_table: Callable[[], Any] | None = None
+    ) -> None:
+        self._job: Mapping[str, Any] = {}  # the settings of each feature
+        self._read_table = read_table
         self.table, self.rows = table, None if rows is table else rows
         self._columns = labelled_columns(table, ()) or {}
         self.names = list(self._columns) or None
@@ -43,7 +48,14 @@ class Example:
         """For a booster whose file does not say which columns are categories, or their levels."""
         levels = {name: own.levels for name, own in self._job.items() if own.levels}
         integers = {name for name, own in self._job.items() if own.integer}
-        return Hints(levels, integers, lambda x: list(map(level_name, self.values(self.label(x)))))
+        return Hints(levels, integers, self._seen)
+
+    def _seen(self, name: str) -> list[str]:
+        return list(map(level_name, self._read.values(self._read.label(name))))
+
+    @cached_property
+    def _read(self) -> "Example":
+        return Example(self._read_table()) if self._read_table else self
 
     @property
     def hints_for_fitted(self) -> Hints:
@@ -132,6 +144,18 @@ class TableColumn(Origin):
     integer: bool = False
     accepts_empty: bool = False
     lowest: float = -np.inf
+    cuts: Floats | None = None  # if steps bin it. A value that equals one is in the bin below.
+    ends: tuple[float, float] = (-np.inf, np.inf)  # of the outer bins
+
+    def one_of_each_bin(self) -> Floats:
+        assert self.cuts is not None
+        edges = self.cuts if len(self.cuts) else np.zeros(1)
+        inner = np.maximum(
+            (self.cuts[:-1] + self.cuts[1:]) / 2, np.nextafter(self.cuts[:-1], np.inf)
+        )
+        first, last = edges[0] - 1 - abs(edges[0]), edges[-1] + 1 + abs(edges[-1])
+        values = np.array([first, *inner, last])[-len(self.cuts) - 1 :]
+        return values.clip(max(self.lowest, self.ends[0]), self.ends[1])
 
     @property
     def input(self) -> ModelInput:
@@ -191,6 +215,10 @@ class Table:
     @property
     def inputs(self) -> tuple[ModelInput, ...]:
         return tuple(column.input for column in self.read)
+
+    @property
+    def is_binned(self) -> bool:
+        return any(column.cuts is not None for column in self.columns)
 
     def settle(self) -> None:
         """Once all steps are followed: number the inputs, and let other text have its levels."""

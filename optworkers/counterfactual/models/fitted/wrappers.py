@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optworkers.counterfactual.models.boosters.booster import NO_HINTS, Hints
+from optworkers.counterfactual.models.fitted.discretizers import ScorecardBins
 from optworkers.counterfactual.models.fitted.estimators import Final, read_final
 from optworkers.counterfactual.models.fitted.judges import in_words, kind_of, kinds_of
 from optworkers.counterfactual.models.link import Link
@@ -48,6 +49,10 @@ def opened(fitted: Any, hints: Hints = NO_HINTS) -> Opened:
     is_known = kinds[0].partition(".")[0] in ("sklearn", "xgboost", "lightgbm")
     if is_known and hasattr(fitted, "fit") and not _has_width(fitted):
         raise InputError(f"its {type(fitted).__name__} is not fitted. Call `fit` first.")
+    if kinds[0] == "optbinning.Scorecard":
+        if fitted.estimator_ is None:
+            raise InputError("its Scorecard is not fitted. Call `fit` first.")
+        return _after([ScorecardBins(fitted)], opened(fitted.estimator_, hints))
     if kinds[0] in ("sklearn.RFE", "sklearn.RFECV"):
         return _after([fitted], opened(fitted.estimator_, hints))
     if "sklearn.BaseHistGradientBoosting" in kinds and getattr(fitted, "_preprocessor", None):

@@ -294,7 +294,7 @@ def _metadata(proto: onnx.ModelProto) -> Metadata:
             stored[entry.key] = {name: _names(entry.key, levels) for name, levels in by_feature}
         elif entry.key == "feature_details":
             stored[entry.key] = _json(entry.key, entry.value, dict)
-        elif entry.key == "threshold" and proto.producer_name == "optworkers":
+        elif entry.key == "threshold" and proto.producer_name in ("optworkers", "CatBoost"):
             stored[entry.key] = _json(entry.key, entry.value, float)
         elif entry.key == "link" and proto.producer_name == "optworkers":
             stored[entry.key] = _link(_json(entry.key, entry.value, list))
