@@ -16,6 +16,7 @@ from optworkers.counterfactual.models.fitted.table import Example
 from optworkers.counterfactual.models.load import chosen, naming, read
 from optworkers.counterfactual.models.model import Model
 from optworkers.counterfactual.models.reading import Reading
+from optworkers.counterfactual.models.structure import POINTS, Unreadable
 from optworkers.errors import InputError
 from optworkers.io.storage import locate, without_credentials, without_options, write_whole
 
@@ -55,7 +56,10 @@ def save_model(
             content, own_suffix = _file_of(fitted, original, suffix)
         if suffix != own_suffix:
             raise InputError(f"it is saved as a {own_suffix} file. End the path in that.")
-        _check(original, read(content, Example(None)), Example(example), suffix)
+        written = read(content, Example(None))
+        for last in range(-1 - (written.outputs[-1].name == POINTS), 0):
+            theirs, ours = (x._replace(outputs=[x.outputs[last]]) for x in (original, written))
+            _check(theirs, ours, Example(example), suffix)
     filesystem, file = locate(location)
     try:
         write_whole(filesystem, file, content, posixpath.dirname(file))
@@ -70,9 +74,15 @@ def _file_of(fitted: Any, reading: Reading, suffix: str) -> tuple[bytes, str]:
         return booster_file(fitted)
     from optworkers.counterfactual.models.writing import onnx_file
 
-    if isinstance(structure := reading.outputs[-1].structure, str):
-        raise InputError(f"no file can hold it, since {structure}. {IN_A_JOB}")
-    return onnx_file(reading.inputs, reading.outputs[-1], structure), ".onnx"
+    points = [x.structure for x in reading.outputs if x.name == POINTS]
+    output = reading.outputs[-1 - len(points)]
+    try:
+        if isinstance(structure := output.structure, str):
+            raise Unreadable(structure)
+        terms = (x.terms for x in points if not isinstance(x, str))
+        return onnx_file(reading.inputs, output, structure, *terms), ".onnx"
+    except Unreadable as reason:
+        raise InputError(f"no file can hold it, since {reason}. {IN_A_JOB}") from None
 
 
 def _check(original: Reading, written: Reading, example: Example, suffix: str) -> None:

@@ -31,16 +31,25 @@ from optworkers.counterfactual.models.network_model import NetworkSum
 from optworkers.counterfactual.models.readers.columnwise import EMPTY_KEYS
 from optworkers.counterfactual.models.readers.graph import CURVED, SCORE
 from optworkers.counterfactual.models.reading import Output
-from optworkers.counterfactual.models.structure import Structure
+from optworkers.counterfactual.models.structure import POINTS, Structure, Unreadable
 
 OPSET, ML_OPSET = 18, 5
 SIGNS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Div: "Div", ast.Pow: "Pow"}
 ONLY_FLOAT32 = ("Softplus", "Erf")  # in onnxruntime
 
 
-def onnx_file(inputs: Sequence[ModelInput], output: Output, structure: Structure) -> bytes:
+def onnx_file(
+    inputs: Sequence[ModelInput], output: Output, structure: Structure, points: Any = None
+) -> bytes:
+    """`points` are the terms of a scorecard's second output."""
     writer, (link, *others) = GraphWriter(inputs), structure.links
-    if isinstance(structure.terms, TreeSum):
+    if points:  # a file has room for one ensemble
+        both = writer.trees(points.beside(structure.terms))
+        writer.output(
+            writer.cast(writer.node("Gather", both, np.array([0]), axis=1), np.float32), POINTS
+        )
+        sums = writer.node("Gather", both, np.array([1]), axis=1)
+    elif isinstance(structure.terms, TreeSum):
         sums = writer.trees(structure.terms)
     else:
         sums = writer.network(structure.terms, structure.bends)
@@ -226,11 +235,15 @@ class GraphWriter:
 
         return str(write(ast.parse(text, mode="eval").body))
 
-    def model(self, output: str, name: str) -> onnx.ModelProto:
-        self.cast(output, np.float64, name)
+    def output(self, value: str, name: str) -> None:
+        self.cast(value, np.float64, name)
         self.graph.output.append(
             helper.make_tensor_value_info(name, onnx.TensorProto.DOUBLE, ["rows", None])
         )
+
+    def model(self, value: str, name: str) -> onnx.ModelProto:
+        self.output(value, name)
+        self.graph.output.reverse()  # the model's own prediction comes first
         imports = [helper.make_opsetid("", OPSET), helper.make_opsetid("ai.onnx.ml", ML_OPSET)]
         return helper.make_model(
             self.graph, opset_imports=imports, ir_version=10, producer_name="optworkers"
@@ -249,6 +262,8 @@ class GraphWriter:
             find_cuts(column, splits.threshold[nodes]),
         )
         is_cut = ~np.isin(nodes, list(splits.categories))
+        if column.cause and not is_cut.all():
+            raise Unreadable("its trees test a binned number that rises and falls")
         splits.threshold[nodes[is_cut]] = cuts[is_cut]
         if not column.blank:
             splits.empty_left[nodes] = is_left[2]

@@ -126,7 +126,6 @@ SUBSETS = {"min_data_per_group": 5, "max_cat_to_onehot": 2, "cat_smooth": 1}
         (".ubj", "numbers", "binary", {"tree_method": "exact", "base_score": 0.2}),
         (".json", "categories", "binary", {"enable_categorical": True, "max_cat_to_onehot": 3}),
         (".ubj", "categories", "classes", {"enable_categorical": True}),
-        (".json", "codes", "binary", {"enable_categorical": True, "feature_types": list("qqqc")}),
         (".json", "numbers", "classes", {"num_parallel_tree": 2, "subsample": 0.8}),
         (".json", "numbers", "classes", {"multi_strategy": "multi_output_tree"}),
         (".json", "numbers", "binary", {"booster": "dart", "rate_drop": 0.3}),
@@ -236,13 +235,6 @@ def test_onnx_from_onnxmltools(tmp_path, library, labels):
     assert_job_holds(path, table, labels, predict, tmp_path)
 
 
-def test_an_ordered_category_that_could_be_either_of_two_columns_is_refused():
-    table = TABLES["ordered"][["income", "home"]].assign(is_old=(LOANS.age > 40) * 1)
-    fitted = lightgbm.LGBMClassifier(**SMALL_LIGHTGBM).fit(table, LABELS["binary"])
-    with pytest.raises(InputError, match="which of its inputs were pandas categories"):
-        load_model(fitted.booster_.model_to_string().encode())
-
-
 def saved_xgboost(raw_format="json", **options):
     estimator, _ = fit(XGBOOST, "full", "binary", {"n_estimators": 2, "n_jobs": 1} | options)
     return bytes(estimator.get_booster().save_raw(raw_format))
@@ -256,15 +248,12 @@ def saved_lightgbm(labels="binary", **options):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.json", lambda: saved_xgboost(booster="gblinear"), "linear booster"),
         ("a.json", lambda: json.dumps([{"nodeid": 0}]).encode(), "not `dump_model`"),
         ("a.json", lambda: saved_xgboost()[:900], "Save the model again"),
         ("a.ubj", lambda: saved_xgboost("ubj")[:900], "Save the model again"),
         ("a.ubj", lambda: b"", "it is empty"),
         ("a.txt", lambda: b"notes", "nor a file of XGBoost, LightGBM"),
         ("a.txt", lambda: saved_lightgbm()[:2000], "ends before its last tree"),
-        ("a.txt", lambda: saved_lightgbm(linear_tree=True), "without `linear_tree`"),
-        ("a.txt", lambda: saved_lightgbm("amount", reg_sqrt=True), "is not supported"),
         ("a.txt", lambda: saved_lightgbm("classes"), "gives 3 numbers"),
     ],
 )

@@ -46,7 +46,7 @@ def read_final(last: Any, hints: Hints = NO_HINTS) -> Final:
     reader = next((READERS[kind] for kind in kinds if kind in READERS), _linear)
     try:
         read = partial(_booster, last, hints) if is_booster(last) else partial(reader, last)
-        return remembered(read, last, hints)
+        return remembered(read, last, hints if "lightgbm" in libraries_of(last) else None)
     except Unreadable:
         raise
     except Exception as error:  # a limit on size, or attributes that are not as we know them

@@ -22,7 +22,7 @@ from optworkers.counterfactual.models.readers.operators import concat, flatten, 
 from optworkers.counterfactual.models.readers.tracing import Trace
 from optworkers.counterfactual.models.reading import Judge, JudgeError, Output, Reading, Unit
 from optworkers.counterfactual.models.runtime import Feed, Runtime
-from optworkers.counterfactual.models.structure import Structure, Unreadable
+from optworkers.counterfactual.models.structure import POINTS, Structure, Unreadable
 from optworkers.counterfactual.problem import Predictor
 from optworkers.counterfactual.problem.formula import Formula, parse
 from optworkers.errors import InputError
@@ -68,6 +68,12 @@ def onnx_reading(content: bytes, location: str | None) -> Reading:
         if _is_label(graph, name) or isinstance(trace.outputs.get(name), np.ndarray):
             continue
         judge = _quickest(file.runtimes(name, feeds), rows)
+        if is_ours and name == POINTS:
+            own = _structure(trace, name)
+            outputs.append(
+                Output(judge, name, 1, "value", own if isinstance(own, str) else own.in_points())
+            )
+            continue
         structure = _structure(trace, SCORE if metadata.link else name)
         if not isinstance(structure, str):
             structure = structure._replace(bends=_bends(graph, trace.inputs))
@@ -79,7 +85,9 @@ def onnx_reading(content: bytes, location: str | None) -> Reading:
             width, unit = 2 if name == "probabilities" else 1, ""
         else:
             width, unit = len(structure.links), _unit(trace, name, structure)
-        if metadata.labels_classes and not classes:
+        if file.proto.producer_name == "CatBoost":
+            unit = "probability" if classes else "value"
+        elif metadata.labels_classes and not classes:
             unit = "value"
         elif metadata.labels_classes:
             unit = (
@@ -108,8 +116,9 @@ def _straightened(graph: Graph) -> Graph:
         else op
         for op in graph.operations
     )
+    straight = (SCORE, *{POINTS}.intersection(graph.outputs))
     return graph._replace(
-        operations=operations, outputs=(SCORE,) if graph.metadata.link else graph.outputs
+        operations=operations, outputs=straight if graph.metadata.link else graph.outputs
     )
 
 
