@@ -8,6 +8,7 @@ import numpy as np
 from optworkers.counterfactual.models.black_box import BlackBox
 from optworkers.counterfactual.problem import Instances, Problem
 from optworkers.counterfactual.solvers.backend import Attempts, Backend, Reach, no_instances
+from optworkers.counterfactual.solvers.black_box.backend import PredictSearch
 from optworkers.counterfactual.solvers.splitting.branching import Branching
 from optworkers.counterfactual.solvers.splitting.relaxation import Relaxation
 from optworkers.counterfactual.solvers.splitting.tree import Trees
@@ -50,9 +51,8 @@ class BoxSplitting(Backend):
         for first in range(0, len(instances.scores), ROWS_AT_ONCE):
             if first and time.monotonic() > deadline:
                 break
-            pieces.append(
-                self._trees(instances.take(slice(first, first + ROWS_AT_ONCE))).solve(deadline)
-            )
+            trees = self._trees(instances.take(slice(first, first + ROWS_AT_ONCE)))
+            pieces.append(trees.solve(deadline, lambda: self._guesser))
         return Attempts._make(map(np.concatenate, zip(*pieces, strict=True)))
 
     def reach(self, instances: Instances) -> Reach | None:
@@ -65,15 +65,13 @@ class BoxSplitting(Backend):
         reaches = (each.reach(inner.take(at)) for each in self._relaxation.backends)
         if len(at) == 0 or not (reach := next(filter(None, reaches), None)):
             return None
-        bound = np.where(instances.lower[:, 0] > -np.inf, np.inf, -np.inf)
-        answers, seconds = rows.copy(), np.zeros(count)
+        sense = np.where(instances.lower[:, 0] > -np.inf, 1, -1)
+        bound, answers, seconds = sense * np.inf, rows.copy(), np.zeros(count)
         bound[at], seconds[at] = reach.bound, reach.seconds
         if reach.answers is not None:
             answers[at] = space.snap(rows[at], reach.answers)
         scores, is_allowed = self.problem.score(answers), space.allows(instances.limits, answers)
-        is_allowed &= (
-            np.sign(bound - instances.scores[:, 0]) * (scores - instances.scores)[:, 0] > 0
-        )
+        is_allowed &= sense * (scores - instances.scores)[:, 0] > 0
         answers[~is_allowed] = rows[~is_allowed]
         return Reach(np.where(is_allowed, scores[:, 0], np.nan), bound, seconds, answers)
 
@@ -84,6 +82,13 @@ class BoxSplitting(Backend):
     @cached_property
     def _branching(self) -> Branching:
         return Branching(self.problem, self._relaxation)
+
+    @cached_property
+    def _guesser(self) -> Backend:
+        """Few jobs need it, so it is compiled only then."""
+        search = PredictSearch(self.problem)
+        search.warm_up()
+        return search
 
     def _trees(self, instances: Instances) -> Trees:
         return Trees(self.problem, self._relaxation, self._branching, instances)

@@ -8,7 +8,7 @@ import numpy as np
 
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
-from optworkers.counterfactual.problem import Constraint, Instances, Problem
+from optworkers.counterfactual.problem import Constraint, Feature, Instances, Limits, Problem
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.backend import Attempts, Backend
 from optworkers.counterfactual.solvers.portfolio import backends_for
@@ -64,23 +64,7 @@ class Relaxation:
             (first_cut + cut, int(variables[self._operands[cut, place]]))
             for cut, place in np.argwhere(self._operands >= 0).tolist()
         )
-        features = tuple(
-            replace(
-                f,
-                formula=None,
-                low=-1.0,
-                high=1.0,
-                integer=False,
-                immutable=False,
-                missing=(),
-                direction="any",
-                max_up=np.inf,
-                max_down=np.inf,
-            )
-            if f.formula
-            else f
-            for f in space.features
-        )
+        features = tuple(_free(each) if each.formula else each for each in space.features)
         relaxed = replace(
             space, features=features, constraints=space.constraints + own, varying=varying
         )
@@ -90,8 +74,16 @@ class Relaxation:
     def backends(self) -> list[Backend]:
         return backends_for(self.problem)
 
+    def extents(self, limits: Limits) -> Floats:
+        """How far from 0 the searches take each variable of each row."""
+        spans = np.where(self._space.is_derived, 0, limits.high - limits.low)
+        usual = abs(limits.rows) + spans * np.linspace(0.3, 0.7, spans.shape[1])
+        sizes = np.fmax(abs(self._space.completed(limits.rows, usual)), abs(limits.rows))
+        sizes = np.nan_to_num(sizes[:, self.variables]) + 1
+        return np.where(self.is_raw | self.has_only_trees, LARGEST, VAST * sizes)
+
     def instances(
-        self, outer: Instances, drifts: Floats, boxes: Boxes
+        self, outer: Instances, drifts: Floats, extents: Floats, boxes: Boxes
     ) -> tuple[Instances, Flags, Flags]:
         """Contracts the boxes. Also returns which are not empty, and the formulas cut off."""
         from optworkers.counterfactual.solvers.splitting.cuts import Cuts, tighten
@@ -102,10 +94,8 @@ class Relaxation:
         cuts = Cuts(np.zeros((len(own), *self._operands.shape)), sides)
         is_open = tighten(self.tape, own, drifts, boxes.modes, ends, cuts)
 
-        sizes = np.nan_to_num(np.abs(own)) + 1
-        reach = np.where(self.is_raw | self.has_only_trees, LARGEST, VAST * sizes)[..., None]
-        clipped = np.clip(ends, -reach, reach)
-        is_vast = (np.abs(ends) > reach).any(axis=2)[:, self.tape.result] & ~self.has_only_trees
+        clipped = np.clip(ends, -extents[..., None], extents[..., None])
+        is_vast = (abs(ends).max(axis=2) > extents)[:, self.tape.result] & (not self.has_only_trees)
         low, high = clipped[..., 0], clipped[..., 1]
         # A derived column starts from the nearest value in its interval.
         start = np.where(self.is_raw, own, np.clip(np.nan_to_num(own), low, high))
@@ -133,12 +123,8 @@ class Relaxation:
             most=np.ascontiguousarray(sides[..., 1]),
             factors=np.ascontiguousarray(cuts.slopes[:, self._operands >= 0]),
         )
-        scores = self.problem.score(rows)
-        return (
-            outer._replace(limits=limits, scores=scores, known_bound=boxes.bound),
-            is_open,
-            is_vast,
-        )
+        inner = outer._replace(limits=limits, scores=self.problem.score(rows))
+        return inner._replace(known_bound=boxes.bound), is_open, is_vast
 
     def solve(self, instances: Instances) -> Attempts:
         """Each box goes to one search after another, until one closes it."""
@@ -159,3 +145,9 @@ class Relaxation:
             if len(pending) == 0:
                 break
         return attempts
+
+
+def _free(derived: Feature) -> Feature:
+    """Each box gives it other bounds."""
+    free = Feature(derived.name, -1, 1, weight=0.0, fixed_cost=0.0, counts=False)
+    return replace(free, may_be_empty=derived.may_be_empty)

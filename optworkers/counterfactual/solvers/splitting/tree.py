@@ -1,6 +1,7 @@
 """The branch and bound of some rows, whose best boxes are solved side by side in rounds."""
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.problem import Instances, Problem
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.acceptance import solves
-from optworkers.counterfactual.solvers.backend import Attempts
+from optworkers.counterfactual.solvers.backend import Attempts, Backend
 from optworkers.counterfactual.solvers.splitting.branching import Branching
 from optworkers.counterfactual.solvers.splitting.relaxation import Boxes, Relaxation
 from optworkers.counterfactual.solvers.splitting.tape import Mode
@@ -17,6 +18,8 @@ from optworkers.counterfactual.solvers.splitting.tape import Mode
 FEWEST_AT_ONCE, GROWTH, MOST_AT_ONCE = 3, 0.125, 128
 MOST_OPEN_BOXES = 20_000  # of one row
 MOST_UNDEFINED = 6  # formulas at one row; each doubles its first boxes
+# A row is hard after so many boxes, so many with no answer, or this share of its time.
+HARD_BOXES, FRUITLESS_BOXES, HARD_SHARE = 200, 40, 0.2
 BOX_SHARE = 0.25  # of a row's remaining time, for a round
 # A relaxed answer is tried with each move lengthened by a share of itself and one of its value.
 STRETCHES = np.array([[0, 0], [1e-9, 1e-11], [0, 5e-7], [2e-5, 0], [3e-4, 0], [5e-3, 0], [0.1, 0]])
@@ -36,11 +39,12 @@ class Trees:
         self._floors = np.full(count, np.inf)  # the least bound of the boxes that were set aside
         self._n_solved = np.zeros(count, np.int64)
         self._attempts.stop[:] = Stop.NUMERICAL
-        derived = problem.space.derived
+        self._has_guessed = np.full(count, relaxation.is_exact)
+        self._extents, derived = relaxation.extents(instances.limits), problem.space.derived
         self._values = np.column_stack([derived.value(at, rows) for at in derived.formulas])
         self._drifts = np.nan_to_num(rows[:, relaxation.results] - self._values)
 
-    def solve(self, deadline: float) -> Attempts:
+    def solve(self, deadline: float, guesser: Callable[[], Backend]) -> Attempts:
         """Past the deadline, only the first row that is still open goes on."""
         attempts, frontier = self._attempts, self.roots()
         n_kept = len(attempts.found)
@@ -55,6 +59,7 @@ class Trees:
             overhead = time.monotonic() - started - (attempts.seconds.sum() - before)
             np.add.at(attempts.seconds, chosen.row, max(overhead, 0) / len(chosen.row))
             np.add.at(self._n_solved, chosen.row, 1)
+            self._guess(np.unique(frontier.row), guesser)
         attempts.lower_bound[:] = np.minimum(self._floors, self._costs)
         attempts.stop[self._is_settled(self._floors, self._costs)] = Stop.FINISHED
         return Attempts._make(values[:n_kept] for values in attempts)
@@ -84,7 +89,9 @@ class Trees:
 
     def relaxed(self, boxes: Boxes) -> tuple[Instances, Flags, Flags]:
         outer = self._instances.take(boxes.row)
-        return self._relaxation.instances(outer, self._drifts[boxes.row], boxes)
+        return self._relaxation.instances(
+            outer, self._drifts[boxes.row], self._extents[boxes.row], boxes
+        )
 
     def _is_settled(self, bounds: Floats, costs: Floats) -> Flags:
         return bounds >= (1 - self._problem.search_gap) * costs
@@ -138,6 +145,24 @@ class Trees:
         goes_again = is_live & ~is_split & (tried.stop == Stop.TIME_LIMIT)
         self._set_aside(boxes, ~is_split & ~goes_again)
         return Boxes.concatenate(children, boxes.take(goes_again))
+
+    def _guess(self, rows: Ints, guesser: Callable[[], Backend]) -> None:
+        """A hard row gets an answer from the search through `predict`, to keep or to beat."""
+        attempts, limit = self._attempts, self._instances.seconds[rows]
+        is_hard = self._n_solved[rows] >= np.where(
+            attempts.found[rows], HARD_BOXES, FRUITLESS_BOXES
+        )
+        is_hard |= attempts.seconds[rows] >= HARD_SHARE * limit
+        is_hard &= ~self._has_guessed[rows]
+        if not is_hard.any():
+            return
+        rows, seconds = rows[is_hard], (limit - attempts.seconds[rows])[is_hard]
+        own = self._instances.take(rows)._replace(ceiling=self._costs[rows], seconds=seconds)
+        tried = guesser().solve(own, np.inf)
+        self._has_guessed[rows] = True
+        attempts.seconds[rows] += tried.seconds
+        if tried.found.any():
+            self._try_answers(rows[tried.found], tried.answers[tried.found])
 
     def _narrow_by_cost(self, boxes: Boxes) -> None:
         """Cut off what costs more than the row's best answer, given the moves that are forced."""
