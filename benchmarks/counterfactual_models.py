@@ -31,6 +31,7 @@ from benchmarks.counterfactual_jobs import Job, statuses
 from benchmarks.measure import SHARED_DATA, duration, print_table, run_command
 from optworkers.counterfactual import explain, load_model, save_model
 from optworkers.counterfactual.models import Model
+from optworkers.counterfactual.models.fitted import judges
 
 ESTIMATORS = (
     LogisticRegression(),
@@ -49,13 +50,19 @@ def pipelines(count: int) -> None:
     print_table(f"Pipelines, {count:,} declined rows", header, lines)
 
 
-def _pipeline(name: str, last: Any, count: int) -> list[str]:
+def _fitted(name: str, last: Any, count: int) -> tuple[Any, Any, Any]:
+    """A pipeline, its table, and rows that it declines."""
     train = pd.read_parquet(SHARED_DATA / "everyday" / name / "train.parquet")
     labels, text = train.pop("label"), list(train.select_dtypes(exclude="number"))
     numbers = make_pipeline(SimpleImputer(), StandardScaler())
     steps = make_column_transformer((OneHotEncoder(), text), remainder=numbers)
     pipeline = make_pipeline(steps, last).fit(train, labels)
     rows = train[pipeline.predict(train) == 0].sample(count, replace=True, random_state=0)
+    return pipeline, train, rows
+
+
+def _pipeline(name: str, last: Any, count: int) -> list[str]:
+    pipeline, train, rows = _fitted(name, last, count)
     keys: dict[str, Any] = {"target": {"class": 1}, "features": {"ranges_from": train}}
     explain(pipeline, rows[:1], **keys)  # imports and compiles
     started = time.process_time()
@@ -94,6 +101,39 @@ def confirmation(count: int) -> None:
     print_table(f"Confirming answers, {2 * count:,} rows", header, lines())
 
 
+def judge(count: int) -> None:
+    """What the pipeline's own `predict` adds to many rows, and what one row costs beyond it."""
+
+    def line(name: str, last: Any) -> list[str]:
+        pipeline, train, rows = _fitted(name, last, count)
+        keys: dict[str, Any] = {"target": {"class": 1}, "features": {"ranges_from": train}}
+        loaded = load_model(pipeline, wanted_class=1, example=train)
+
+        def times(model: Any, some: Any) -> tuple[float, float]:
+            spent: list[float] = []
+            with patch.object(judges, "call", _timed(judges.call, spent)):
+                _timed(explain, spent)(model, some, **keys)
+            return spent[-1] - sum(spent[:-1]), sum(spent[:-1])
+
+        first = times(pipeline, rows[:1])[0]
+        fitted, kept = (min(times(x, rows[:1])[0] for _ in range(5)) for x in (pipeline, loaded))
+        ours, theirs = times(pipeline, rows)
+        cells = map(duration, (ours / count, theirs / count))
+        return [
+            name,
+            type(last).__name__,
+            *cells,
+            f"{theirs / ours:.0%}",
+            *map(duration, (first, fitted, kept)),
+        ]
+
+    header = ["Table", "Last step", "A row", "Its judge", "Added"]
+    header += ["One row: first call", "Second call", "Loaded"]
+    line("german", XGBClassifier(n_estimators=20, n_jobs=1))  # imports and compiles
+    lines = (line(name, last) for name in ("german", "credit") for last in ESTIMATORS[3:])
+    print_table(f"The judge of a boosted pipeline, {count:,} declined rows", header, lines)
+
+
 def _timed(function: Any, spent: list[float]) -> Any:
     def call(*arguments: Any, **keys: Any) -> Any:
         started = time.process_time()
@@ -105,7 +145,7 @@ def _timed(function: Any, spent: list[float]) -> Any:
 
 
 if __name__ == "__main__":
-    sections = {"confirmation": confirmation, "pipelines": pipelines}
+    sections = {"confirmation": confirmation, "judge": judge, "pipelines": pipelines}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", choices=[[], *sections])
     parser.add_argument("--rows", type=int, default=10_000)
