@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -36,6 +36,7 @@ from optworkers.counterfactual.definition.relations.survey import Relation, Surv
 from optworkers.counterfactual.definition.settings import ProblemSettings
 from optworkers.counterfactual.models import Model
 from optworkers.counterfactual.models.inputs import ModelInput
+from optworkers.counterfactual.models.memory import remembered
 from optworkers.counterfactual.problem import ActionSpace, Feature, Problem
 from optworkers.errors import InputError, did_you_mean
 from optworkers.io.tables.columns import fold
@@ -135,7 +136,10 @@ def define(
     _refuse_logit_for_probability(settings, models)
     models = [with_usable_curves(model, declared) for model in models]
     needed = [feature.name for feature in declared if needs_reference(feature, settings)]
-    return _assemble(settings, models, declared, survey(settings, declared, needed, reference))
+    read = partial(survey, settings, declared, needed, reference)
+    table = reference and reference.in_memory
+    found = read() if table is None else remembered(read, table, settings, declared)
+    return _assemble(settings, models, declared, found)
 
 
 def _assemble(

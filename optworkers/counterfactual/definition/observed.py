@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -39,6 +39,7 @@ class Reference(NamedTuple):
     # Some features, as blocks of `read_cells`.
     blocks: Callable[[Sequence[Feature]], Iterable[Floats]]
     integers: Callable[[Sequence[str]], Collection[str]]  # those that have an integer type
+    in_memory: Any = None  # the table itself, if it is no file
 
 
 def read_cells(batch: pa.RecordBatch, features: Sequence[Feature]) -> Floats:

@@ -191,6 +191,7 @@ def _reference(settings: ProblemSettings, table: Any, features: Sequence[str]) -
         has,
         blocks=lambda wanted: [read_cells(batch([each.name for each in wanted]), wanted)],
         integers=lambda names: integer_columns(batch(names).schema),
+        in_memory=table,
     )
 
 

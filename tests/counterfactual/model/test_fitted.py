@@ -296,7 +296,7 @@ def test_catboost_takes_empty_cells_but_not_its_own_categories():
     rows = numbers[numbers["debt-ratio"].isna()][:8]
     assert_answers_hold(CatBoostClassifier(8, **options).fit(numbers, YES_NO), rows, "yes")
     fitted = CatBoostClassifier(2, cat_features=["home"], **options).fit(TABLE[["home"]], YES_NO)
-    assert "categories" in load_model(fitted, wanted_class="yes", example=TABLE).why_no_proofs
+    assert "cat_features" in load_model(fitted, wanted_class="yes", example=TABLE).why_no_proofs
 
 
 def test_an_object_fitted_on_an_array_takes_a_tables_columns_by_position():

@@ -1,6 +1,6 @@
 """The last step of a pipeline, as a structure over its own columns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -45,12 +45,25 @@ def read_final(last: Any, hints: Hints = NO_HINTS) -> Final:
     kinds = (key for kind in kinds_of(last) for key in (kind, kind.partition(".")[0]))
     reader = next((READERS[kind] for kind in kinds if kind in READERS), _linear)
     try:
-        read = partial(_booster, last, hints) if is_booster(last) else partial(reader, last)
-        return remembered(read, last, hints if "lightgbm" in libraries_of(last) else None)
+        if is_booster(last):
+            return _remembered_booster(last, hints)
+        return remembered(partial(reader, last), last)
     except Unreadable:
         raise
     except Exception as error:  # a limit on size, or attributes that are not as we know them
         raise Unreadable(f"its {name} cannot be read ({in_words(error)})") from error
+
+
+def _remembered_booster(last: Any, hints: Hints) -> Final:
+    """The last reading holds if the example still shows the levels that it asked for."""
+
+    def read() -> tuple[Final, dict[str, Sequence[str]]]:
+        asked: dict[str, Sequence[str]] = {}
+        noting = hints._replace(seen=lambda name: asked.setdefault(name, hints.seen(name)))
+        return _booster(last, noting), asked
+
+    final, asked = remembered(read, last, hints.levels, sorted(hints.plain))  # type: ignore[call-overload]
+    return final if all(hints.seen(x) == own for x, own in asked.items()) else read()[0]
 
 
 def _linear(last: Any) -> Final:

@@ -36,7 +36,9 @@ class FittedJudge(Judge):
     def predict(self, cells: Floats) -> Floats:
         if not self.method:
             return np.eye(len(self.classes))[self.classify(cells)]
-        given = self.ask(self.method, cells)
+        return self.as_numbers(self.ask(self.method, cells), cells)
+
+    def as_numbers(self, given: Any, cells: Floats) -> Floats:
         try:
             numbers = np.atleast_1d(np.asarray(given, float))
         except (TypeError, ValueError) as error:

@@ -66,9 +66,9 @@ def read_fitted(fitted: Any, example: Example) -> Reading:
         labels = labels or _text_labels(given)
         gives_labels = labels and method in ("predict", "__call__")
         judge = FittedJudge(fitted, "" if gives_labels else method, table, labels)
-        numbers = judge.predict(sample)
+        numbers = judge.predict(sample) if gives_labels else judge.as_numbers(given, sample)
         row = sample[np.isfinite(numbers).all(axis=1).argmax()]
-        _note_empties(judge, table.read, row)
+        _note_empties(judge, [column for column in table.read if not column.refuses_empty], row)
         _note_outer_bins(judge, table.read, row)
         structure = reason or _composed(parts, followed, table)
         outputs = [_output(judge, numbers, parts, structure)]
@@ -145,6 +145,9 @@ def _follow(parts: Opened, table: Table, example: Example) -> tuple[list[list[Co
         # Its margin covers float32, so answers keep all their digits.
         for column in table.columns:
             column.stored = DOUBLE if column.stored.kind == "f" else column.stored
+        for each in (column for columns in followed for column in columns):
+            if (own := table_column(each)) and not own.values and not own.seen:
+                own.refuses_empty |= bool(np.isnan(each(np.array([np.nan]))[0]))
     table.settle()
     return followed, reason
 
@@ -212,6 +215,8 @@ def _text_labels(given: Any) -> tuple[str, ...]:
 
 def _note_empties(judge: FittedJudge, columns: list[TableColumn], row: Any) -> None:
     """Each column is empty in one row. They are halved if the model objects."""
+    if not columns:
+        return
     # The last row is full, as a column that is all empty would lose its type.
     cells = np.tile(row, (len(columns) + 1, 1))
     cells[np.arange(len(columns)), [column.position for column in columns]] = np.nan

@@ -185,6 +185,8 @@ def _selected(step: Any, keys: Any, columns: Columns) -> Columns:
 def _encoder(step: Any, columns: Columns) -> Columns:
     for column, levels in zip(columns, step.categories_, strict=True):
         note_levels(column, levels)
+        if (own := table_column(column)) and getattr(step, "handle_unknown", "") == "error":
+            own.refuses_empty |= not own.is_imputed and not any(map(is_empty, levels))
     encoded = replace(ENCODED, fixed=np.dtype(getattr(step, "dtype", DOUBLE)).type(0))
     return [encoded] * len(step.get_feature_names_out())
 

@@ -140,6 +140,7 @@ class TableColumn(Origin):
     is_read: bool = True
     is_mixed_in: bool = False  # by a step such as PCA
     is_imputed: bool = False
+    refuses_empty: bool = False  # known without asking the model
     made_up: Any = None  # the level that an imputer gives to empty cells
     integer: bool = False
     accepts_empty: bool = False
@@ -187,7 +188,7 @@ class TableColumn(Origin):
         has_empty = bool((positions < 0).any())
         dtype = object if has_empty and self.empty is None else self.pandas_type
         levels = pd.Series([*self.values, *[self.empty] * has_empty], dtype=dtype)
-        return levels.take(positions).reset_index(drop=True)
+        return pd.Series(levels.array.take(positions), dtype=levels.dtype, copy=False)
 
 
 @dataclass(frozen=True, eq=False)
