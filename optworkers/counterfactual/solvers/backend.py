@@ -30,6 +30,9 @@ class Attempts(NamedTuple):
         found, answers = np.zeros(count, bool), instances.limits.rows.copy()
         return cls(found, answers, np.zeros(count), np.full(count, stop), np.zeros(count))
 
+    def take(self, which: Ints | slice) -> "Attempts":
+        return Attempts._make(values[which] for values in self)
+
 
 class Reach(NamedTuple):
     """How near each instance gets to its one finite edge, in score."""

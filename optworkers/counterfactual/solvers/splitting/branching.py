@@ -7,7 +7,9 @@ import numpy as np
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
 from optworkers.counterfactual.problem import Instances, Problem
+from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.acceptance import depth_in
+from optworkers.counterfactual.solvers.backend import Attempts
 from optworkers.counterfactual.solvers.splitting.relaxation import Boxes, Relaxation
 
 # A continuous number that changes at all moves by this share of its size, as a float32 must.
@@ -45,14 +47,16 @@ class Branching:
         ]
 
     def children(
-        self, boxes: Boxes, outer: Instances, relaxed: Floats, is_vast: Flags
+        self, boxes: Boxes, outer: Instances, tried: Attempts, is_vast: Flags
     ) -> tuple[Boxes, Flags]:
         """Also returns which of the boxes were split."""
+        relaxed = np.where(tried.found[:, None], tried.answers, outer.limits.rows)
         true = self._problem.space.completed(outer.limits.rows, relaxed)
-        formula = np.where(
-            is_vast.any(axis=1), is_vast.argmax(axis=1), self._culprits(outer, relaxed, true)
-        )
-        splits = self._on_operands(boxes, outer, relaxed, formula)
+        formula = np.where(tried.found, self._culprits(outer, relaxed, true), -1)
+        formula = np.where(is_vast.any(axis=1), is_vast.argmax(axis=1), formula)
+        anywhere = (tried.stop != Stop.FINISHED)[:, None] & self._relaxation.is_raw
+        candidates = np.where(formula[:, None] >= 0, self.sources[formula], anywhere)
+        splits = self._on_operands(boxes, outer, relaxed, candidates)
         for at, thresholds in enumerate(self._thresholds):
             own = np.flatnonzero((formula == at) & np.isnan(splits.between))
             if len(thresholds) > 1 and len(own):
@@ -89,15 +93,15 @@ class Branching:
         return np.where(harm.max(axis=1) > -np.inf, harm.argmax(axis=1), np.full(count, -1))
 
     def _on_operands(
-        self, boxes: Boxes, outer: Instances, relaxed: Floats, formula: Ints
+        self, boxes: Boxes, outer: Instances, relaxed: Floats, candidates: Flags
     ) -> Splits:
         """First on whether an operand falls, stays or rises, as that settles its fee."""
-        variables, every = self._relaxation.variables, np.arange(len(formula))
+        variables, every = self._relaxation.variables, np.arange(len(relaxed))
         own, values = outer.limits.rows[:, variables], relaxed[:, variables]
         low, high = boxes.ends[..., 0], boxes.ends[..., 1]
         with np.errstate(invalid="ignore"):
             widths = (high - low) / (abs(low) + abs(high) + NARROWEST * self._scales)
-        is_open = self.sources[formula] & (formula >= 0)[:, None] & (widths > NARROWEST)
+        is_open = candidates & (widths > NARROWEST)
         may_stay = is_open & (low <= own) & (own <= high)
         merits = np.where(is_open, widths + may_stay * (1 + (values == own)), -1)
         variable = merits.argmax(axis=1)

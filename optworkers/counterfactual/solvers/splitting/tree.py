@@ -16,7 +16,7 @@ from optworkers.counterfactual.solvers.splitting.tape import Mode
 
 # A row solves so many boxes in a round, and more as its tree grows, to spread Python's overhead.
 FEWEST_AT_ONCE, GROWTH, MOST_AT_ONCE = 3, 0.125, 128
-MOST_OPEN_BOXES = 20_000  # of one row
+MOST_OPEN_BOXES, MOST_STUCK = 20_000, 50  # of one row
 MOST_UNDEFINED = 6  # formulas at one row; each doubles its first boxes
 # A row is hard after so many boxes, so many with no answer, or this share of its time.
 HARD_BOXES, FRUITLESS_BOXES, HARD_SHARE = 200, 40, 0.2
@@ -37,7 +37,7 @@ class Trees:
         count, rows = len(instances.scores), instances.limits.rows
         self._costs = instances.ceiling.copy()
         self._floors = np.full(count, np.inf)  # the least bound of the boxes that were set aside
-        self._n_solved = np.zeros(count, np.int64)
+        self._n_solved, self._n_stuck = np.zeros((2, count), np.int64)
         self._attempts.stop[:] = Stop.NUMERICAL
         self._has_guessed = np.full(count, relaxation.is_exact)
         self._extents, derived = relaxation.extents(instances.limits), problem.space.derived
@@ -62,7 +62,7 @@ class Trees:
             self._guess(np.unique(frontier.row), guesser)
         attempts.lower_bound[:] = np.minimum(self._floors, self._costs)
         attempts.stop[self._is_settled(self._floors, self._costs)] = Stop.FINISHED
-        return Attempts._make(values[:n_kept] for values in attempts)
+        return attempts.take(slice(n_kept))
 
     def roots(self) -> Boxes:
         """A box for each row. Where a formula is undefined at the row, it may stay so, or not."""
@@ -138,10 +138,16 @@ class Trees:
         proves = ~is_vast.any(axis=1)
         boxes.bound[proves] = tried.lower_bound[proves]
         is_live = ~self._is_settled(boxes.bound, self._costs[rows])
-        at = np.flatnonzero(is_live & (tried.found | ~proves))
-        own = boxes.take(at), self._instances.take(rows[at]), tried.answers[at], is_vast[at]
-        is_split = np.zeros(len(rows), bool)
-        children, is_split[at] = self._branching.children(*own) if len(at) else (own[0], False)
+        # A search that gave up on a box may manage its halves.
+        is_stuck = is_live & (tried.stop != Stop.FINISHED)
+        np.add.at(self._n_stuck, rows, is_stuck)
+        splits_anyway = is_stuck & (self._n_stuck[rows] <= MOST_STUCK)
+        at = np.flatnonzero(is_live & (tried.found | ~proves | splits_anyway))
+        children, is_split = boxes.take(at), np.zeros(len(rows), bool)
+        if len(at):
+            own = self._instances.take(rows[at]), tried.take(at), is_vast[at]
+            children, is_split[at] = self._branching.children(children, *own)
+        self._attempts.stop[rows[is_stuck & ~is_split]] = tried.stop[is_stuck & ~is_split]
         goes_again = is_live & ~is_split & (tried.stop == Stop.TIME_LIMIT)
         self._set_aside(boxes, ~is_split & ~goes_again)
         return Boxes.concatenate(children, boxes.take(goes_again))
