@@ -65,13 +65,25 @@ def relu_passes(tree: Tree, y: Floats, upstream: Floats) -> peers.Step:
     return peers.torch_step(torch.nn.ReLU(), y, upstream)
 
 
+def operator_passes(tree: Tree, y: Floats, upstream: Floats) -> peers.Step:
+    """What the layer does when it is traced or transformed."""
+    import torch
+
+    from optworkers.projection.torch import Projection
+
+    text, totals = Projection(tree).text, torch.tensor(np.full((len(y), 1), tree.total))
+    return peers.torch_step(
+        lambda y: torch.ops.optworkers.project(y, totals, text, False)[0], y, upstream
+    )
+
+
 def against_relu(random: Generator) -> Rows:
     """No layer is much quicker than PyTorch's own simplest one."""
-    for leaves, rows in ((25, 128), (95, 4096)):
+    for leaves, rows in ((25, 128), (95, 128), (95, 4096)):
         tree = stations(random, leaves)
         y = demand(random, tree, rows)
-        ours, relu = (best_seconds(step(tree, y, y)) / rows for step in (torch_passes, relu_passes))
-        yield leaves, f"{rows:,}", duration(ours), duration(relu), ratio(ours / relu)
+        steps = torch_passes, operator_passes, relu_passes
+        yield leaves, f"{rows:,}", *(duration(best_seconds(s(tree, y, y)) / rows) for s in steps)
 
 
 def against_jaxopt(random: Generator) -> Rows:
@@ -212,7 +224,7 @@ TABLES = {
     "options": ("Forward and backward, per row", "Constraints|greedy|joint", options),
     "relu": (
         "The layer beside `torch.nn.ReLU`: forward and backward, per row",
-        "k|Batch|optworkers|ReLU|Ratio",
+        "k|Batch|The layer|Its operators alone|ReLU",
         against_relu,
     ),
     "trees": (

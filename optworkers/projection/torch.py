@@ -95,7 +95,8 @@ def _is_eager(tensor: Tensor) -> bool:
 
 
 class _ProjectEagerly(torch.autograd.Function):
-    """Calls the kernels directly: on a small batch, an operator's dispatch costs more than they."""
+    """Calls the kernels directly. Through the operators, a training step takes up to three times as
+    long (`benchmarks.projection relu`)."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, limits: Any, constants: tuple[Projection, bool]) -> Tensor:
