@@ -1,8 +1,8 @@
 """Projection beside its peers.
 
-python -m benchmarks.projection [jaxopt] [layers] [relu] [options] [trees] [job]
+python -m benchmarks.projection [jaxopt] [layers] [relu] [options] [weights] [trees] [job]
 
-Run the first five under `taskset -c 0` to give each side one core.
+Run the first six under `taskset -c 0` to give each side one core.
 See `projection_peers` for how to install the peers. The slowest of them make this take about three
 minutes. The job needs 3 GB of temporary disk space.
 """
@@ -144,6 +144,24 @@ def options(random: Generator) -> Rows:
         )
 
 
+def weights(random: Generator) -> Rows:
+    """Each kind of weights, as a multiple of the time without."""
+    flat = stations(random, 95)
+    cases = [("25 leaves", stations(random, 25), rows, "greedy") for rows in (128, 4096)]
+    cases += [("95 leaves", flat, rows, "greedy") for rows in (128, 4096)]
+    cases += [(f"Bikes, {method}", bikes(random), 512, method) for method in METHODS]
+    for label, tree, rows, method in cases:
+        y = demand(random, tree, rows)
+        by_row, upstream = random.uniform(0.5, 2, (2, *y.shape))
+        kinds = None, "proportional", by_row[0], by_row
+        calls = [partial(project, y, tree, method=method, weights=kind) for kind in kinds]
+        steps = [lambda call=call, upstream=upstream: call().vjp(upstream) for call in calls]
+        plain, *others = np.min(
+            [[least_cpu_seconds(step, 0.05) for step in steps] for _ in range(5)], 0
+        )
+        yield label, f"{rows:,}", duration(plain / rows), *(ratio(each / plain) for each in others)
+
+
 def trees(random: Generator) -> Rows:
     def per_row(tree: Tree, rows: int, method: str) -> float:
         y = demand(random, tree, rows)
@@ -222,6 +240,11 @@ TABLES = {
         against_layers,
     ),
     "options": ("Forward and backward, per row", "Constraints|greedy|joint", options),
+    "weights": (
+        "Weights: forward and backward, per row",
+        "Tree|Rows|No weights|Proportional|One for each leaf|One for each leaf and row",
+        weights,
+    ),
     "relu": (
         "The layer beside `torch.nn.ReLU`: forward and backward, per row",
         "k|Batch|The layer|Its operators alone|ReLU",

@@ -47,6 +47,7 @@ def variations(folder: Path) -> Iterator[dict[str, Any]]:
     job = load_job(write_demo(folder)).model_dump()
     yield job
     yield job | {"method": "greedy", "round": False, "jacobian": "dense"}
+    yield job | {"weights": "proportional", "jacobian": "dense"}
 
 
 def _city() -> dict[str, Any]:

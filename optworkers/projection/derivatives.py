@@ -25,6 +25,7 @@ from optworkers.projection.kernels.jacobian import TILE_COUNT, dense_jacobians, 
 from optworkers.projection.kernels.memory import DOUBLE, empty_matrix
 from optworkers.projection.kernels.simd import LANES, tile_memory
 from optworkers.projection.kernels.threads import FEWEST_CELLS, in_chunks
+from optworkers.projection.row_order import RowOrder
 
 if TYPE_CHECKING:
     from optworkers.projection.tree import Tree
@@ -46,6 +47,9 @@ class Derivatives:
     active_set: Bits
     batch_shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    weighing: Floats | None = None  # see `kernels.weights`
+    proportional: bool = False  # the weights are the proposals
+    index: Any = None  # the rows' labels, if pandas gave any
 
     @property
     def free(self) -> Flags:
@@ -82,7 +86,11 @@ class Derivatives:
         jacobians = np.empty(shape, self.dtype)
         row_set = np.empty(self.active_set.shape[1:], np.uint8)
         memory = tile_memory(TILE_COUNT, len(self.tree.names), 0)
-        dense_jacobians(self.tree.layout(), self.joint, self.active_set, row_set, jacobians, memory)
+        weighing = None if self.weighing is None else self.weighing_by_row().repeat(LANES, axis=1)
+        layout, flags = self.tree.layout(), self.active_set
+        dense_jacobians(
+            layout, self.joint, flags, row_set, weighing, self.proportional, jacobians, memory
+        )
         return with_batch(jacobians, self.batch_shape)
 
     def pull_back(self, upstream: NDArray[Any], limit_count: int) -> tuple[NDArray[Any], Floats]:
@@ -93,8 +101,12 @@ class Derivatives:
         return by_proposal, by_limit
 
     def push_forward(self, proposals: NDArray[Any], limits: Floats) -> NDArray[Any]:
-        """From rows of tangents of the proposals and the limits, those of the allocation."""
-        allocation = empty_matrix(len(proposals), len(self.tree.leaf_names), proposals.dtype)
+        """From rows of tangents of the proposals and the limits, those of the allocation.
+
+        With weights, it takes pushes and gives shifts too: see `kernels.jacobian`.
+        """
+        width = len(self.tree.leaf_names) + len(self.tree.names) * (self.weighing is not None)
+        allocation = empty_matrix(len(proposals), width, proposals.dtype)
         self._multiply(None, proposals, limits, allocation)
         return allocation
 
@@ -108,6 +120,18 @@ class Derivatives:
         """(rows, nodes): ASCII codes. The root needs one only if its total is a range."""
         codes = self.codes()[:, : None if with_root else -1]
         return np.frombuffer(codes.tobytes().translate(_TO_LETTER), np.uint8).reshape(codes.shape)
+
+    def weighing_by_row(self) -> Floats:
+        """(rows, nodes): the leaves' weights, and the groups' shifts."""
+        nodes = len(self.tree.names)
+        tiles = np.reshape(self.weighing, (-1, nodes, LANES))  # type: ignore[arg-type]
+        return tiles.swapaxes(1, 2).reshape(-1, nodes)[: math.prod(self.batch_shape)]
+
+    def set_weighing(self, by_row: NDArray[Any]) -> None:
+        rows, nodes = by_row.shape
+        padded = np.pad(by_row, ((0, -rows % LANES), (0, 0))) if rows % LANES else by_row
+        self.weighing = empty_matrix(len(padded), nodes, DOUBLE)
+        self.weighing.reshape(-1, nodes, LANES)[:] = padded.reshape(-1, LANES, nodes).swapaxes(1, 2)
 
     @classmethod
     def from_codes(cls, tree: "Tree", joint: bool, proposals: int, codes: Bits) -> "Derivatives":
@@ -123,6 +147,8 @@ class Derivatives:
         return cls.from_codes(tree, joint, proposals, codes.reshape(len(words), -1 if words else 0))
 
     def _upstream(self, upstream: ArrayLike) -> NDArray[Any]:
+        if self.index is not None:
+            upstream = RowOrder(self.index).of_table(upstream, "upstream")
         upstream = as_floats(upstream, "upstream", self.tree.leaf_names)
         shape = (*self.batch_shape, len(self.tree.leaf_names))
         if upstream.shape != shape:
@@ -130,20 +156,25 @@ class Derivatives:
         return as_rows(upstream if upstream.dtype is self.dtype else upstream.astype(self.dtype))
 
     def _multiply(self, transposed: bool | None, y: Any, limits: Floats, allocation: Any) -> None:
-        layout, active_set = self.tree.layout()[:], self.active_set
-        memory = tile_memory(TILE_COUNT, len(self.tree.names), limits.shape[1])
+        layout, flags, weighing = self.tree.packed_layout(), self.active_set, self.weighing
+        joint, proportional = self.joint, self.proportional
+        memory = tile_memory(TILE_COUNT, flags.shape[2], limits.shape[1])
         if y.size < 2 * FEWEST_CELLS:  # a cell costs less here than in the projection
-            multiply(layout, self.joint, transposed, active_set, y, limits, allocation, memory)
-        else:
-            in_chunks(
-                multiply,
-                (layout, self.joint, transposed),
-                memory,
-                active_set,
+            multiply(
+                layout,
+                joint,
+                proportional,
+                transposed,
+                flags,
                 y,
                 limits,
                 allocation,
+                weighing,
+                memory,
             )
+        else:
+            constants = layout, joint, proportional, transposed
+            in_chunks(multiply, constants, memory, flags, y, limits, allocation, weighing)
 
     def _unpacked(self, flag: int) -> Flags:
         return with_batch(self.codes()[:, :-1] & (1 << flag) > 0, self.batch_shape)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from optworkers._util.arrays import Floats
 from optworkers.projection.kernels import forward
 from optworkers.projection.kernels.forward import Options
-from optworkers.projection.kernels.layout import LARGEST_NUMBER
+from optworkers.projection.kernels.layout import LARGEST_NUMBER, SMALLEST_WEIGHT
 from optworkers.projection.tree import Tree
 
 _USABLE = f"it must be a finite number within ±{LARGEST_NUMBER:g}"
@@ -23,6 +23,7 @@ class Faults:
     options: Options
     proposals: NDArray[Any]
     limits: Floats
+    weights: Any
     notes: Floats
 
     @property
@@ -41,6 +42,13 @@ class Faults:
             case forward.BAD_PROPOSAL:
                 node = int(np.argmin((np.abs(proposals) <= LARGEST_NUMBER) | masked))
                 return f"{self.tree.names[node]} is {self.proposals[row, node]}; {_USABLE}"
+            case forward.BAD_WEIGHT:
+                weights = self.weights[row % len(self.weights)]
+                leaf = int(np.argmin((weights > SMALLEST_WEIGHT) & (weights <= LARGEST_NUMBER)))
+                return (
+                    f"the weight of {self.tree.names[leaf]} is {weights[leaf]}; it must be a "
+                    f"positive number, between {SMALLEST_WEIGHT:g} and {LARGEST_NUMBER:g}"
+                )
             case forward.BAD_TOTAL:
                 return f"{total}; {_USABLE}"
             case forward.FRACTIONAL_TOTAL:

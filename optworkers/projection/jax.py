@@ -22,8 +22,9 @@ with needs_extra("jax", "The JAX layer"):
 from optworkers.errors import InputError
 from optworkers.io.frames import as_doubles
 from optworkers.projection import operators
-from optworkers.projection.limits import Library, gather_limits
-from optworkers.projection.projector import Method, Projector
+from optworkers.projection.limits import Library, gather_limits, gather_weights, with_weights
+from optworkers.projection.projector import Method, OnInfeasible, Projector
+from optworkers.projection.row_order import RowOrder
 from optworkers.projection.tree import Tree
 
 Columns = list[tuple[int, Any]]  # the width and the type of each result
@@ -37,15 +38,18 @@ def project(
     *,
     low: Any = None,
     high: Any = None,
+    weights: Any = None,
     group_columns: bool = False,
     round: bool = False,
+    on_infeasible: OnInfeasible = "raise",
 ) -> jax.Array:
     """The allocation of `optworkers.projection.project`, which takes the same arguments.
 
-    It is differentiable by `y`, `total`, `low` and `high`. Under `jit` the others must be static.
-    Proposals of less than single precision get float32 results.
+    It is differentiable by `y`, `total`, `low`, `high` and numeric `weights`. Under `jit` the
+    others must be static. Proposals of less than single precision get float32 results.
     """
-    projector = Projector(tree, method, group_columns, round)
+    projector = Projector(tree, method, group_columns, round, on_infeasible)
+    y, total, low, high, weights = RowOrder().of_call(y, total, low, high, weights)
     y = y if isinstance(y, jax.Array) else jnp.asarray(_as_floats(y, "y", projector.proposal_names))
     if jnp.iscomplexobj(y):
         raise InputError(f"`y` must be an array of real numbers: not {y.dtype}")
@@ -53,8 +57,31 @@ def project(
     projector.check_shape(y.shape)
     limits, ranged = gather_limits(_JAX, tree, y.shape[:-1], total, low, high)
     limits = jnp.broadcast_to(limits, (*y.shape[:-1], limits.shape[-1]))
-    text = _text(tree, method, projector.group_columns, projector.round)
-    return _solve.bind(y, limits, text=text, ranged=ranged)[0]
+    if weights is not None:
+        weights, leaves = (
+            gather_weights(_JAX, tree, y.shape[:-1], weights),
+            y[..., : projector.leaves],
+        )
+        limits = with_weights(
+            jnp, _add_at, tree.ancestry(), len(tree.names), leaves, limits, weights
+        )
+    text = _text(tree, method, projector.group_columns, projector.round, on_infeasible)
+    result, _ = _solve.bind(
+        *_varying_alike(y, limits), text=text, ranged=ranged, proportional=isinstance(weights, str)
+    )
+    return result[..., -projector.leaves :]
+
+
+def _varying_alike(*arrays: Any) -> list[Any]:
+    """Under `shard_map`, a primitive's operands must differ along the same axes of the mesh."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    missing = [tuple(frozenset().union(*varying) - own) for own in varying]
+    pairs = zip(arrays, missing, strict=True)
+    return [jax.lax.pcast(array, axes, to="varying") if axes else array for array, axes in pairs]
+
+
+def _add_at(values: Any, columns: Any, width: int) -> Any:
+    return jnp.zeros((*values.shape[:-1], width), values.dtype).at[..., columns].add(values)
 
 
 @lru_cache(maxsize=8)
@@ -90,7 +117,10 @@ def _primitive(
 
     def abstract(*arrays: Any, **constants: Any) -> list[Any]:
         batch, results = arrays[0].shape[:-1], columns(*arrays, **constants)
-        return [jax.core.ShapedArray((*batch, width), dtype) for width, dtype in results]
+        return [
+            arrays[0].update(shape=(*batch, width), dtype=np.dtype(dtype), weak_type=False)
+            for width, dtype in results
+        ]
 
     def eagerly(*arrays: Any, **constants: Any) -> list[Any]:
         copies = map(np.array, arrays)  # for read-only views, numba would compile the kernels again
@@ -126,47 +156,75 @@ def _primitive(
     return primitive
 
 
-def _solve_columns(y: Any, limits: Any, *, text: str, ranged: bool) -> Columns:
-    tree = operators.from_text(text).tree
-    return [(len(tree.leaf_names), y.dtype), (len(tree.names), np.uint8)]
+def _solve_columns(y: Any, limits: Any, *, text: str, **_: bool) -> Columns:
+    nodes = len(operators.from_text(text).tree.names)
+    return [(operators.result_width(limits, text), y.dtype), (nodes, np.uint8)]
 
 
-def _push_columns(codes: Any, y: Any, limits: Any, *, text: str) -> Columns:
-    return [(operators.from_text(text).leaves, y.dtype)]
+def _push_columns(codes: Any, y: Any, limits: Any, *weights: Any, text: str) -> Columns:
+    return [(operators.result_width(limits, text), y.dtype)]
 
 
-def _pull_columns(codes: Any, upstream: Any, *, text: str, limit_count: int) -> Columns:
+def _pull_columns(codes: Any, upstream: Any, *weights: Any, text: str, limit_count: int) -> Columns:
     return [(operators.from_text(text).width, upstream.dtype), (limit_count, _widest())]
 
 
+# The products' last operand, the weights, is there only if there are any.
 _solve = _primitive("project", operators.solve, _solve_columns)
 _push = _primitive("jvp", operators.push_forward, _push_columns)
 _pull = _primitive("vjp", operators.pull_back, _pull_columns)
 
 
-def _solve_jvp(primals: Any, tangents: Any, *, text: str, ranged: bool) -> tuple[Any, Any]:
-    allocation, codes = _solve.bind(*primals, text=text, ranged=ranged)
-    (tangent,) = _push.bind(codes, *map(ad.instantiate_zeros, tangents), text=text)
-    return [allocation, codes], [tangent, ad.Zero(jax.typeof(codes).to_tangent_aval())]
+def _solve_jvp(primals: Any, tangents: Any, *, text: str, **options: bool) -> tuple[Any, Any]:
+    result, codes = _solve.bind(*primals, text=text, **options)
+    (y, limits), weights = map(ad.instantiate_zeros, tangents), []
+    if operators.is_weighted(limits, nodes := codes.shape[-1]):
+        weights = [primals[1][..., -nodes:]]
+        limits = operators.with_last(
+            jnp.concatenate, limits, operators.pushes(codes, result, limits)
+        )
+    (tangent,) = _push.bind(codes, y, limits, *weights, text=text)
+    return [result, codes], [tangent, ad.Zero(jax.typeof(codes).to_tangent_aval())]
 
 
-def _linear_jvp(product: Primitive, primals: Any, tangents: Any, **constants: Any) -> Any:
-    tangents = map(ad.instantiate_zeros, tangents[1:])
-    return product.bind(*primals, **constants), product.bind(primals[0], *tangents, **constants)
+def _push_jvp(primals: Any, tangents: Any, *, text: str) -> Any:
+    (result,), (codes, _, _, *weights) = _push.bind(*primals, text=text), primals
+    y, limits, *change = map(ad.instantiate_zeros, tangents[1:])
+    if weights:
+        limits = operators.pushed_limits(jnp.concatenate, codes, limits, result, *change)
+    return [result], _push.bind(codes, y, limits, *weights, text=text)
 
 
-def _push_transpose(cotangents: Any, codes: Any, y: Any, limits: Any, *, text: str) -> Any:
-    count = limits.aval.shape[-1] if ad.is_undefined_primal(limits) else 1
-    gradients = _pull.bind(codes, ad.instantiate_zeros(*cotangents), text=text, limit_count=count)
-    pairs = zip(gradients, (y, limits), strict=True)
-    return None, *(gradient if ad.is_undefined_primal(own) else None for gradient, own in pairs)
+def _pull_jvp(primals: Any, tangents: Any, **constants: Any) -> Any:
+    gradients, (codes, _, *weights) = _pull.bind(*primals, **constants), primals
+    upstream, *change = map(ad.instantiate_zeros, tangents[1:])
+    if weights:
+        pushed = operators.pushed_upstream(jnp.concatenate, codes, upstream, gradients[1], *change)
+        upstream = pushed.astype(upstream.dtype)
+    return gradients, _pull.bind(codes, upstream, *weights, **constants)
 
 
-def _pull_transpose(cotangents: Any, codes: Any, upstream: Any, *, text: str, **_: int) -> Any:
-    return None, *_push.bind(codes, *map(ad.instantiate_zeros, cotangents), text=text)
+def _push_transpose(
+    cotangents: Any, codes: Any, y: Any, limits: Any, *weights: Any, text: str
+) -> Any:
+    count = (limits.aval if ad.is_undefined_primal(limits) else limits).shape[-1]
+    count = count if weights or ad.is_undefined_primal(limits) else 1
+    upstream = ad.instantiate_zeros(*cotangents)
+    pairs = zip(
+        _pull.bind(codes, upstream, *weights, text=text, limit_count=count),
+        (y, limits),
+        strict=True,
+    )
+    found = (gradient if ad.is_undefined_primal(own) else None for gradient, own in pairs)
+    return None, *found, *[None] * len(weights)
 
 
-ad.primitive_jvps[_solve] = _solve_jvp
-for _product, _transpose in ((_push, _push_transpose), (_pull, _pull_transpose)):
-    ad.primitive_jvps[_product] = partial(_linear_jvp, _product)
-    ad.primitive_transposes[_product] = _transpose
+def _pull_transpose(
+    cotangents: Any, codes: Any, _: Any, *weights: Any, text: str, limit_count: int
+) -> Any:
+    found = _push.bind(codes, *map(ad.instantiate_zeros, cotangents), *weights, text=text)
+    return None, *found, *[None] * len(weights)
+
+
+ad.primitive_jvps.update({_solve: _solve_jvp, _push: _push_jvp, _pull: _pull_jvp})
+ad.primitive_transposes.update({_push: _push_transpose, _pull: _pull_transpose})

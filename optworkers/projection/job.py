@@ -13,6 +13,7 @@ class ProjectionJob(Job):
     total: StrictFloat | str | None = None
     low: str | dict[str, str] | None = None
     high: str | dict[str, str] | None = None
+    weights: str | dict[str, StrictFloat | str] | None = None
     method: Literal["greedy", "joint"] = "greedy"
     group_columns: bool = False
     round: bool = False

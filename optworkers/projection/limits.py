@@ -1,4 +1,4 @@
-"""Gathers a call's total and bounds into the rows of limits that kernels take.
+"""Gathers a call's total, bounds and weights into the rows that kernels take.
 
 Each array library does so with its own functions, so that it can differentiate through them.
 """
@@ -14,6 +14,8 @@ from optworkers.errors import InputError, did_you_mean
 from optworkers.io.frames import as_doubles, labelled_columns
 from optworkers.projection.kernels.memory import DOUBLE, empty_matrix
 from optworkers.projection.tree import Tree
+
+PROPORTIONAL = "proportional"
 
 Shape = tuple[int, ...]
 Block = tuple[Any, int]  # a number or an array, and how many columns it is to fill
@@ -53,6 +55,11 @@ def gather_limits(
     library: Library, tree: Tree, batch: Shape, total: Any, low: Any, high: Any
 ) -> tuple[Any, bool]:
     """The limits, whose leading axes broadcast to `batch`, and whether the total is a range."""
+    if isinstance(total, tuple) and len(total) == 2:
+        raise InputError(
+            "`total` is a pair, which could be a range or two rows' totals. For a range, bound the "
+            f"root, {tree.names[-1]!r}, in `low` and `high`. For rows, pass a list."
+        )
     blocks, bounds_root = [], False
     if low is not None or high is not None:
         lower, low_has_root = _bounds(library, tree, batch, low, "low", -math.inf)
@@ -66,24 +73,62 @@ def gather_limits(
     totals = _column(library, batch, 0.0 if total is None else total, "total")
     if not blocks:
         return totals, total is None
-    blocks = [(totals, 1), *blocks]
+    return _joined(library, batch, [(totals, 1), *blocks]), total is None
+
+
+def gather_weights(library: Library, tree: Tree, batch: Shape, given: Any) -> Any:
+    """`PROPORTIONAL`, or a weight for each leaf in an array whose leading axes fit `batch`."""
+    if not isinstance(given, str):
+        blocks, _ = _bounds(library, tree, batch, given, "weights", 1.0)
+        is_whole = getattr(blocks[0][0], "shape", ())[-1:] == (len(tree.leaf_names),)
+        return blocks[0][0] if is_whole else _joined(library, batch, blocks)
+    if given != PROPORTIONAL:
+        raise InputError(f"`weights` must be {PROPORTIONAL!r} or numbers, not {given!r}")
+    return given
+
+
+def with_weights(
+    module: Any,
+    add_at: Callable[..., Any],
+    ancestry: Any,
+    nodes: int,
+    y: Any,
+    limits: Any,
+    weights: Any,
+) -> Any:
+    """The limits, and after them every node's weight, so that a library can differentiate by it."""
+    if isinstance(weights, str):  # `y` is the leaves' proposals. A size's derivative at 0 is 0.
+        weights = module.where(y > 0, y, module.where((y < 0) & (y > -math.inf), -y, 0))
+    weights = module.broadcast_to(weights, y.shape)
+    sums = add_at(weights[..., ancestry[0]], ancestry[1] - y.shape[-1], nodes - y.shape[-1])
+    return module.concatenate([limits, weights, sums], axis=-1)
+
+
+def _joined(library: Library, batch: Shape, blocks: list[Block]) -> Any:
     by_row = any(not isinstance(values, float) and values.ndim > 1 for values, _ in blocks)
-    return library.join(batch if by_row else (), blocks), total is None
+    return library.join(batch if by_row else (), blocks)
 
 
 def _bounds(
     library: Library, tree: Tree, batch: Shape, given: Any, argument: str, no_limit: float
 ) -> tuple[list[Block], bool]:
-    """Blocks that make up a bound for every node, and whether the root's was given."""
-    nodes, leaves = len(tree.names), len(tree.leaf_names)
+    """Blocks that make up a bound for every node, and whether the root's was given. Weights are
+    given in the same way, but only for leaves."""
+    names = tree.leaf_names if argument == "weights" else tree.names
+    nodes, leaves = len(names), len(tree.leaf_names)
     if given is None:
         return [(no_limit, nodes)], False
     columns = None if isinstance(given, np.ndarray) else labelled_columns(given, tree.leaf_names)
     if columns is not None:
         _refuse_strays(tree, columns, argument, isinstance(given, Mapping))
+        for name in tree.names[nodes:]:
+            if name in columns:
+                raise InputError(
+                    f"`weights` has the group {name!r}, which weighs what its leaves do"
+                )
         blocks: list[Block] = []
         gap = 0
-        for name in tree.names:
+        for name in names:
             if name in columns:
                 blocks += [(no_limit, gap)] if gap else []
                 blocks.append((_column(library, batch, columns[name], f"{argument}[{name!r}]"), 1))
@@ -92,10 +137,11 @@ def _bounds(
     values = library.convert(given, argument)
     shape = tuple(values.shape)
     width = leaves if shape[-1:] in ((), (1,)) else shape[-1]
-    if width not in (leaves, nodes - 1, nodes) or not _fits(shape[:-1], batch):
+    if width not in (leaves, max(nodes - 1, leaves), nodes) or not _fits(shape[:-1], batch):
+        groups = ", and may go on with each group and then the root" * (nodes > leaves)
         raise InputError(
             f"`{argument}` has shape {shape}, which does not fit {(*batch, leaves)}. Its last axis "
-            "must have a bound for each leaf, and may go on with each group and then the root."
+            f"must have a number for each leaf{groups}."
         )
     return [(values, width), (no_limit, nodes - width)], width == nodes
 

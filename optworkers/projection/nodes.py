@@ -4,33 +4,19 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from difflib import get_close_matches
-from functools import lru_cache
-from numbers import Integral, Real
+from numbers import Integral, Number, Real
 from typing import Any, cast
 
-from optworkers.errors import InputError
+import numpy as np
+
+from optworkers.errors import InputError, did_you_mean
 from optworkers.projection.kernels.layout import LARGEST_NUMBER
 
 MOST_LEVELS = 200
-KEYS = ("name", "min", "max", "equals", "zone_id", "children")
-_LIMITS = ("min", "max", "equals")
-_SYNONYMS = {
-    "min": {"minimum", "low", "lower", "lo", "lb", "least", "floor", "reserve", "required"},
-    "max": {"maximum", "high", "upper", "hi", "ub", "most", "capacity", "cap", "limit", "ceiling"},
-    "equals": {"eq", "exact", "exactly", "fixed", "total", "sum", "budget"},
-    "zone_id": {"zone"},
-}
-# Words of constraints and preferences that a tree cannot express.
-_UNSUPPORTED = {
-    *("weight", "priority", "cost", "penalty", "soft", "share", "ratio", "fraction", "quota"),
-    *("proportion", "percent", "percentage", "pct", "bound", "range", "constraint", "allowed"),
-    *("step", "multiple", "increment", "integer", "whole", "round", "discrete", "binary"),
-    *("disabled", "enabled", "mask", "masked", "frozen", "locked"),
-}
-_IF_DESCRIPTIVE = 'If it only describes the node, move it into an object named "meta".'
+KEYS = ("name", "min", "max", "equals", "priority", "zone_id", "children", "meta")
+_NUMBER_AS_TEXT = re.compile(r"\s*[-+]?(\d+|\d*[.,]\d+)\s*%?\s*")
+_NESTED = Mapping | list | tuple | np.ndarray
 TOO_DEEP = f"the tree has more than {MOST_LEVELS} levels below its root; merge some groups"
 
 
@@ -43,6 +29,7 @@ class TreeNode:
     lower: float = 0.0
     upper: float = math.inf
     equals: float | None = None
+    priority: float = 0.0
     zone_id: int | None = None
     children: "list[TreeNode]" = field(default_factory=list, repr=False)
 
@@ -103,77 +90,42 @@ def _read_node(
     if named.setdefault(node.name, node) is not node:
         raise node.error(f"its name is also that of {named[node.name].path!r}; rename one")
     _refuse_lost_constraints(entry, node)
+    children = entry.get("children")
+    if not isinstance(children, list | tuple | None):
+        raise node.error("`children` must be a list of nodes")
+    if children or not parent:
+        node.lower = -math.inf
     _read_range(entry, node)
+    node.priority = _read_number(entry, "priority", node, no_limit=None) or 0.0
     if (zone_id := entry.get("zone_id")) is not None:
         if not isinstance(zone_id, Real) or zone_id % 1:
             raise node.error(f"`zone_id` is {zone_id!r}; it must be a whole number")
         node.zone_id = int(cast(int, zone_id))
 
-    children = entry.get("children")
-    if not isinstance(children, list | tuple | None):
-        raise node.error("`children` must be a list of nodes")
     for position, child in enumerate(children or (), start=1):
         node.children.append(_read_node(child, node, f"child {position}", level + 1, named))
     return node
 
 
 def _refuse_lost_constraints(entry: Mapping[str, Any], node: TreeNode) -> None:
-    """Other keys may describe a node, unless ignoring one could lose a constraint or a subtree."""
+    """Other keys may describe a node in words. Anything else could be a constraint or a subtree."""
     for key, value in entry.items():
         if key in KEYS or value is None:
             continue
-        words, number = _words(str(key)), _as_number(value)
-        if isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value):
-            meant = "children"
-        elif isinstance(value, Real) and not isinstance(value, bool):
-            meant = _key_meant_by(str(key))
-        elif str(key).casefold() in KEYS or (isinstance(value, str) and number is None):
-            meant = str(key).casefold()
-        else:  # a flag, a list, or a number in quotes
-            meant = next((known for known in _LIMITS if {known, *_SYNONYMS[known]} & words), "")
-        if meant in KEYS and (meant not in entry or _is_tighter(meant, number, entry[meant])):
-            raise node.error(f"unknown key {key!r}. Did you mean {meant!r}? {_IF_DESCRIPTIVE}")
-        is_prose = isinstance(value, str) and number is None and len(words) > 1
-        if not is_prose and _UNSUPPORTED & words:
+        items = value.values() if isinstance(value, Mapping) else value
+        is_miscased = str(key).casefold() in set(KEYS).difference(entry, ["meta"])
+        if is_miscased or any(map(_is_data, items if isinstance(value, _NESTED) else [value])):
             raise node.error(
-                f"{key!r} looks like a constraint, but a node can only have `min`, `max` and "
-                f"`equals`. {_IF_DESCRIPTIVE}"
+                f"unknown key {key!r}.{did_you_mean(str(key), KEYS)} A node is limited only by "
+                "`min`, `max`, `equals` and `priority`. If the key just describes it, move it into "
+                'an object named "meta".'
             )
 
 
-def _as_number(value: Any) -> float | None:
-    """Also of text such as "4" or "30%"."""
-    with suppress(TypeError, ValueError, OverflowError):
-        return float(value.rstrip("% ") if isinstance(value, str) else value)
-    return None
-
-
-def _is_tighter(key: str, number: float | None, stated: Any) -> bool:
-    if number is None or (bound := _as_number(stated)) is None:
-        return False
-    return {"min": number > bound, "max": number < bound}.get(key, False)
-
-
-@lru_cache(maxsize=256)
-def _words(key: str) -> set[str]:
-    """Each in the singular."""
-    words = (word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", key))
-    return {word if word in KEYS else re.sub("(?<=...)s$", "", word) for word in words}
-
-
-@lru_cache(maxsize=256)
-def _key_meant_by(key: str) -> str:
-    """The known key that another misspells or rewords, such as `maxBikes`; else empty."""
-    words = _words(key)
-    for known, synonyms in _SYNONYMS.items():
-        is_jumbled = any(sorted(word) == sorted(known) for word in words)
-        if (
-            is_jumbled
-            or synonyms & words
-            or get_close_matches(key.casefold(), [known], cutoff=0.65)
-        ):
-            return known
-    return ""
+def _is_data(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(_NUMBER_AS_TEXT.fullmatch(value))
+    return isinstance(value, Number | np.bool_ | _NESTED)
 
 
 def _read_range(entry: Mapping[str, Any], node: TreeNode) -> None:
@@ -213,11 +165,13 @@ def _read_number(
 
 def write_node(node: TreeNode) -> dict[str, Any]:
     """The nested form again, as strict JSON."""
+    no_minimum = None if node.children else "-inf"
     entry = {
         "name": node.name,
-        "min": node.lower if math.isfinite(node.lower) else str(node.lower),
+        "min": node.lower if math.isfinite(node.lower) else no_minimum,
         "max": node.upper if math.isfinite(node.upper) else None,
         "equals": node.equals,
+        "priority": node.priority or None,
         "zone_id": node.zone_id,
         "children": list(map(write_node, node.children)) or None,
     }

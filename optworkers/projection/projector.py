@@ -22,15 +22,19 @@ from optworkers.projection.kernels.forward import (
     Options,
     project_rows,
 )
-from optworkers.projection.kernels.memory import BYTE, empty_matrix
+from optworkers.projection.kernels.memory import BYTE, DOUBLE, empty_matrix
 from optworkers.projection.kernels.simd import LANES, tile_memory
 from optworkers.projection.kernels.threads import FEWEST_CELLS, in_chunks
-from optworkers.projection.limits import NUMPY, Shape, gather_limits
+from optworkers.projection.limits import NUMPY, Shape, gather_limits, gather_weights
+from optworkers.projection.row_order import RowOrder
 from optworkers.projection.tree import DECIMAL_SLACK, Tree
 
 Method = Literal["greedy", "joint"]
+OnInfeasible = Literal["raise", "nan"]
 Bounds = ArrayLike | Mapping[str, ArrayLike] | None
 METHODS = ("greedy", "joint")
+
+_UNLABELLED = (type(None), str, np.ndarray)
 
 # By the bytes of a proposal: the most units that it counts exactly, and a sum's relative error.
 _PRECISIONS = {4: (2.0**24, 2.0**-22), 8: (1e12, DECIMAL_SLACK)}
@@ -65,8 +69,10 @@ def project(
     *,
     low: Bounds = None,
     high: Bounds = None,
+    weights: Bounds = None,
     group_columns: bool = False,
     round: bool = False,
+    on_infeasible: OnInfeasible = "raise",
 ) -> Projected:
     """Make proposals feasible: within every bound of the tree, and summing to the total.
 
@@ -81,25 +87,44 @@ def project(
         low: Further lower bounds, (k,) or (..., k); or by name, on any leaves and groups. The
             tree's still hold.
         high: Further upper bounds, likewise.
+        weights: How far each node moves beside its siblings: "proportional", or a positive number
+            for each leaf, given as `low` is. A group weighs what its leaves do.
         group_columns: `y` goes on with a proposal for each of `tree.group_names`.
         round: Give whole numbers. The derivatives are those of the point before rounding.
+        on_infeasible: "nan" leaves a row that cannot be projected NaN, with zero derivatives.
 
     Raises:
         InputError: An argument is unusable, or a row is; the message then names the row.
     """
     try:
-        projector = _projector(tree, method, group_columns, round)
+        projector = _projector(tree, method, group_columns, round, on_infeasible)
     except TypeError:  # an argument that cannot be hashed, and so is wrong: let it be named
-        projector = Projector(tree, method, group_columns, round)
+        projector = Projector(tree, method, group_columns, round, on_infeasible)
+    index = None
+    if not (type(y) is np.ndarray and low is high is None and type(weights) in _UNLABELLED):
+        order = RowOrder()
+        y, total, low, high, weights = order.of_call(y, total, low, high, weights)
+        index = order.index
     y = projector.proposals(y)
     limits, ranged = projector.limits(y.shape[:-1], total, low, high)
-    return projector(y, limits, ranged)
+    if weights is not None:
+        weights = gather_weights(NUMPY, tree, y.shape[:-1], weights)
+    projected = projector(y, limits, ranged, weights)
+    projected.derivatives.index = index
+    return projected
 
 
 class Projector:
     """A tree and the options of `project`, checked against each other."""
 
-    def __init__(self, tree: Tree, method: Method, group_columns: bool, round: bool) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        method: Method,
+        group_columns: bool,
+        round: bool,
+        on_infeasible: OnInfeasible = "raise",
+    ) -> None:
         if not isinstance(tree, Tree):
             raise InputError("`tree` must be a Tree: see Tree.from_json, from_dict and from_bounds")
         if method not in METHODS:
@@ -107,11 +132,15 @@ class Projector:
             raise InputError(f"`method` must be 'greedy' or 'joint', not {method!r}.{hint}")
         if group_columns and method == "joint":
             raise InputError("`group_columns` needs the method 'greedy'")
+        tree.check_method(method)
+        if on_infeasible not in ("raise", "nan"):
+            raise InputError(f"`on_infeasible` must be 'raise' or 'nan', not {on_infeasible!r}")
+        self.on_infeasible = on_infeasible
         self.tree, self.method, self.joint = tree, method, method == "joint"
         self.group_columns, self.round = bool(group_columns), bool(round)
         self.proposal_names = tree.proposal_names(group_columns)
         self.width, self.leaves = len(self.proposal_names), len(tree.leaf_names)
-        self._layout, self._nodes = tree.layout(whole=self.round)[:], len(tree.names)
+        self._layout, self._nodes = tree.packed_layout(self.round), len(tree.names)
         self._options = {
             (size, ranged): (self.joint, ranged, most_units * self.round, slack * (not round))
             for size, (most_units, slack) in _PRECISIONS.items()
@@ -139,65 +168,67 @@ class Projector:
             return _total_for_all(total), False
         return gather_limits(NUMPY, self.tree, batch, total, low, high)
 
-    def __call__(self, y: NDArray[Any], limits: Floats, ranged: bool) -> Projected:
-        projected, faults = self.attempt(y, limits, ranged)
-        if faults is not None:
+    def __call__(
+        self, y: NDArray[Any], limits: Floats, ranged: bool, weights: Any = None
+    ) -> Projected:
+        projected, faults = self.attempt(y, limits, ranged, weights)
+        if faults is not None and self.on_infeasible == "raise":
             row = int(np.flatnonzero(faults.codes)[0])
             index = tuple(map(int, np.unravel_index(row, projected.distance.shape or (1,))))
             raise InputError(f"row {index if len(index) > 1 else row}: {faults.message(row)}")
         return projected
 
     def attempt(
-        self, y: NDArray[Any], limits: Floats, ranged: bool
+        self, y: NDArray[Any], limits: Floats, ranged: bool, weights: Any = None
     ) -> tuple[Projected, Faults | None]:
-        """Project the rows that can be. What is returned for the others has no meaning."""
-        batch, nodes, options = y.shape[:-1], self._nodes, self._options[y.itemsize, ranged]
+        """Project the rows that can be, and leave the others NaN. `weights` is None, or what
+        `gather_weights` gives."""
+        batch, nodes, proportional = y.shape[:-1], self._nodes, type(weights) is str
+        options = self._options[y.itemsize, ranged]
         proposals = y if len(batch) == 1 else as_rows(y)
         if limits.shape != (1, 1):
-            limits = self._rows_of(limits, batch)
+            limits = _rows_of(limits, batch)
+            limits = _inwards(limits) if self.round and limits.shape[1] > 1 else limits
         rows, count = len(proposals), limits.shape[1]
         allocation, notes = empty_matrix(rows, self.leaves, y.dtype), np.empty((rows, NOTE_COUNT))
+        weighing = None
+        if weights is not None:
+            weighing = empty_matrix(rows + -rows % LANES, nodes, DOUBLE)
+            weights = None if proportional else _rows_of(weights, batch)
         memory = tile_memory(TILE_COUNT, nodes, count)
+        matrices = proposals, limits, allocation, notes, weights, weighing
         for bounded in (None, True) if count == 1 else (True,):
             flags = np.empty((-(-rows // LANES), FLAG_COUNT if bounded else MASKED, nodes), BYTE)
             if rows * nodes < FEWEST_CELLS:
-                outcome = project_rows(
-                    self._layout,
-                    options,
-                    bounded,
-                    flags,
-                    proposals,
-                    limits,
-                    allocation,
-                    notes,
-                    memory,
-                )
+                outcome = project_rows(self._layout, options, bounded, flags, *matrices, memory)
             else:
-                constants, matrices = (
-                    (self._layout, options, bounded),
-                    (proposals, limits, allocation, notes),
-                )
+                constants = self._layout, options, bounded
                 outcome = max(in_chunks(project_rows, constants, memory, flags, *matrices))
             if outcome != HAS_MASKS:
                 break
         distance = notes[:, DISTANCE]
         if len(batch) != 1:
             allocation, distance = with_batch(allocation, batch), with_batch(distance, batch)
-        derivatives = Derivatives(self.tree, self.joint, self.width, flags, batch, y.dtype)
+        derivatives = Derivatives(
+            self.tree, self.joint, self.width, flags, batch, y.dtype, weighing, proportional
+        )
         projected = Projected(allocation, distance, derivatives)
-        faults = Faults(self.tree, Options(*options), proposals, limits, notes) if outcome else None
-        return projected, faults
+        if not outcome:
+            return projected, None
+        return projected, Faults(self.tree, Options(*options), proposals, limits, weights, notes)
 
-    def _rows_of(self, limits: Floats, batch: Shape) -> Floats:
-        """One row for all, or one for each."""
-        count = limits.shape[-1]
-        if limits.size != count and limits.shape[:-1] != batch:
-            limits = np.broadcast_to(limits, (*batch, count))
-        limits = np.ascontiguousarray(as_rows(limits))
-        if self.round and count > 1:
-            total, lower, upper = np.split(limits, [1, 1 + count // 2], axis=1)
-            return np.hstack([total, np.ceil(lower), np.floor(upper)])
-        return limits
+
+def _rows_of(values: Floats, batch: Shape) -> Floats:
+    """One row for all, or one for each."""
+    count = values.shape[-1]
+    if values.size != count and values.shape[:-1] != batch:
+        values = np.broadcast_to(values, (*batch, count))
+    return np.ascontiguousarray(as_rows(values))
+
+
+def _inwards(limits: Floats) -> Floats:
+    total, lower, upper = np.split(limits, [1, 1 + limits.shape[1] // 2], axis=1)
+    return np.hstack([total, np.ceil(lower), np.floor(upper)])
 
 
 _projector = lru_cache(maxsize=8)(Projector)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
+from optworkers._util.arrays import Floats
 from optworkers._util.wording import counted
 from optworkers.projection.binding import SIDE_NAMES, SLACK, from_letters, on_bounds
 from optworkers.projection.results import ProjectionResults
@@ -40,20 +41,37 @@ DISTANCE = Measure(
 )
 
 
+def _is_infeasible(records: pa.RecordBatch) -> Floats:
+    statuses = records["status"].to_numpy(zero_copy_only=False)
+    return np.select([statuses == "infeasible", statuses == "optimal"], [1.0, 0.0], np.nan)
+
+
+INFEASIBLE = Measure(
+    "Infeasible",
+    "The share that is infeasible",
+    "among usable rows",
+    ["status"],
+    _is_infeasible,
+    is_share=True,
+    colour=Colour.AMBER,
+)
+
+
 class Bindings:
     """How often each node sits on its minimum and its maximum, be they the tree's or the row's."""
 
     def __init__(self, results: ProjectionResults, projected: int) -> None:
         self.tree, self.bounds = results.tree, results.tree_bounds
-        self.bound_columns = results.bound_columns
+        self.bound_columns = results.bound_sources
         self.rows = 0
         self.rows_by_count: Counter[int] = Counter()
         self.counts = np.zeros(self.bounds.shape, dtype=np.int64)
+        self.moved_rows, self.moved_counts = 0, np.zeros_like(self.counts)
         self.totals = np.zeros(self.bounds.shape[1])
         leaves = len(self.tree.leaf_names)
         every = -(-projected * leaves // MOST_CELLS)
         block_rows = max(BLOCK_CELLS // leaves, 64)
-        columns = ["allocation", "on_row_bound"] if any(self.bound_columns) else ["allocation"]
+        columns = ["allocation", "distance", *["on_row_bound"] * any(self.bound_columns)]
         for records in results.batches(columns, every=every):
             answered = records.drop_null()
             for start in range(0, len(answered), block_rows):
@@ -65,6 +83,9 @@ class Bindings:
         if any(self.bound_columns):
             sides |= from_letters(records["on_row_bound"].to_pylist())
         self.counts += sides.sum(axis=1)
+        moved = floats(records["distance"]) > SLACK
+        self.moved_counts += sides[:, moved].sum(axis=1)
+        self.moved_rows += int(moved.sum())
         self.rows_by_count.update(sides.any(axis=0).sum(axis=1).tolist())
         self.totals += shares.sum(axis=0)
         self.rows += len(shares)
@@ -113,7 +134,7 @@ def build_page(results: ProjectionResults, statuses: Mapping[str, int]) -> Page:
             ),
             *_bound_cards(bindings, distances.count),
         ],
-        measures=[DISTANCE],
+        measures=[INFEASIBLE, DISTANCE] if statuses.get("infeasible") else [DISTANCE],
         left_out=["infeasible"],
     )
 
@@ -124,12 +145,12 @@ def _headline(bindings: Bindings, rows: int, unmoved: int, all_rows: int) -> str
         return f"The {proposals} {'was' if rows == 1 else 'were'} already feasible"
     share = f"{percent(1 - unmoved / rows)} of the" if unmoved else "The" if rows == 1 else "All"
     moved = f"{share} {proposals}"
-    movable = bindings.counts * (bindings.bounds[0] < bindings.bounds[1])
+    movable = bindings.moved_counts * (bindings.bounds[0] < bindings.bounds[1])
     side, node = np.unravel_index(movable.argmax(), movable.shape)
     if movable[side, node]:
         return (
             f"{moved} had to move; {isolated(bindings.tree.names[node])} ends at its "
-            f"{SIDE_NAMES[side]} in {percent(movable[side, node] / bindings.rows)} of them"
+            f"{SIDE_NAMES[side]} in {percent(movable[side, node] / bindings.moved_rows)} of them"
         )
     return f"{moved} had to move, and no bound of the tree binds"
 
@@ -138,8 +159,12 @@ def _method_in_words(results: ProjectionResults) -> str:
     tree, job = results.tree, results.job
     groups = f" in {counted(len(tree.group_names), 'group')}" if tree.group_names else ""
     rounding = ", and rounded to whole units" if job["round"] else ""
+    weighted = ", with weights" if job.get("weights") else ""
+    weighted = (
+        ", in proportion to the proposals" if job.get("weights") == "proportional" else weighted
+    )
     leaves = "1 leaf" if len(tree.leaf_names) == 1 else f"{len(tree.leaf_names):,} leaves"
-    return f"Projected onto {leaves}{groups} by the {job['method']} method{rounding}."
+    return f"Projected onto {leaves}{groups} by the {job['method']} method{weighted}{rounding}."
 
 
 def _bound_cards(bindings: Bindings, projected: int) -> list[Card]:

@@ -35,14 +35,25 @@ class ProjectionResults(Results):
         return _matrix(table["allocation"].combine_chunks(), len(self.tree.leaf_names))
 
     def jacobians(self, rows: Sequence[int]) -> Floats:
-        """(rows, k + 1, k) for the chosen input rows, as `Projected.jacobian` gives them."""
-        if self.job["jacobian"] != "dense":
-            return self.derivatives(rows).dense()
+        """(rows, k + 1, k) for the chosen input rows. A row with no answer is all NaN."""
         shape = (len(self._proposal_names) + 1, len(self.tree.leaf_names))
-        return _matrix(self._answers(rows, "jacobian"), shape[0] * shape[1]).reshape(-1, *shape)
+        if self.job["jacobian"] == "dense":
+            stored = self._chosen(rows, "jacobian")["jacobian"].combine_chunks()
+            return _matrix(stored, shape[0] * shape[1]).reshape(-1, *shape)
+        derivatives, records = self._compact(rows)
+        jacobians = derivatives.dense()
+        jacobians[records["jacobian_mask"].is_null().to_numpy()] = np.nan
+        return jacobians
 
     def derivatives(self, rows: Sequence[int]) -> "Derivatives":
         """The compact Jacobians of the chosen input rows, whose `vjp` never forms a matrix."""
+        derivatives, records = self._compact(rows)
+        for record in records.filter(records["jacobian_mask"].is_null()).slice(0, 1).to_pylist():
+            raise InputError("Row {row} has no answer. It is {status}: {message}".format(**record))
+        return derivatives
+
+    def _compact(self, rows: Sequence[int]) -> tuple["Derivatives", pa.Table]:
+        """Those of a row with no answer are zero."""
         from optworkers.projection.derivatives import Derivatives
 
         if self.job["jacobian"] != "compact":
@@ -50,9 +61,18 @@ class ProjectionResults(Results):
                 f'This run has `jacobian = "{self.job["jacobian"]}"`, so it stored no compact '
                 'Jacobians. Run the job with `jacobian = "compact"`.'
             )
-        words = self._answers(rows, "jacobian_mask").to_pylist()
-        joint = self.job["method"] == "joint"
-        return Derivatives.from_letters(self.tree, joint, len(self._proposal_names), words)
+        weights = self.job.get("weights")
+        columns = ["jacobian_mask", "jacobian_weights"] if weights else ["jacobian_mask"]
+        records = self._chosen(rows, "status", "message", *columns)
+        words = records["jacobian_mask"].to_pylist()
+        held = "h" * len(next(filter(None, words), self.tree.names))
+        joint, words = self.job["method"] == "joint", [word or held for word in words]
+        derivatives = Derivatives.from_letters(self.tree, joint, len(self._proposal_names), words)
+        if weights:
+            weighing = _matrix(records["jacobian_weights"].combine_chunks(), len(self.tree.names))
+            derivatives.set_weighing(weighing)
+            derivatives.proportional = weights == "proportional"
+        return derivatives, records
 
     def summary(self) -> dict[str, Any]:
         answered, total, largest = 0, 0.0, 0.0
@@ -83,6 +103,14 @@ class ProjectionResults(Results):
         return [self.details.get("bound_columns", {}).get(key, {}) for key in ("low", "high")]
 
     @cached_property
+    def bound_sources(self) -> list[dict[str, str]]:
+        """`bound_columns` as a reader is told them."""
+        return [
+            {node: "its proposal" if column == node else column for node, column in side.items()}
+            for side in self.bound_columns
+        ]
+
+    @cached_property
     def tree_bounds(self) -> Floats:
         """(2, nodes): each node's `min` and `max`. The root's bind only if the total is a range."""
         bounds = np.array([(node.lower, node.upper) for node in self.tree.nodes]).T
@@ -104,7 +132,7 @@ class ProjectionResults(Results):
             node, depth = pending.pop()
             at = self.tree.positions[node.name]
             held = [
-                f"{word} ({self.bound_columns[side][node.name]})" if on_row[side, at] else word
+                f"{word} ({self.bound_sources[side][node.name]})" if on_row[side, at] else word
                 for side, word in enumerate(SIDE_NAMES)
                 if on_row[side, at] or on_tree[side, at]
             ]
@@ -116,7 +144,9 @@ class ProjectionResults(Results):
     def flat_batches(self) -> Iterator[pa.RecordBatch]:
         """A column for each leaf, and one for each entry of a dense Jacobian."""
         spread_out = {"allocation": self.tree.leaf_names, "jacobian": self._jacobian_columns()}
-        wanted = [name for name in self.schema.names if name not in self._lists or spread_out[name]]
+        wanted = [
+            name for name in self.schema.names if name not in self._lists or spread_out.get(name)
+        ]
         for batch in self.batches(wanted):
             taken = {name.casefold() for name in wanted if name not in self._lists}
             columns = {}
@@ -131,7 +161,10 @@ class ProjectionResults(Results):
 
     @property
     def _lists(self) -> tuple[str, ...]:
-        return ("allocation", "jacobian") if self.job["jacobian"] == "dense" else ("allocation",)
+        if self.job["jacobian"] == "dense":
+            return "allocation", "jacobian"
+        is_weighed = self.job["jacobian"] == "compact" and self.job.get("weights")
+        return ("allocation", "jacobian_weights") if is_weighed else ("allocation",)
 
     @property
     def _proposal_names(self) -> tuple[str, ...]:
@@ -164,12 +197,6 @@ class ProjectionResults(Results):
                 "numbered from 0; a run that is unfinished lacks some."
             )
         return table.take(np.searchsorted(found, numbers))
-
-    def _answers(self, rows: Sequence[int], column: str) -> pa.Array:
-        table = self._chosen(rows, "status", "message", column)
-        for record in table.filter(table[column].is_null()).slice(0, 1).to_pylist():
-            raise InputError("Row {row} has no answer. It is {status}: {message}".format(**record))
-        return table[column].combine_chunks()
 
 
 def _distances(records: pa.RecordBatch | pa.Table) -> Floats:

@@ -14,6 +14,7 @@ from optworkers.projection.binding import on_bounds, to_letters
 from optworkers.projection.faults import Faults
 from optworkers.projection.job import ProjectionJob
 from optworkers.projection.kernels.forward import TOTAL_OUT_OF_RANGE
+from optworkers.projection.limits import NUMPY, PROPORTIONAL, gather_weights
 from optworkers.projection.projector import Projected, Projector
 from optworkers.projection.tree import Tree
 
@@ -26,9 +27,10 @@ class ProjectionSolver:
         job: ProjectionJob,
         tree: Tree,
         bound_columns: dict[str, dict[str, str]],
+        weights: dict[str, Any],
         schema: pa.Schema,
     ) -> None:
-        self._job, self._bound_columns = job, bound_columns
+        self._job, self._bound_columns, self._weights = job, bound_columns, weights
         self._projector = Projector(tree, job.method, job.group_columns, job.round)
         self._names = ["status", "message", *schema.names]
         self._ranged = job.total is None and tree.total is None
@@ -36,7 +38,10 @@ class ProjectionSolver:
     def warm_up(self) -> None:
         bound = 0.0 if any(self._bound_columns.values()) else None
         limits, ranged = self._projector.limits((1,), 0.0, bound, None)
-        projected, _ = self._projector.attempt(np.zeros((1, self._projector.width)), limits, ranged)
+        weights = PROPORTIONAL if self._job.weights else None
+        projected, _ = self._projector.attempt(
+            np.zeros((1, self._projector.width)), limits, ranged, weights
+        )
         self._answer_columns(projected, limits, np.ones(1, np.bool_))
 
     def solve(self, rows: pa.RecordBatch, seconds: float) -> Answers:
@@ -47,14 +52,16 @@ class ProjectionSolver:
             unreadable = unreadable_totals | unreadable
         bounds = []
         for key, no_limit in (("low", -np.inf), ("high", np.inf)):
-            sources = self._bound_columns[key]
-            distinct = list(dict.fromkeys(sources.values()))
-            values, unreadable_bounds = read_numbers(rows, distinct, infinity=no_limit)
-            by_column = dict(zip(distinct, values.T, strict=True))
-            bounds.append({node: by_column[column] for node, column in sources.items()} or None)
+            values, unreadable_bounds = _by_node(rows, self._bound_columns[key], no_limit)
+            bounds.append(values or None)
             unreadable = unreadable_bounds | unreadable
+        weights = self._job.weights or None
+        if self._weights:
+            values, unreadable_weights = _by_node(rows, self._weights, np.inf)
+            weights = gather_weights(NUMPY, self._projector.tree, (rows.num_rows,), values)
+            unreadable = unreadable_weights | unreadable
         limits, ranged = self._projector.limits((rows.num_rows,), total, *bounds)
-        projected, faults = self._projector.attempt(proposals, limits, ranged)
+        projected, faults = self._projector.attempt(proposals, limits, ranged, weights)
 
         outcomes = {row: (INVALID_INPUT, message) for row, message in unreadable.items()}
         if faults:
@@ -99,7 +106,25 @@ class ProjectionSolver:
             columns.append(_strings(projected.derivatives.letters(self._ranged), answered))
         elif self._job.jacobian == "dense":
             columns.append(_lists(projected.jacobian().reshape(rows, -1), answered))
+        if "jacobian_weights" in self._names:
+            columns.append(_lists(projected.derivatives.weighing_by_row(), answered))
         return columns
+
+
+def _by_node(
+    rows: pa.RecordBatch, sources: dict[str, Any], no_limit: float
+) -> tuple[dict[str, Any], dict[int, str]]:
+    """Each node's number, or those of its column; and what is wrong with the rows that lack one."""
+    own = [node for node, column in sources.items() if column == node]
+    others = [
+        column for node, column in sources.items() if isinstance(column, str) and column != node
+    ]
+    others = list(dict.fromkeys(others))
+    values, unreadable = read_numbers(rows, others, infinity=no_limit)
+    asked, _ = read_numbers(rows, own, infinity=-np.inf)
+    asked = np.where(asked > -np.inf, asked, no_limit)  # a mask keeps its meaning
+    by_column = dict(zip(others + own, [*values.T, *asked.T], strict=True))
+    return {node: by_column.get(source, source) for node, source in sources.items()}, unreadable
 
 
 def _outcome_columns(outcomes: Outcomes, answered: Flags) -> list[pa.Array]:

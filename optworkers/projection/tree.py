@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from optworkers._util.arrays import Floats
+from optworkers._util.arrays import Floats, Ints
 from optworkers.errors import InputError
 from optworkers.io.frames import as_floats
 from optworkers.projection.kernels.layout import GROUP, Layout
@@ -41,6 +41,7 @@ class Tree:
         self.positions = {name: position for position, name in enumerate(self.names)}
         self._names_below_root = self.names[:-1]
         self._layouts = {False: _lay_out(self.nodes, whole=False)}
+        self._packed: dict[bool, tuple[Any, ...]] = {}
         if self.total is not None:
             self.check_total(self.total)
 
@@ -88,7 +89,7 @@ class Tree:
             {"name": name, "min": least, "max": most}
             for name, least, most in zip(names, lows, highs, strict=True)
         ]
-        root: dict[str, Any] = {"min": -math.inf, "equals": total}
+        root: dict[str, Any] = {"equals": total}
         if isinstance(total, tuple | list) and len(total) == 2:
             root = {"min": total[0], "max": total[1]}
         return cls({"name": "(all)", "children": leaves} | root)
@@ -107,6 +108,13 @@ class Tree:
             self._layouts[whole] = _lay_out(self.nodes, whole)
         return self._layouts[whole]
 
+    def packed_layout(self, whole: bool = False) -> tuple[Any, ...]:
+        """As a plain tuple of few arrays, since numba takes time over each, and over names."""
+        if whole not in self._packed:
+            groups, members, *numbers = self.layout(whole)
+            self._packed[whole] = groups, members, np.array(numbers)
+        return self._packed[whole]
+
     def total_range(self, whole: bool = False) -> tuple[float, float]:
         """The least and the most that the tree can hold."""
         return float(self.layout(whole).lower[-1]), float(self.layout(whole).upper[-1])
@@ -123,6 +131,11 @@ class Tree:
                 f"{' in whole units' if whole else ''}; change the total or the bounds"
             )
 
+    def check_method(self, method: str) -> None:
+        """Refuse a method that would ignore a priority."""
+        for position in np.flatnonzero(self.layout().priority) if method != "greedy" else ():
+            raise self.nodes[position].error("`priority` needs the method 'greedy'")
+
     def shares(self, allocation: ArrayLike) -> Floats:
         """What every node holds, (..., nodes), given what the leaves do, (..., leaves)."""
         by_leaf = np.moveaxis(as_floats(allocation, "allocation", self.leaf_names), -1, 0)
@@ -132,6 +145,16 @@ class Tree:
             children = self.layout().members[group["first_child"] : group["end_child"]]
             by_node[group["node"]] = by_node[children].sum(axis=0)
         return np.moveaxis(by_node, 0, -1)
+
+    def ancestry(self) -> Ints:
+        """(2, pairs): each leaf, beside each group above it but the root."""
+        groups, members = self.layout()[:2]
+        pairs = [
+            (leaf, group["node"])
+            for group in groups[1:]
+            for leaf in members[group["first_leaf"] : group["end_leaf"]].tolist()
+        ]
+        return np.array(pairs, np.int64).reshape(-1, 2).T
 
     def __repr__(self) -> str:
         return (
@@ -173,6 +196,7 @@ def _in_zone_order(leaves: list[TreeNode]) -> list[TreeNode]:
 def _lay_out(nodes: Sequence[TreeNode], whole: bool) -> Layout:
     number = {node: position for position, node in enumerate(nodes)}
     low, high = np.array([(node.lower, node.upper) for node in nodes]).T.copy()
+    priority = np.array([node.priority for node in nodes])
     if whole:
         low, high = np.ceil(low), np.floor(high)
         for position in np.flatnonzero(low > high).tolist():
@@ -189,7 +213,7 @@ def _lay_out(nodes: Sequence[TreeNode], whole: bool) -> Layout:
         first_leaf = len(leaves)
         for child in node.children:
             visit(child)
-        members = [number[child] for child in node.children]
+        members = sorted((number[child] for child in node.children), key=priority.__getitem__)
         first_child = leaf_count + len(children)
         children.extend(members)
         at = number[node]
@@ -199,7 +223,9 @@ def _lay_out(nodes: Sequence[TreeNode], whole: bool) -> Layout:
         )
 
     visit(nodes[-1])
-    return Layout(np.array(groups[::-1], GROUP), np.array(leaves + children, np.uint32), low, high)
+    return Layout(
+        np.array(groups[::-1], GROUP), np.array(leaves + children, np.uint32), low, high, priority
+    )
 
 
 def _cut_range(

@@ -9,6 +9,7 @@ from optworkers.engine.protocol import Preparation, Solver, Workload
 from optworkers.errors import InputError, did_you_mean, naming
 from optworkers.io.tables import ColumnType, InputTable
 from optworkers.projection.job import ProjectionJob
+from optworkers.projection.kernels.layout import LARGEST_NUMBER, SMALLEST_WEIGHT
 from optworkers.projection.tree import Tree
 from optworkers.runs.parts import INCOMPRESSIBLE_LISTS
 
@@ -35,10 +36,14 @@ class ProjectionWorkload(Workload):
         with naming(job.tree):
             self.total_range = tree.total_range(whole=job.round)
             self.bound_columns = {key: self._bound_columns(key) for key in ("low", "high")}
+            self.weights = {} if job.weights == "proportional" else self._bound_columns("weights")
+            self._check_weights()
             self._check_total()
+            tree.check_method(job.method)
 
         limit_columns = [job.total] if isinstance(job.total, str) else []
         limit_columns += [name for side in self.bound_columns.values() for name in side.values()]
+        limit_columns += [name for name in self.weights.values() if isinstance(name, str)]
         self.columns = dict.fromkeys([*self.proposal_names, *limit_columns], ColumnType.NUMBER)
         metadata = {b"leaf_names": json.dumps(tree.leaf_names)}
         if not job.round and job.jacobian != "dense":
@@ -46,19 +51,24 @@ class ProjectionWorkload(Workload):
         fields = [("allocation", _NUMBERS), ("distance", pa.float64())]
         if any(self.bound_columns.values()):
             fields.append(("on_row_bound", pa.string()))
-        self.schema = pa.schema(fields + _JACOBIAN_FIELDS[job.jacobian], metadata)
+        fields += _JACOBIAN_FIELDS[job.jacobian]
         numbers_out = len(tree.leaf_names) + self._dense_entries()
+        if job.weights and job.jacobian == "compact":
+            fields.append(("jacobian_weights", _NUMBERS))
+            numbers_out += len(tree.names)
+        self.schema = pa.schema(fields, metadata)
         self.bytes_per_row = 8 * numbers_out + 2 * len(tree.names) + 32
         self.seconds_per_row = SECONDS_PER_NUMBER * (len(self.columns) + numbers_out)
 
-    def _bound_columns(self, key: str) -> dict[str, str]:
-        """The input column of each node that has a bound on that side."""
+    def _bound_columns(self, key: str) -> dict[str, Any]:
+        """The input column of each node that has a bound on that side, or a weight."""
         columns = getattr(self.job, key) or {}
         if isinstance(columns, str):
             if "{name}" not in columns:
+                word = '"proportional", ' * (key == "weights")
                 raise InputError(
-                    f'the job\'s `{key}` must be a pattern, like "stock_{{name}}", or a table of '
-                    f'nodes and their columns, like {{ {self.tree.names[0]} = "{columns}" }}'
+                    f'the job\'s `{key}` must be {word}a pattern, like "stock_{{name}}", or '
+                    f'a table of nodes and columns, like {{ {self.tree.names[0]} = "{columns}" }}'
                 )
             columns = {name: columns.replace("{name}", name) for name in self.tree.leaf_names}
         proposed = set(self.proposal_names)
@@ -68,11 +78,24 @@ class ProjectionWorkload(Workload):
                 raise InputError(
                     f"the job's `{key}` has {node!r}, which is no node of the tree.{hint}"
                 )
-            if column in proposed:
+            if column in proposed and (column != node or key == "weights"):
                 raise InputError(
                     f"the job's `{key}` names {column!r}, which is a node's own column"
+                    + '. For weights that are the proposals, write "proportional"'
+                    * (column == node)
                 )
         return columns
+
+    def _check_weights(self) -> None:
+        for node, weight in self.weights.items():
+            if self.tree.positions[node] >= len(self.tree.leaf_names):
+                raise InputError(
+                    f"the job's `weights` has the group {node!r}, which weighs what its leaves do"
+                )
+            if not (isinstance(weight, str) or SMALLEST_WEIGHT < weight <= LARGEST_NUMBER):
+                raise InputError(
+                    f"the job's weight of {node!r} is {weight}; it must be a positive number"
+                )
 
     def _check_total(self) -> None:
         total = self.tree.total if self.job.total is None else self.job.total
@@ -104,10 +127,10 @@ class ProjectionWorkload(Workload):
 
     def column_purpose(self, name: str) -> str:
         for key, side in self.bound_columns.items():
-            if name in side.values():
+            if name in side.values() and name not in self.proposal_names:
                 return f"The job's `{key}` takes a bound from this column."
         if name not in self.proposal_names:
-            return ""
+            return "The job's `weights` names this column." * (name in self.weights.values())
         node = self.tree.nodes[self.proposal_names.index(name)]
         return f"The column is for the node {node.path!r} of {self.job.tree}."
 
@@ -125,6 +148,7 @@ class ProjectionWorkload(Workload):
             + (f", with bounds from columns: {len(bounded):,}" if bounded else ""),
             "Total": f"{source}; the tree holds {least:.15g} to {most:.15g}",
             "Method": job.method
+            + (", weighted" if self.weights else ", proportional" if job.weights else "")
             + (", with a column for each group" if job.group_columns else "")
             + (", rounded to whole units" if job.round else ""),
             "Jacobian": "none" if job.jacobian == "none" else f"{job.jacobian}, {shape}",
@@ -140,7 +164,7 @@ class ProjectionWorkload(Workload):
     def solver(self, table: InputTable, preparation: Preparation) -> Solver:
         from optworkers.projection.solver import ProjectionSolver
 
-        return ProjectionSolver(self.job, self.tree, self.bound_columns, self.schema)
+        return ProjectionSolver(self.job, self.tree, self.bound_columns, self.weights, self.schema)
 
 
 WORKLOAD = ProjectionWorkload

@@ -112,6 +112,9 @@ class Groups:
 
     def _finding(self, measure: Measure, found: GroupComparison) -> str:
         present, tested = np.count_nonzero(found.size), np.count_nonzero(found.is_tested)
+        if present == 1 < len(found.size):
+            name = isolated(self._name(list(self._numbers)[found.size.argmax()]))
+            return f"{measure.subject} applies only where {isolated(self.column)} is {name}."
         if not tested:
             return f"{measure.subject}, by {self._title}: too few to compare."
         untested = f" {present - tested:,} of {present:,} groups had too few to compare."

@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from hypothesis import strategies as st
 
 from optworkers.errors import InputError
 from optworkers.projection import Tree, project
@@ -108,3 +109,22 @@ def random_call(random, rows, options, ranged=False, masks=False, whole=False):
             call.project(y=masked, round=whole)
             y[:] = masked
     return call
+
+
+def weighted_call(random, rows, options, ranged, masks, weights):
+    """`random_call` with "given" or "proportional" weights, or none; under greedy, priorities."""
+    call = random_call(random, rows, options, ranged, masks)
+    if options.get("method") != "joint":
+        for node in call.tree.nodes:
+            node.priority = float(random.choice([0, 0, 0, 1, -1]))
+    if weights == "given":
+        weights = random.uniform(0.2, 5, (rows, len(call.tree.leaf_names)))
+    return call._replace(tree=Tree(call.tree.to_dict()), options=options | {"weights": weights})
+
+
+weighted_options = (
+    st.sampled_from([{}, {"method": "joint"}, {"group_columns": True}]),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from(["proportional", "given", None]),
+)

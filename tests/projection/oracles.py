@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 
+import highspy
 import numpy as np
 from scipy.optimize import linprog
 
@@ -45,16 +46,19 @@ def violation(tree, allocation, total):
     return max((low - shares).max(), (shares - high).max(), missed)
 
 
-def exact_box_simplex(y, low, high, total):
-    """`clip(y + s)` with the given sum, by rational arithmetic between sorted breakpoints."""
+def exact_box_simplex(y, low, high, total, weights=None):
+    """`clip(y + weights * s)` with the given sum, in rational arithmetic between breakpoints."""
     far = Fraction(10) ** 150
     y = list(map(Fraction, y))
     low, high = ([Fraction(min(max(v, -far), far)) for v in side] for side in (low, high))
 
-    def point(shift):
-        return [min(max(v + shift, lo), hi) for v, lo, hi in zip(y, low, high, strict=True)]
+    weights = [1] * len(y) if weights is None else map(Fraction, weights)
+    nodes = list(zip(y, weights, low, high, strict=True))
 
-    breaks = sorted(bound - v for v, *bounds in zip(y, low, high, strict=True) for bound in bounds)
+    def point(shift):
+        return [min(max(v + w * shift, lo), hi) for v, w, lo, hi in nodes]
+
+    breaks = sorted((bound - v) / w for v, w, *bounds in nodes for bound in bounds)
     before = breaks[0]
     for after in breaks:
         start, end = sum(point(before)), sum(point(after))
@@ -64,19 +68,32 @@ def exact_box_simplex(y, low, high, total):
     return point(before)
 
 
-def greedy(tree, y, total):
-    """Top down, by recursion. `y` may go on with the groups' own proposals."""
+def greedy(tree, y, total, weights=None):
+    """Top down, by recursion. `y` may go on with the groups' own proposals.
+
+    A higher priority is a vastly smaller weight, and so is a weight of 0.
+    """
     given = dict(zip(tree.names, map(Fraction, y), strict=False))
     shares = {}
 
     def proposal(node):
         return given[node.name] if node.name in given else sum(map(proposal, node.children))
 
+    def weight(node):
+        if weights is None:
+            return Fraction(1)
+        if node.children:
+            return sum(map(weight, node.children))
+        return Fraction(weights[tree.positions[node.name]]) or Fraction(10) ** -70
+
     def hand_down(node, share):
         shares[node.name] = float(share)
         if node.children:
             low, high = zip(*map(real_range, node.children), strict=True)
-            parts = exact_box_simplex(map(proposal, node.children), low, high, share)
+            rates = [
+                weight(each) / Fraction(10) ** int(90 * each.priority) for each in node.children
+            ]
+            parts = exact_box_simplex(map(proposal, node.children), low, high, share, rates)
             for child, part in zip(node.children, parts, strict=True):
                 hand_down(child, part)
 
@@ -112,6 +129,21 @@ def least_squares_gap(tree, y, total, allocation):
     one, gradient = np.eye(len(y)), allocation - y
     nearby = np.vstack([one, -one]), [*allocation + 1, *1 - allocation]
     return gradient @ allocation - _minimize(tree, total, gradient, *nearby)
+
+
+def quadratic_program(y, weights, sums, low, high):
+    """Minimize the sum of (z - y)^2 / weights with `low <= sums @ z <= high`, on HiGHS."""
+    k, highs = len(y), highspy.Highs()
+    highs.silent()
+    highs.setOptionValue("qp_iteration_limit", 10_000)
+    highs.addVars(k, np.full(k, -1e4), np.full(k, 1e4))
+    highs.changeColsCost(k, np.arange(k), -y / weights)
+    for row, least, most in zip(sums, low, high, strict=True):
+        highs.addRow(least, most, k, np.arange(k), row)
+    highs.passHessian(k, k, 1, np.arange(k + 1), np.arange(k), 1 / weights)
+    highs.run()
+    assert highs.getModelStatus() == highspy.HighsModelStatus.kOptimal
+    return np.array(highs.getSolution().col_value)
 
 
 def kkt_jacobian(y, low, high, total):

@@ -89,18 +89,17 @@ def test_rounding_keeps_every_bound_and_stays_next_to_the_real_point(random, sty
 
 
 @given(seeds)
-def test_rounding_gives_spare_units_to_the_largest_remainders_then_to_the_first(random):
+def test_rounding_gives_spare_units_to_the_largest_remainders(random):
     y = random.integers(0, 40, 30) / 8
     y[-1] += -y.sum() % 1
-    expected = np.floor(y)
-    expected[np.argsort(-(y % 1), kind="stable")[: int((y % 1).sum())]] += 1
-    rounded = project(y, Tree.from_bounds(np.zeros(30)), y.sum(), round=True)
-    np.testing.assert_array_equal(rounded.allocation, expected)
+    rounded = project(y, Tree.from_bounds(np.zeros(30)), y.sum(), round=True).allocation
+    assert rounded.sum() == y.sum()
+    assert (y % 1)[rounded > y].min() >= (y % 1)[rounded <= y].max()
 
 
 def test_rounding_first_moves_bounds_inwards():
     tree = Tree.from_bounds([0.5, 0, 0], [9, 2.9, 9])
-    assert project([0, 9, 0], tree, 5, round=True).allocation.tolist() == [2, 2, 1]
+    assert project([0, 9, 0], tree, 3, round=True).allocation.tolist() == [1, 2, 0]
 
 
 @given(seeds, styles, methods, st.booleans())

@@ -94,6 +94,8 @@ def with_cell(shape, cell, value, fill=2.0):
         ({"group_columns": True}, "must have 6 proposals, one for each leaf and each group"),
         ({"y": [["1", "2", "3", "x"]]}, "`y` must be an array of real numbers"),
         ({"total": [8, 8]}, r"`total` has shape \(2,\), which does not fit \(3,\)"),
+        ({"y": np.ones((2, 4)), "total": (3, 9)}, "`total` is a pair"),
+        ({"on_infeasible": "skip"}, "must be 'raise' or 'nan'"),
         ({"low": [0, 0]}, r"`low` has shape \(2,\)"),
         ({"method": "jiont"}, "Did you mean 'joint'"),
         ({"method": "joint", "group_columns": True}, "needs the method 'greedy'"),
@@ -121,6 +123,27 @@ def test_every_labelled_argument_is_matched_by_name(labelled):
     by_proposal, _ = project(backwards(2, 2, 2, 2), TREE).vjp(backwards(4, 0, 0, 0))
     assert by_proposal.ravel().tolist() == [3, -1, -1, -1]
     assert TREE.shares(backwards(1, 2, 3, 4)).ravel().tolist() == [1, 2, 3, 4, 3, 7, 10]
+
+
+def test_rows_of_pandas_arguments_are_matched_by_label():
+    days, random = ["jan", "feb", "mar"], np.random.default_rng(0)
+    y, high, weights, upstream = (
+        pd.DataFrame(random.uniform(2, 4, (3, 4)), days, [*"abcd"]) for _ in range(4)
+    )
+    total, low = pd.Series([6, 7, 8], days), pd.Series([1, 4, 2], days)
+
+    def results(order):
+        bounds = {"low": {"north": order(low)}, "high": order(high), "weights": order(weights)}
+        projected = project(y, TREE, order(total), **bounds)
+        return projected.allocation, projected.vjp(order(upstream))
+
+    np.testing.assert_equal(results(lambda rows: rows[::-1]), results(lambda rows: rows.to_numpy()))
+    by_position = project(y, TREE, total.reset_index(drop=True))
+    assert by_position.allocation.sum(axis=1) == pytest.approx([6, 7, 8])
+    with pytest.raises(InputError, match=r"`total` has no row 'mar'.*to_numpy"):
+        project(y, TREE, total.rename({"mar": "apr"}))
+    with pytest.raises(InputError, match="`total` repeats a row's label"):
+        project(y, TREE, pd.concat([total, total]))
 
 
 def test_bounds_bring_their_own_names():

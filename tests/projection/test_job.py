@@ -13,6 +13,7 @@ from optworkers.jobs.schema import load_job
 from optworkers.projection import Tree, project
 from optworkers.projection.demo import write_demo
 from optworkers.projection.report import build_page
+from optworkers.report.groups import add_comparisons
 from optworkers.report.page import isolated
 from tests.projection import oracles
 from tests.projection.cases import two_districts
@@ -85,8 +86,11 @@ def test_a_bad_row_gets_its_status_and_spoils_no_other(write_job, jacobian):
         assert record["allocation"] == [2, 2, 2, 2]
     assert np.isnan(results.allocations([4])).all()
     np.testing.assert_array_equal(results.jacobians([7])[0], project([2] * 4, TREE).jacobian())
-    with pytest.raises(InputError, match=r"Row 4 has no answer\. It is infeasible: fleet is 17"):
-        results.jacobians([0, 4])
+    assert np.isnan(results.jacobians([0, 4])).mean(axis=(1, 2)).tolist() == [0, 1]
+    assert np.isnan(results.jacobians([4])).all()
+    if jacobian == "compact":
+        with pytest.raises(InputError, match=r"Row 4 has no answer\. It is infeasible: fleet"):
+            results.derivatives([0, 4])
     with pytest.raises(InputError, match="no row 8"):
         results.jacobians([8])
 
@@ -108,6 +112,50 @@ def test_bounds_from_columns_masks_and_ranges(write_job, method, root):
     np.testing.assert_array_equal(results.allocations(), expected.allocation)
     np.testing.assert_array_equal(results.jacobians(range(50)), expected.jacobian())
     assert results.summary()["mean_distance"] == pytest.approx(expected.distance.mean())
+
+
+@pytest.mark.parametrize("method", ["greedy", "joint"])
+@pytest.mark.parametrize("weights", ["proportional", "w {name}", {"a": 3, "c": "w c"}])
+def test_a_weighted_job_and_its_compact_jacobians(write_job, method, weights):
+    columns, random = random_columns(21), np.random.default_rng(1)
+    columns |= {f"w {leaf}": random.uniform(1, 5, 21) for leaf in "abcd"}
+    columns["a"][::4], columns["b"][::3], columns["fleet"][5] = -np.inf, 0, 99
+    results = run(write_job(columns, total="fleet", method=method, weights=weights))
+    if weights != "proportional":
+        by_column = {leaf: columns[f"w {leaf}"] for leaf in "abcd"}
+        weights = by_column if weights == "w {name}" else {"a": 3, "c": by_column["c"]}
+    expected = project(
+        pa.table(columns), TREE, columns["fleet"], method, weights=weights, on_infeasible="nan"
+    )
+    np.testing.assert_array_equal(results.allocations(), expected.allocation)
+    jacobians = np.where(np.isnan(expected.distance)[:, None, None], np.nan, expected.jacobian())
+    np.testing.assert_array_equal(results.jacobians(range(21)), jacobians)
+    assert results.jacobians([]).shape == (0, 5, 4)
+    assert not any(pa.types.is_list(kind) for kind in next(results.flat_batches()).schema.types)
+
+
+def test_nobody_gets_more_than_they_asked_for(write_job):
+    columns = {"a": [9, 9, -np.inf, 1], "b": [1, 1, 3, 1], "c": [2, 9, 3, 1], "d": [1, 0, 2, 1]}
+    results = run(write_job(columns, high="{name}"))
+    expected = [[4, 1, 2, 1], [4, 0.5, 3.5, 0], [0, 3, 3, 2], [np.nan] * 4]
+    np.testing.assert_array_equal(results.allocations(), expected)
+    assert "b: 1, at its maximum (its proposal)" in results.show(row=0)
+
+
+def test_the_report_counts_moved_rows_and_infeasible_groups(write_job):
+    columns = {
+        "a": [0] * 80 + [3] * 20,
+        "b": [4] * 80 + [9] * 20,
+        "fleet": [4] * 40 + [99] * 40 + [7] * 20,
+    }
+    columns["depot"] = ["east"] * 40 + ["west"] * 40 + ["east"] * 20
+    tree = Tree.from_bounds(0, [9, 5], names=["a", "b"])
+    results = run(write_job(columns, tree, total="fleet", keep=["depot"]))
+    page = build_page(results, results.summary()["statuses"])
+    assert page.headline.endswith(f"{isolated('b')} ends at its maximum in 100% of them")
+    add_comparisons(page, results, ["depot"])
+    assert f"is {isolated('west')}: 100%, against 0%" in page.findings[-1]
+    assert "too few" not in " ".join(page.cards[0].findings)
 
 
 def test_a_row_whose_bounds_conflict_is_infeasible(write_job):
@@ -195,6 +243,11 @@ def test_dense_jacobians_make_parts_short(write_job):
         ({"high": "stock_{name}"}, "'stock_a'"),
         ({"low": {"nrth": "fleet"}}, "Did you mean 'north'"),
         ({"low": {"north": "a"}}, "a node's own column"),
+        ({"weights": "equal"}, '`weights` must be "proportional", a pattern'),
+        ({"weights": "{name}"}, 'write "proportional"'),
+        ({"weights": {"north": 2}}, "the group 'north'"),
+        ({"weights": {"a": 0}}, "must be a positive number"),
+        ({"tree": Tree.from_dict(two_districts(equals=8, priority=1)), "method": "joint"}, "needs"),
         ({"total": "a"}, "`total` names 'a'"),
         ({"total": "flet"}, "'flet'.*'fleet'"),
         ({"tree": Tree.from_dict(two_districts())}, "the root has no `equals`"),

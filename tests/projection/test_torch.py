@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from optworkers.errors import InputError
 from optworkers.projection import Tree, project
-from tests.projection.cases import random_call, two_districts
+from tests.projection.cases import two_districts, weighted_call, weighted_options
 
 torch = pytest.importorskip("torch")
 
@@ -21,32 +21,30 @@ TREE = Tree.from_dict(two_districts(equals=8))
 
 SIMPLEX = Projection(Tree.from_bounds(np.zeros(3), total=1))
 CENTRING = torch.eye(3, dtype=torch.float64) - 1 / 3
-calls = st.builds(
-    random_call,
-    st.integers(0, 2**32).map(np.random.default_rng),
-    st.just(2),
-    st.sampled_from([{}, {"method": "joint"}, {"group_columns": True}]),
-    st.booleans(),
-    st.booleans(),
-)
+seeds = st.integers(0, 2**32).map(np.random.default_rng)
+calls = st.builds(weighted_call, seeds, st.just(2), *weighted_options)
 
 
 def as_function(call):
     """A curved function of the layer's result, and its arguments."""
-    layer = Projection(call.tree, **call.options)
+    options = dict(call.options)
+    weights, layer = options.pop("weights"), Projection(call.tree, **options)
     least, most = call.tree.total_range()
-    arrays = [call.y, call.low, call.high] + [call.total] * (
-        call.total is not None and most - least > 1e-9
-    )
+    arrays = {"y": call.y, "low": call.low, "high": call.high}
+    if call.total is not None and most - least > 1e-9:
+        arrays["total"] = call.total
+    if isinstance(weights, np.ndarray):
+        arrays["weights"] = weights
 
-    def function(y, low, high, total=call.total):
-        return layer(y, total, low=low, high=high).sin()
+    def function(*tensors):
+        given = {"total": call.total, "weights": weights} | dict(zip(arrays, tensors, strict=True))
+        return layer(**given).sin()
 
-    return function, tuple(torch.tensor(array, requires_grad=True) for array in arrays)
+    return function, tuple(torch.tensor(array, requires_grad=True) for array in arrays.values())
 
 
 @given(calls)
-@settings(max_examples=15)
+@settings(max_examples=30)
 def test_gradcheck_and_gradgradcheck(call):
     checks = {"check_batched_grad": True, "fast_mode": True}
     forward = {"check_forward_ad": True, "check_batched_forward_grad": True}
@@ -62,7 +60,7 @@ def test_torch_func_agrees_with_autograd(call):
     expected = torch.autograd.functional.jacobian(function, arguments)
     for transform in (torch.func.jacrev, torch.func.jacfwd):
         torch.testing.assert_close(transform(function, every)(*arguments), expected)
-    if len(arguments) == 4 or call.total is None:
+    if call.total is None or np.ptp(call.tree.total_range()) > 1e-9:
         torch.testing.assert_close(torch.vmap(function)(*arguments), function(*arguments))
 
 
@@ -106,6 +104,48 @@ def test_nested_transforms_see_curvature_on_both_sides_of_the_layer(outer, inner
     torch.testing.assert_close(hessian(SIMPLEX), hessian(lambda y: y - (y.sum() - 1) / 3))
 
 
+@pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
+@pytest.mark.parametrize("inner", [torch.func.jacfwd, torch.func.jacrev])
+def test_proportional_weights_have_derivatives_of_the_third_order(outer, inner):
+    def third(layer):
+        return outer(inner(outer(lambda y: layer(y).pow(2).sum())))(
+            torch.tensor([0.5, 0.3, 0.4]).double()
+        )
+
+    found = third(lambda y: SIMPLEX(y, weights="proportional"))
+    torch.testing.assert_close(found, third(lambda y: y / y.sum()))
+
+
+def test_weights_of_the_constructor_may_be_learned_or_replaced():
+    y, tree = torch.tensor([3.0, 2, 3, 3]), TREE
+    fixed, learned = (
+        Projection(tree, weights=w)
+        for w in ({"a": 3}, torch.nn.Parameter(torch.tensor([3.0, 1, 1, 1])))
+    )
+    assert fixed(y).tolist() == learned(y).tolist() == [1.5, 1.5, 2.5, 2.5]
+    assert fixed(y, weights=1).tolist() == [2.25, 1.25, 2.25, 2.25]
+    learned(y)[0].backward()
+    assert next(learned.parameters()).grad.tolist() == [-0.25, 0.25, 0.25, 0.25]
+    assert torch.autograd.gradgradcheck(fixed, (y.double().requires_grad_(),))
+
+
+@pytest.mark.parametrize("weights", [None, "proportional"])
+def test_an_infeasible_row_is_nan_and_has_a_zero_gradient(weights):
+    layer = Projection(TREE, weights=weights, on_infeasible="nan")
+    y, total = (
+        torch.tensor([[1.0, 0, 3, 2]] * 2, requires_grad=True),
+        torch.tensor([7.0, 99], requires_grad=True),
+    )
+
+    def loss(y, total):
+        return layer(y, total).square().sum()
+
+    assert layer(y, total).isnan().sum(dim=1).tolist() == [0, 4]
+    eager = torch.autograd.grad(loss(y, total), (y, total))
+    torch.testing.assert_close(eager, torch.func.grad(loss, (0, 1))(y, total))
+    assert [[bool(row.any()) for row in each] for each in eager] == [[True, False]] * 2
+
+
 def test_vmap_over_the_limits_alone():
     layer, y = Projection(TREE), torch.tensor([5.0, 3, 1, 2])
     mapped = torch.vmap(lambda total, north: layer(y, total, high={"north": north}))
@@ -116,9 +156,9 @@ def test_vmap_over_the_limits_alone():
 
 
 class Policy(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, weights=None):
         super().__init__()
-        self.linear, self.layer = torch.nn.Linear(3, 4), Projection(TREE, "joint")
+        self.linear, self.layer = torch.nn.Linear(3, 4), Projection(TREE, "joint", weights=weights)
         self.north = torch.nn.Parameter(torch.tensor(3.0))
 
     def forward(self, seen, total):
@@ -136,9 +176,10 @@ def exported(policy, *example):
 
 
 @pytest.mark.parametrize("transform", [compiled, exported])
-def test_a_whole_graph_gives_the_same_results_and_gradients(transform):
+@pytest.mark.parametrize("weights", [None, "proportional"])
+def test_a_whole_graph_gives_the_same_results_and_gradients(transform, weights):
     torch.manual_seed(0)
-    policy = Policy()
+    policy = Policy(weights)
     graph = transform(policy, torch.randn(5, 3), torch.full((5,), 8.0))
     for rows in (5, 11):
         inputs = torch.randn(rows, 3), 7 + torch.rand(rows)

@@ -78,6 +78,7 @@ def test_a_tree_survives_strict_json_and_pickle(tree):
         (under_root({"name": "a", "zone_id": "x"}), "`zone_id` is 'x'; it must be a whole"),
         (under_root({"name": "a", "Max": 1}), "'r/a': unknown key 'Max'. Did you mean 'max'"),
         (under_root({"name": "a", "max": "4"}), "`max` is '4'; it must be a number"),
+        (under_root({"name": "a", "priority": "high"}), "`priority` is 'high'; it must be a"),
         (under_root({"name": "a", "max": True}), "`max` is True"),
         (under_root({"name": "a", "min": np.nan}), "`min` is nan"),
         (under_root({"name": "a", "min": np.inf}), "`min` is inf"),
@@ -133,48 +134,40 @@ def test_a_bad_file_is_refused_with_the_place(tmp_path, content, message):
         Tree.from_json(tmp_path / "tree.json")
 
 
-def test_descriptive_keys_are_ignored():
-    about = {"label": "Dock", "lat": 52.5, "lon": 13.4, "id": 7, "zone": "B", "tags": ["new"]}
-    leaves = [{"name": "a", "max": 4, "capacity": 20} | about, {"name": "b", "max": None, "cap": 1}]
-    tree = Tree.from_dict(under_root(*leaves, description="Fleet", meta={"year": 2024}))
+def test_keys_that_hold_words_are_ignored():
+    about = {"label": "Dock 4", "zone": "B", "tags": ["new"], "weight": None, "site": {"in": "Ulm"}}
+    leaves = [{"name": "a", "max": 4} | about, {"name": "b", "meta": {"cap": 1}}]
+    tree = Tree.from_dict(under_root(*leaves, description="Fleet"))
     assert tree.layout().upper.tolist() == [4, np.inf, np.inf]
-
-
-@pytest.mark.parametrize(
-    ("key", "value", "meant"),
-    [
-        *[(key, 4, "max") for key in ("mx", "mxa", "maximum", "maxBikes", "upper", "capacity")],
-        *[(key, 4, "min") for key in ("MIN", "minn", "min_units", "lower_bound")],
-        ("equal", 4, "equals"),
-        ("zoneId", 4, "zone_id"),
-        ("stations", [{"name": "b"}], "children"),
-    ],
-)
-def test_a_key_that_may_stand_for_a_missing_one_is_refused(key, value, meant):
-    with pytest.raises(InputError, match=f"'r/a': unknown key '{key}'. Did you mean '{meant}'"):
-        Tree.from_dict(under_root({"name": "a", key: value}))
 
 
 @pytest.mark.parametrize(
     "extra",
     [
-        {"weight": 2},
-        {"priority": "high"},
-        {"integer": True},
-        {"step": 5},
-        {"max_percent": 30},
-        {"bounds": [0, 3]},
-        {"limits": [0, 3], "max": None, "constraints": {"at_most": 3}},
-        {"capacity": 3},
+        *({key: 6} for key in ("pack_size", "moq", "turnover", "leverage", "lat", "mxa")),
+        {"integer": False},
+        {"integer": np.True_},
         {"capacity": "3"},
-        {"total": 3},
+        {"share": "30%"},
+        {"bounds": [0, 3]},
+        {"constraints": {"at_most": 3}},
+        {"stations": [{"name": "b"}]},
+        {"Priority": "high"},
     ],
     ids=str,
 )
 def test_a_key_that_could_be_a_constraint_is_never_dropped(extra):
-    with pytest.raises(InputError, match=f"'r/a': .*'{list(extra)[-1]}'.*named \"meta\""):
+    with pytest.raises(
+        InputError, match=f"'r/a': unknown key '{next(iter(extra))}'.*named \"meta\""
+    ):
         Tree.from_dict(under_root({"name": "a", "max": 4} | extra))
-    assert Tree.from_dict(under_root({"name": "a", "max": 4, "meta": extra})).total_range() == (
-        0,
-        4,
-    )
+    described = Tree.from_dict(under_root({"name": "a", "max": 4, "meta": extra}))
+    assert described.total_range() == (0, 4)
+
+
+def test_a_group_without_a_min_adds_no_limit():
+    stocks = {"name": "stocks", "children": [{"name": name, "min": -1} for name in "ab"]}
+    tree = Tree.from_dict(under_root(stocks, {"name": "fund"}))
+    assert tree.total_range() == Tree.from_dict(tree.to_dict()).total_range() == (-2, np.inf)
+    assert Tree.from_dict(under_root(stocks | {"min": 0})).total_range() == (0, np.inf)
+    assert not tree.is_ranged

@@ -185,7 +185,7 @@ def test_run_with_nothing_finished(view, tmp_path):
 def test_projection(view, tmp_path):
     page = view(jobs.projection(tmp_path, [9, 4, 8, 1, 7]), charts=2, by="team")
     assert page.inner_text("h1") == (
-        f"80% of the 5 proposals had to move; {SCRIPT} ends at its maximum in 60% of them"
+        f"80% of the 5 proposals had to move; {SCRIPT} ends at its maximum in 75% of them"
     )
     assert table(page, "bounds of leaves") == [[SCRIPT, "2", "6", "4.8", "20%", "60%"]]
     assert table(page, "By team")[0] == [SCRIPT, "3", "4 ± 5\ntoo few to compare"]

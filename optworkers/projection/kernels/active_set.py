@@ -1,10 +1,10 @@
-"""The active set: which bounds hold a row's answer. It determines the Jacobian.
+"""The active set: which bounds hold a row's answer. With the weights, it gives the Jacobian.
 
 Each node of each row has these flags:
 
 FREE      It lies strictly inside its range, so that proposals move it.
-FOLLOWS   It takes an equal part of a change in its parent's share (`greedy`), or it is a leaf
-          that takes an equal part of a change in the total (`joint`).
+FOLLOWS   It takes a part of a change in its parent's share (`greedy`), or it is a leaf that takes
+          a part of a change in the total (`joint`).
 MASKED    Its proposal is minus infinity.
 AT_LOWER  It is held by the row's own lower bound, not by a tighter one of the tree.
 AT_UPPER  Likewise.
@@ -27,9 +27,11 @@ from optworkers.projection.kernels.simd import (
     Tiles,
     as_limits,
     children,
+    has_priorities,
     leaves_under,
     splat,
     unpack,
+    weight_of,
 )
 
 Bits = NDArray[np.uint8]
@@ -68,10 +70,16 @@ def find_active_set(
         )
         return margin
     for group in layout.groups:
-        moves = unpack(free[group.node] | follows[group.node])
-        _add_first_movers(
-            children(layout, group), workspace, workspace.bounds, margin, rising, moves, follows
-        )
+        members, moves = children(layout, group), unpack(free[group.node] | follows[group.node])
+        if has_priorities(layout, group):
+            for node in members:
+                follows[node] = pack(_inside(node, workspace, workspace.narrowed, margin))
+                moves |= unpack(free[node])
+            _add_first_movers(
+                members, workspace, workspace.narrowed, margin, rising, moves, follows
+            )
+        else:
+            _add_first_movers(members, workspace, workspace.bounds, margin, rising, moves, follows)
     return margin
 
 
@@ -116,18 +124,28 @@ def _find_pressed_sides(
 ) -> None:
     """A node whose range is one point lies on both bounds. The one that holds it is the one that it
     presses against, which its group's shift tells: the sign of the bound's Lagrange multiplier."""
-    proposal, share, box, _, shift = workspace
-    free, root = active_set[FREE], layout.groups[0].node
+    proposal, share, box, _, shift, weight = workspace
+    free, follows, root = active_set[FREE], active_set[FOLLOWS], layout.groups[0].node
     leaves = root + 1 - len(layout.groups)
     for group in layout.groups[::-1]:  # -inf where nothing free shows the shift
         shift[group.node] = -np.inf
         for node in children(layout, group):
-            own = shift[node] if joint and node >= leaves else share[node] - proposal[node]
-            shift[group.node] = maximum(where(unpack(free[node]), own, -np.inf), shift[group.node])
+            own = (share[node] - proposal[node]) / weight_of(weight, node)
+            own = shift[node] if joint and node >= leaves else own
+            shows = unpack(free[node] if joint else free[node] & follows[node])
+            shift[group.node] = maximum(where(shows, own, -np.inf), shift[group.node])
     shift[root] = where(shift[root] > -np.inf, shift[root], 0.0)
     for group in layout.groups:
+        moving = splat(np.nan)  # the priority that the shift is for, if any
         for node in children(layout, group):
-            presses_up = proposal[node] + shift[group.node] > share[node]
+            moving = where(unpack(follows[node]), layout.priority[node], moving)
+        if group.node == root:  # within its range, nothing is shifted
+            moving = where(unpack(free[root]), np.nan, moving)
+        for node in children(layout, group):
+            move = weight_of(weight, node) * shift[group.node]
+            move = where(moving > layout.priority[node], move * np.inf, move)
+            move = where(moving < layout.priority[node], 0.0, move)
+            presses_up = proposal[node] + move > share[node]
             if joint and node >= leaves:
                 presses_up = shift[group.node] > shift[node]
             presses_up &= share[node] >= box.upper[node] - margin
@@ -166,9 +184,10 @@ def _add_first_movers(
 
     nearest = splat(np.inf)
     for node in members:
-        nearest = minimum(_shift_to_move(node, workspace, box, margin, rising), nearest)
+        leeway = margin / weight_of(workspace.weight, node)
+        nearest = minimum(_shift_to_move(node, workspace, box, margin, rising) + leeway, nearest)
     stuck &= nearest < np.inf
-    tied = nearest + margin + rounding_error(1, abs(nearest))
+    tied = nearest + rounding_error(1, abs(nearest))
     for node in members:
         follows[node] |= pack(
             stuck & (_shift_to_move(node, workspace, box, margin, rising) <= tied)
@@ -182,7 +201,8 @@ def _shift_to_move(
     """How far the shift must go, up or down, for a node to leave its bound; inf if it cannot."""
     share, proposal = workspace.share[node], workspace.proposal[node]
     room = where(rising, box.upper[node] - share, share - box.lower[node])
-    return where(room > margin, where(rising, share - proposal, proposal - share), np.inf)
+    gap = where(rising, share - proposal, proposal - share)
+    return where(room > margin, gap / weight_of(workspace.weight, node), np.inf)
 
 
 @noalloc_kernel

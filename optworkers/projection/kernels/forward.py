@@ -21,6 +21,7 @@ from optworkers.projection.kernels.simd import (
     Ranges,
     Tile,
     Tiles,
+    as_layout,
     as_limits,
     as_tile,
     as_workspace,
@@ -31,14 +32,20 @@ from optworkers.projection.kernels.simd import (
     unpack,
 )
 from optworkers.projection.kernels.transpose import read_column, read_tile, write_column, write_tile
+from optworkers.projection.kernels.weights import (
+    drop_traces,
+    weigh,
+    write_shifts,
+)
 
-TILE_COUNT = 7  # a workspace, and the rows' own bounds
+TILE_COUNT = 9  # a workspace, the rows' own bounds, and the weights as given
 
 # How a batch ends. A mask is a bound of one row, so it calls for a second run, `bounded`.
 PROJECTED, HAS_FAULTS, HAS_MASKS = range(3)
 
 # What is wrong with a row. A positive fault is one more than a node whose range is empty.
-BAD_PROPOSAL, BAD_TOTAL, FRACTIONAL_TOTAL, TOTAL_OUT_OF_RANGE, TOO_MANY_UNITS = -1, -2, -3, -4, -5
+BAD_PROPOSAL, BAD_WEIGHT, BAD_TOTAL = -1, -2, -3
+FRACTIONAL_TOTAL, TOTAL_OUT_OF_RANGE, TOO_MANY_UNITS = -4, -5, -6
 
 # The columns of a batch's notes.
 NOTE_COUNT = 4
@@ -62,22 +69,29 @@ def project_rows(
     limits: Floats,
     allocation: Any,
     notes: Floats,
+    weights: Floats | None,
+    weighing: Floats | None,
     memory: Floats,
 ) -> int:
-    """Fill in `allocation`, `active_set` and `notes`.
+    """Fill in `allocation`, `active_set` and `notes`. A row with a fault is NaN, and has no flags.
 
     If `bounded`, each row has bounds of its own. Otherwise pass None: all rows then share the
     layout's bounds, which take an eighth of the cache, and the code for others is not compiled.
+    Likewise `weighing` is None for equal weights. With it, no `weights` means proportional ones.
     """
     # Passed as plain tuples, because numba is slow to recognise named ones.
-    layout, options = Layout(*layout_fields), Options(*options_fields)
-    batch, nodes = (proposals, limits, allocation, active_set, notes), len(layout.lower)
+    layout, options = as_layout(layout_fields), Options(*options_fields)
+    nodes = len(layout.lower)
+    batch = proposals, limits, allocation, active_set, notes, as_tile(nth_tile(memory, 8, nodes))
     if bounded is None:
         shared = Ranges(as_tile(layout.lower), as_tile(layout.upper))
-        return _project_tiles(layout, options, batch, as_workspace(memory, nodes, shared), None)
-    own = Ranges(as_tile(nth_tile(memory, 5, nodes)), as_tile(nth_tile(memory, 6, nodes)))
+        workspace = as_workspace(memory, nodes, shared, weighing)
+        return _project_tiles(layout, options, batch, workspace, None, weights, weighing)
+    own = Ranges(as_tile(nth_tile(memory, 6, nodes)), as_tile(nth_tile(memory, 7, nodes)))
     given = nth_tile(memory, TILE_COUNT, nodes)
-    return _project_tiles(layout, options, batch, as_workspace(memory, nodes, own), given)
+    return _project_tiles(
+        layout, options, batch, as_workspace(memory, nodes, own, weighing), given, weights, weighing
+    )
 
 
 @subroutine
@@ -87,14 +101,25 @@ def _project_tiles(
     batch: tuple[Any, ...],
     workspace: Tiles,
     given: Floats | None,
+    weights: Floats | None,
+    weighing: Floats | None,
 ) -> int:
-    proposals, limits, allocation, active_sets, notes = batch
+    proposals, limits, allocation, active_sets, notes, weight_tile = batch
     root, leaves, width = layout.groups[0].node, allocation.shape[1], proposals.shape[1]
     outcome = PROJECTED
     for tile in range(len(active_sets)):
         row, active_set = tile * LANES, active_sets[tile]
         usable, has_masks = _read_proposals(proposals, row, workspace.proposal)
         fault = where(usable, 0.0, BAD_PROPOSAL)
+        if weighing is not None:
+            numbers = workspace.proposal
+            if weights is not None:
+                numbers = weight_tile
+                if tile == 0 or len(weights) > 1:
+                    read_tile(weights, row, numbers)
+            weightless = weigh(layout, numbers, workspace.weight, weighing, row)
+            if weights is not None:
+                fault = _first(fault, where(weightless, BAD_WEIGHT, 0.0))
         if given is not None:
             read_tile(limits, row, as_tile(given))
             _find_masks(workspace.proposal, width * has_masks, active_set[MASKED])
@@ -118,19 +143,32 @@ def _project_tiles(
             find_binding_bounds(
                 layout, workspace, options.joint, options.ranged, given, margin, active_set
             )
+        if weighing is not None:
+            write_shifts(layout, options.joint, workspace, active_set, weighing, row)
+            if any_true(weightless):
+                drop_traces(leaves, size, workspace)
         if options.most_units:
             round_shares(layout, workspace)
             fault = _first(fault, where(size > options.most_units, TOO_MANY_UNITS, 0.0))
             _, distance = _size_and_distance(workspace, leaves)
 
+        if any_true(abs(fault) > 0):
+            outcome, distance = HAS_FAULTS, where(abs(fault) > 0, np.nan, distance)
+            _blank(abs(fault) > 0, workspace.share, active_set)
+            write_column(notes, row, LEAST, workspace.bounds.lower[root])
+            write_column(notes, row, MOST, workspace.bounds.upper[root])
         write_tile(allocation, row, workspace.share)
         write_column(notes, row, DISTANCE, distance)
         write_column(notes, row, FAULT, fault)
-        if any_true(abs(fault) > 0):
-            outcome = HAS_FAULTS
-            write_column(notes, row, LEAST, workspace.bounds.lower[root])
-            write_column(notes, row, MOST, workspace.bounds.upper[root])
     return outcome
+
+
+@subroutine
+def _blank(rows: Mask, share: Tile, active_set: Bits) -> None:
+    for node in range(active_set.shape[1]):
+        share[node] = where(rows, np.nan, share[node])
+        for flag in range(len(active_set)):
+            active_set[flag, node] &= pack(~rows)
 
 
 @inline

@@ -1,8 +1,12 @@
 """Products with the Jacobian from either side, in time linear in the tree's size.
 
 A free node moves with its proposal, and a held one with the bound that holds it. What that leaves
-of a change in their parent's share is split equally among the nodes that follow. A held group with
-nothing free inside it just passes on the changes in its children's bounds.
+of a change in their parent's share is split among the nodes that follow, by their weights. A held
+group with nothing free inside it just passes on the changes in its children's bounds.
+
+A change in a node's weight acts as a *push*: a change in that node's proposal alone, by the change
+times the node's shift. So with weights, a product can also take a push for each node, after the
+limits, and give the change in each node's shift, before the allocation.
 
 Each `_pull_back` is the transpose of its `_push_forward`, step for step in the reverse order.
 """
@@ -10,7 +14,7 @@ Each `_pull_back` is the transpose of its `_push_forward`, step for step in the 
 from typing import Any, NamedTuple
 
 from optworkers._jit.decorators import inline, noalloc_kernel, subroutine
-from optworkers._jit.simd import Mask, Vector, maximum, where
+from optworkers._jit.simd import Mask, Vector, where
 from optworkers._util.arrays import Floats
 from optworkers.projection.kernels.active_set import (
     ALL_LANES,
@@ -21,22 +25,26 @@ from optworkers.projection.kernels.active_set import (
     MASKED,
     Bits,
 )
-from optworkers.projection.kernels.layout import Layout, Nodes
+from optworkers.projection.kernels.layout import LARGEST_NUMBER, Layout, Nodes
 from optworkers.projection.kernels.simd import (
     LANES,
     Tile,
+    as_layout,
     as_limits,
     as_tile,
     children,
+    if_given,
     leaves_under,
     nth_tile,
     splat,
     sum_over,
     unpack,
+    weight_of,
 )
 from optworkers.projection.kernels.transpose import read_tile, write_column, write_tile
+from optworkers.projection.kernels.weights import NEGLIGIBLE, read_weighing
 
-TILE_COUNT = 3
+TILE_COUNT = 7
 
 
 class Changes(NamedTuple):
@@ -44,44 +52,75 @@ class Changes(NamedTuple):
 
     value: Tile  # of the proposals at one end, and of the shares at the other
     bound: Tile  # of the bound that holds each node
-    count: Tile  # `joint` only: the free leaves in each group's block
+    block: Tile  # `joint` only: the weight of the free leaves in each group's block
+    # The rest are None without weights.
+    push: Tile
+    shift: Tile
+    weight: Tile
+    weighing: Tile
 
 
 @noalloc_kernel
 def multiply(
     layout_fields: tuple[Any, ...],
     joint: bool,
+    proportional: bool,
     transposed: bool | None,
     active_set: Bits,
     proposals: Any,
     limits: Floats,
     allocation: Any,
+    weighing: Floats | None,
     memory: Floats,
 ) -> None:
     """From tangents of `proposals` and `limits`, fill in that of `allocation`.
 
     If `transposed`, from the gradient by `allocation`, fill in those by the other two. Otherwise
-    pass None, so that only one direction is compiled.
+    pass None, so that only one direction is compiled. `weighing` is None for equal weights.
+    If they are `proportional`, the gradients by the proposals include those by the weights.
     """
-    layout = Layout(*layout_fields)  # a plain tuple is quicker to pass
-    changes, given = _as_changes(layout, memory), nth_tile(memory, TILE_COUNT, len(layout.lower))
+    layout = as_layout(layout_fields)
+    changes, given = (
+        _as_changes(layout, memory, weighing),
+        nth_tile(memory, TILE_COUNT, len(layout.lower)),
+    )
+    # The tile of shifts ends where that of values begins, so they are read and written as one.
+    has_shifts = allocation.shape[1] > len(layout.lower)
+    batch = proposals, limits, allocation, as_tile(memory[1:]) if has_shifts else changes.value
     if transposed is None:
-        _push_tiles(layout, joint, active_set, (proposals, limits, allocation), changes, given)
+        _push_tiles(layout, joint, active_set, batch, weighing, changes, given)
     else:
-        _pull_tiles(layout, joint, active_set, (proposals, limits, allocation), changes, given)
+        _pull_tiles(layout, joint, active_set, batch, weighing, proportional, changes, given)
 
 
 @inline
-def _as_changes(layout: Layout, memory: Floats) -> Changes:
-    bound, count = nth_tile(memory, 1, len(layout.lower)), nth_tile(memory, 2, len(layout.lower))
-    return Changes(as_tile(memory), as_tile(bound), as_tile(count))
+def _as_changes(layout: Layout, memory: Floats, weighing: Floats | None) -> Changes:
+    nodes = len(layout.lower)
+    if weighing is not None:
+        for node in range(nodes):  # the way back never sets a shift, nor the root's push
+            as_tile(memory[1:])[node] = as_tile(nth_tile(memory, 4, nodes))[node] = 0.0
+    return Changes(
+        as_tile(nth_tile(memory, 1, nodes)),
+        as_tile(nth_tile(memory, 2, nodes)),
+        as_tile(nth_tile(memory, 3, nodes)),
+        if_given(weighing, as_tile(nth_tile(memory, 4, nodes))),
+        if_given(weighing, as_tile(memory[1:])),
+        if_given(weighing, as_tile(nth_tile(memory, 5, nodes))),
+        if_given(weighing, as_tile(nth_tile(memory, 6, nodes))),
+    )
 
 
 @subroutine
 def _push_tiles(
-    layout: Layout, joint: bool, active_sets: Bits, batch: Any, changes: Changes, given: Floats
+    layout: Layout,
+    joint: bool,
+    active_sets: Bits,
+    batch: Any,
+    weighing: Floats | None,
+    changes: Changes,
+    given: Floats,
 ) -> None:
-    (proposals, limits, allocation), nodes = batch, len(layout.lower)
+    (proposals, limits, allocation, result), nodes = batch, len(layout.lower)
     bounds, has_bounds = as_limits(given, nodes)
     for tile in range(len(active_sets)):
         row, active_set = tile * LANES, active_sets[tile]
@@ -94,24 +133,44 @@ def _push_tiles(
                 changes.bound[node] = where(
                     unpack(active_set[AT_LOWER, node]), bounds.lower[node], upper
                 )
+        if weighing is not None:
+            read_weighing(layout, weighing, row, changes.weighing, changes.weight)
+            for node in range(nodes):
+                changes.push[node] = as_tile(given)[limits.shape[1] - nodes + node]
+                changes.shift[node] = 0.0
         total = as_tile(given)[0] + changes.bound[nodes - 1]
         if joint:
             _push_forward_joint(layout, active_set, changes, total)
         else:
             _push_forward_greedy(layout, proposals.shape[1], active_set, changes, total)
-        write_tile(allocation, row, changes.value)
+        write_tile(allocation, row, result)
 
 
 @subroutine
 def _pull_tiles(
-    layout: Layout, joint: bool, active_sets: Bits, batch: Any, changes: Changes, given: Floats
+    layout: Layout,
+    joint: bool,
+    active_sets: Bits,
+    batch: Any,
+    weighing: Floats | None,
+    proportional: bool,
+    changes: Changes,
+    given: Floats,
 ) -> None:
-    (proposals, limits, allocation), nodes = batch, len(layout.lower)
+    (proposals, limits, allocation, upstream), nodes = batch, len(layout.lower)
     bounds, has_bounds = as_limits(given, nodes)
     for tile in range(len(active_sets)):
         row, active_set = tile * LANES, active_sets[tile]
-        read_tile(allocation, row, changes.value)
+        read_tile(allocation, row, upstream)
+        if weighing is not None:
+            read_weighing(layout, weighing, row, changes.weighing, changes.weight)
         total = _pull_back(layout, joint, proposals.shape[1], active_set, changes)
+        if weighing is not None:
+            if proportional:
+                _pull_back_sizes(layout, changes)
+            if allocation.shape[1] > nodes:
+                for node in range(nodes):
+                    as_tile(given)[limits.shape[1] - nodes + node] = changes.push[node]
         as_tile(given)[0] = changes.bound[nodes - 1] = total
         for node in range(nodes if has_bounds else 0):
             bounds.lower[node] = where(unpack(active_set[AT_LOWER, node]), changes.bound[node], 0.0)
@@ -122,23 +181,37 @@ def _pull_tiles(
 
 @noalloc_kernel
 def dense_jacobians(
-    layout: Layout, joint: bool, active_set: Bits, row_set: Bits, jacobians: Any, memory: Floats
+    layout: Layout,
+    joint: bool,
+    active_set: Bits,
+    row_set: Bits,
+    weighing: Floats | None,
+    proportional: bool,
+    jacobians: Any,
+    memory: Floats,
 ) -> None:
-    """Pull back unit vectors. Here the lanes hold eight leaves of one row."""
-    changes = _as_changes(layout, memory)
+    """Pull back unit vectors. Here the lanes hold eight leaves of one row, so `weighing` has a
+    whole tile for each row."""
+    changes = _as_changes(layout, memory, weighing)
     width, leaves = jacobians.shape[1] - 1, jacobians.shape[2]
     for row in range(len(jacobians)):
         for flag in range(len(row_set)):
             for node in range(active_set.shape[2]):
                 bit = (active_set[row // LANES, flag, node] >> (row % LANES)) & 1
                 row_set[flag, node] = ALL_LANES * bit
+        if weighing is not None:
+            read_weighing(layout, weighing, row * LANES, changes.weighing, changes.weight)
         by_leaf = jacobians[row].T
         for first in range(0, leaves, LANES):
             for leaf in range(leaves):
                 changes.value[leaf] = 0.0
             for lane in range(min(LANES, leaves - first)):
                 changes.value[first + lane] = where(unpack(1 << lane), 1.0, 0.0)
-            write_column(by_leaf, first, width, _pull_back(layout, joint, width, row_set, changes))
+            total = _pull_back(layout, joint, width, row_set, changes)
+            if weighing is not None:  # noqa: SIM102 (numba drops a branch only for a plain test)
+                if proportional:
+                    _pull_back_sizes(layout, changes)
+            write_column(by_leaf, first, width, total)
             for node in range(width):
                 write_column(by_leaf, first, node, changes.value[node])
 
@@ -154,10 +227,27 @@ def _pull_back(
 
 
 @subroutine
+def _pull_back_sizes(layout: Layout, changes: Changes) -> None:
+    """A proposal's size is its leaf's weight, and a term in the weight of each of its groups."""
+    value, _, _, push, _, _, weighing = changes
+    leaves = len(layout.lower) - len(layout.groups)
+    for group in layout.groups:
+        above, shift = push[group.node], weighing[group.node]
+        for node in children(layout, group):
+            by_size, proposal = above + push[node] * shift, weighing[node]
+            if node < leaves:
+                is_negative = (proposal < 0) & (proposal >= -LARGEST_NUMBER)
+                added = where(proposal > 0, value[node] + by_size, value[node])
+                value[node] = where(is_negative, added - by_size, added)
+            else:
+                push[node] = by_size
+
+
+@subroutine
 def _push_forward_greedy(
     layout: Layout, width: int, active_set: Bits, changes: Changes, total: Vector
 ) -> None:
-    value, bound, _ = changes
+    value, bound = changes[:2]
     free, follows, root = active_set[FREE], active_set[FOLLOWS], layout.groups[0].node
     sums_leaves = width < root
     for group in layout.groups[::-1]:
@@ -173,25 +263,27 @@ def _push_forward_greedy(
     for group in layout.groups:
         members = children(layout, group)
         for node in members:
-            value[node] = where(unpack(free[node]), value[node], bound[node])
+            pushed = _plus(value[node], changes.push, node, follows[node])
+            value[node] = where(unpack(free[node]), pushed, bound[node])
         rest = value[group.node] - sum_over(members, value)
-        _split(where(_is_free_root(group.node, free), 0.0, rest), members, follows, value)
+        _split(where(_is_free_root(group.node, free), 0.0, rest), members, follows, changes)
 
 
 @subroutine
 def _pull_back_greedy(layout: Layout, width: int, active_set: Bits, changes: Changes) -> Vector:
-    value, bound, _ = changes
+    value, bound = changes[:2]
     free, follows, root = active_set[FREE], active_set[FOLLOWS], layout.groups[0].node
     sums_leaves = width < root
     bounded = len(active_set) > MASKED
     for group in layout.groups[::-1]:
         members = children(layout, group)
-        mean = where(_is_free_root(group.node, free), 0.0, _mean(members, follows, value))
+        mean = where(_is_free_root(group.node, free), 0.0, _mean(members, follows, changes))
         value[group.node] = mean
         for node in members:
             if bounded:
                 bound[node] = where(unpack(free[node]), 0.0, value[node] - mean)
             value[node] = where(unpack(free[node]), value[node] - mean, 0.0)
+            _note(value[node], changes.push, node, follows[node])
     for group in layout.groups[1:]:
         members = children(layout, group)
         if sums_leaves:  # a leaf's proposal is also a term in that of each of its groups
@@ -210,42 +302,46 @@ def _pull_back_greedy(layout: Layout, width: int, active_set: Bits, changes: Cha
 @subroutine
 def _push_forward_joint(layout: Layout, active_set: Bits, changes: Changes, total: Vector) -> None:
     """A block is the free leaves that share their nearest held ancestor. They shift together."""
-    value, bound, count = changes
+    value, bound, block = changes[:3]
     free, root = active_set[FREE], layout.groups[0]
     leaves = leaves_under(layout, root)
     for leaf in leaves:
-        value[leaf] = where(unpack(free[leaf]), value[leaf], bound[leaf])
+        pushed = _plus(value[leaf], changes.push, leaf, ALL_LANES)
+        value[leaf] = where(unpack(free[leaf]), pushed, bound[leaf])
     shift = bound  # a group's entry is read before it is replaced
     for group in layout.groups[:0:-1]:
         node, members = group.node, children(layout, group)
-        count[node], moved = (
-            _block_size(members, free, len(leaves), count),
+        block[node], moved = (
+            _block_weight(members, free, len(leaves), changes),
             sum_over(members, value),
         )
-        value[node] = where(_heads_block(node, free, count), bound[node], moved)
-        shift[node] = (value[node] - moved) / maximum(count[node], 1.0)
+        value[node] = where(_heads_block(node, free, block), bound[node], moved)
+        shift[node] = (value[node] - moved) / block[node]
     rest = where(unpack(free[root.node]), 0.0, total - sum_over(children(layout, root), value))
     shift[root.node] = 0.0
     for group in layout.groups:
         for node in children(layout, group):
             if node < len(leaves):
-                value[node] += where(unpack(free[node]), shift[group.node], 0.0)
+                _move(node, unpack(free[node]), shift[group.node], changes, changes.shift)
             else:
-                shift[node] = where(_heads_block(node, free, count), shift[node], shift[group.node])
-    _split(rest, leaves, active_set[FOLLOWS], value)
+                shift[node] = where(_heads_block(node, free, block), shift[node], shift[group.node])
+    _split(rest, leaves, active_set[FOLLOWS], changes)
 
 
 @subroutine
 def _pull_back_joint(layout: Layout, active_set: Bits, changes: Changes) -> Vector:
-    value, bound, count = changes
+    value, bound, block = changes[:3]
     free, root = active_set[FREE], layout.groups[0]
     leaves = leaves_under(layout, root)
     for group in layout.groups[:0:-1]:
-        members = children(layout, group)
-        count[group.node] = _block_size(members, free, len(leaves), count)
-        value[group.node] = _sum(members, free, value)
+        members, by_shift = children(layout, group), splat(0.0)
+        block[group.node] = _block_weight(members, free, len(leaves), changes)
+        for node in members:
+            own = _by_shift(node, changes) if node < len(leaves) else value[node]
+            by_shift = where(unpack(free[node]), by_shift + own, by_shift)
+        value[group.node] = by_shift
     value[root.node] = where(
-        unpack(free[root.node]), 0.0, _mean(leaves, active_set[FOLLOWS], value)
+        unpack(free[root.node]), 0.0, _mean(leaves, active_set[FOLLOWS], changes)
     )
     for group in layout.groups:
         mean = value[group.node]  # of the group's block
@@ -256,9 +352,10 @@ def _pull_back_joint(layout: Layout, active_set: Bits, changes: Changes) -> Vect
                 value[node] = where(unpack(free[node]), value[node] - mean, 0.0)
             else:
                 value[node] = where(
-                    _heads_block(node, free, count), value[node] / count[node], mean
+                    _heads_block(node, free, block), value[node] / block[node], mean
                 )
                 bound[node] = value[node] - mean
+            _note(value[node], changes.push, node, ALL_LANES if node < len(leaves) else 0)
     return value[root.node]
 
 
@@ -269,16 +366,17 @@ def _is_free_root(node: int, free: Bits) -> Mask:
 
 
 @inline
-def _heads_block(group: int, free: Bits, count: Tile) -> Mask:
-    return ~unpack(free[group]) & (count[group] > 0)
+def _heads_block(group: int, free: Bits, block: Tile) -> Mask:
+    return ~unpack(free[group]) & (block[group] > 0)
 
 
 @inline
-def _block_size(members: Nodes, free: Bits, leaves: int, count: Tile) -> Vector:
-    size = splat(0.0)
+def _block_weight(members: Nodes, free: Bits, leaves: int, changes: Changes) -> Vector:
+    total = splat(0.0)
     for node in members:
-        size += where(unpack(free[node]), 1.0 if node < leaves else count[node], 0.0)
-    return size
+        own = weight_of(changes.weight, node) if node < leaves else changes.block[node]
+        total += where(unpack(free[node]), own, 0.0)
+    return total
 
 
 @inline
@@ -290,29 +388,48 @@ def _any(members: Nodes, chosen: Bits) -> Mask:
 
 
 @inline
-def _sum(members: Nodes, chosen: Bits, values: Tile) -> Vector:
-    total = splat(0.0)
+def _mean(members: Nodes, chosen: Bits, changes: Changes) -> Vector:
+    """The weighted mean over the chosen members; 0 if there are none."""
+    total = weights = splat(0.0)
     for node in members:
-        total = where(unpack(chosen[node]), total + values[node], total)
-    return total
+        total = where(unpack(chosen[node]), total + _by_shift(node, changes), total)
+        weights = where(unpack(chosen[node]), weights + weight_of(changes.weight, node), weights)
+    return where(weights > 0, total / weights, 0.0)
 
 
 @inline
-def _mean(members: Nodes, chosen: Bits, values: Tile) -> Vector:
-    """The mean over the chosen members; 0 if there are none."""
-    total = count = splat(0.0)
+def _split(amount: Vector, members: Nodes, chosen: Bits, changes: Changes) -> None:
+    """Add its part to each of the chosen members: the transpose of `_mean`."""
+    weights = splat(0.0)
     for node in members:
-        total = where(unpack(chosen[node]), total + values[node], total)
-        count = where(unpack(chosen[node]), count + 1.0, count)
-    return total / maximum(count, 1.0)
+        weights = where(unpack(chosen[node]), weights + weight_of(changes.weight, node), weights)
+    for node in members:
+        _move(node, unpack(chosen[node]), amount / weights, changes, changes.shift)
 
 
 @inline
-def _split(amount: Vector, members: Nodes, chosen: Bits, values: Tile) -> None:
-    """Add an equal part to each of the chosen members: the transpose of `_mean`."""
-    count = splat(0.0)
-    for node in members:
-        count = where(unpack(chosen[node]), count + 1.0, count)
-    part = amount / count
-    for node in members:
-        values[node] += where(unpack(chosen[node]), part, 0.0)
+def _move(node: int, chosen: Mask, shift: Vector, changes: Changes, shifts: Tile | None) -> None:
+    weight = weight_of(changes.weight, node)
+    changes.value[node] += where(chosen, weight * shift, 0.0)
+    if shifts is not None:  # that of a weightless node has no effect, and would overflow float32
+        shifts[node] += where(chosen & (weight > NEGLIGIBLE), shift, 0.0)
+
+
+@inline
+def _by_shift(node: int, changes: Changes) -> Vector:
+    """The transpose of `_move`."""
+    return _plus(
+        weight_of(changes.weight, node) * changes.value[node], changes.shift, node, ALL_LANES
+    )
+
+
+@inline
+def _plus(value: Vector, tile: Tile | None, node: int, lanes: int) -> Vector:
+    return value if tile is None else where(unpack(lanes), value + tile[node], value)
+
+
+@inline
+def _note(value: Vector, tile: Tile | None, node: int, lanes: int) -> None:
+    """The transpose of `_plus`."""
+    if tile is not None:
+        tile[node] = where(unpack(lanes), value, 0.0)

@@ -16,8 +16,9 @@ from optworkers._util.arrays import Floats
 
 # Proposals, bounds and totals stay within this size, so that their sums cannot overflow.
 LARGEST_NUMBER = 1e100
+SMALLEST_WEIGHT = 1 / LARGEST_NUMBER
 
-# A group's children, and the leaves under it, are each a slice of `Layout.members`.
+# A group's children, by rising priority, and the leaves under it are slices of `Layout.members`.
 GROUP = np.dtype(
     [(name, np.int64) for name in ("node", "first_child", "end_child", "first_leaf", "end_leaf")]
 )
@@ -29,3 +30,4 @@ class Layout(NamedTuple):
     members: Nodes
     lower: Floats  # each node's range, cut to what its children can hold
     upper: Floats
+    priority: Floats

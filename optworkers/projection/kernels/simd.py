@@ -7,6 +7,7 @@ same tree. So kernels are written as if for one row, with `where` in place of `i
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 
 from optworkers._jit.decorators import inline, inline_ir, subroutine
@@ -34,6 +35,22 @@ def unpack(context: Any, byte: Any) -> Mask:
     """The mask that `pack` was given."""
     mask = MaskType(LANES)
     return instruction(mask(types.uint8), lambda builder, byte: builder.bitcast(byte, mask.llvm))
+
+
+@intrinsic
+def scramble(context: Any, values: Vector, salt: Any) -> Vector:
+    """A hash of each lane's bits, uniform between 1 and 2: the output function of SplitMix64."""
+    words = ir.VectorType(ir.IntType(64), LANES)
+
+    def emit(builder: Any, values: Any, salt: Any) -> Any:
+        bits = builder.add(builder.bitcast(values, words), builder.fptoui(salt, words))
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            bits = builder.xor(bits, builder.lshr(bits, words([shift] * LANES)))
+            bits = builder.mul(bits, words([factor] * LANES))
+        mantissa = builder.lshr(bits, words([12] * LANES))
+        return builder.bitcast(builder.or_(mantissa, words([0x3FF << 52] * LANES)), DOUBLES)
+
+    return instruction(NUMBERS(NUMBERS, NUMBERS), emit)
 
 
 def tile_memory(tiles: int, nodes: int, limits: int) -> Floats:
@@ -67,6 +84,19 @@ def as_tile(context: Any, memory: Any) -> Tile:
     return types.CPointer(types.float64 if is_shared else NUMBERS)(memory), emit
 
 
+@intrinsic
+def if_given(context: Any, argument: Any, tile: Tile) -> Tile | None:
+    """The tile, or None if the argument is. Code that asks for None is then not compiled."""
+    if argument == types.none:
+        return types.none(argument, tile), lambda context, *_: context.get_dummy_value()
+    return instruction(tile(argument, tile), lambda builder, _, tile: tile)
+
+
+@inline
+def weight_of(weight: Tile | None, node: int) -> Vector:
+    return splat(1.0) if weight is None else weight[node]
+
+
 class Ranges(NamedTuple):
     lower: Tile
     upper: Tile
@@ -76,23 +106,32 @@ class Tiles(NamedTuple):
     proposal: Tile
     share: Tile
     bounds: Ranges
-    narrowed: Ranges  # `joint` only: each leaf's bounds with those of its groups folded in
+    narrowed: Ranges  # with the bounds of groups folded in (`joint`), or priorities (`greedy`)
     scratch: Tile
+    weight: Tile  # None for equal weights
 
 
 @inline
-def as_workspace(memory: Floats, nodes: int, bounds: Ranges) -> Tiles:
-    """In the first five tiles."""
+def as_workspace(memory: Floats, nodes: int, bounds: Ranges, weights: Any) -> Tiles:
+    """In the first six tiles."""
     proposal, share = as_tile(memory), as_tile(nth_tile(memory, 1, nodes))
     narrowed = Ranges(as_tile(nth_tile(memory, 2, nodes)), as_tile(nth_tile(memory, 3, nodes)))
-    return Tiles(proposal, share, bounds, narrowed, as_tile(nth_tile(memory, 4, nodes)))
+    weight = if_given(weights, as_tile(nth_tile(memory, 5, nodes)))
+    return Tiles(proposal, share, bounds, narrowed, as_tile(nth_tile(memory, 4, nodes)), weight)
 
 
 @inline
 def as_limits(memory: Floats, nodes: int) -> tuple[Ranges, bool]:
     """The bounds in a tile of limits, after its total, and whether it has any."""
-    has_bounds = len(memory) > 2
+    has_bounds = len(memory) > 2 * nodes
     return Ranges(as_tile(memory[1:]), as_tile(memory[1 + nodes * has_bounds :])), has_bounds
+
+
+@inline_ir
+def as_layout(packed: tuple[Any, ...]) -> Layout:
+    """From `Tree.packed_layout`."""
+    groups, members, numbers = packed
+    return Layout(groups, members, numbers[0], numbers[1], numbers[2])
 
 
 @inline_ir
@@ -103,6 +142,12 @@ def children(layout: Layout, group: Any) -> Nodes:
 @inline_ir
 def leaves_under(layout: Layout, group: Any) -> Nodes:
     return layout.members[group.first_leaf : group.end_leaf]
+
+
+@inline
+def has_priorities(layout: Layout, group: Any) -> bool:
+    first, last = layout.members[group.first_child], layout.members[group.end_child - 1]
+    return layout.priority[first] < layout.priority[last]
 
 
 @subroutine
