@@ -76,8 +76,9 @@ class Backend(ABC):
 
     # The share of a row's remaining time that it gets when another backend follows.
     time_share = 1.0
-    # How long a chunk of rows should take. A longer one spreads a high cost for each call.
-    chunk_seconds = 0.1
+    # The rows of the first chunk, and how long later ones should take. More spreads a high cost
+    # for each call.
+    first_chunk, chunk_seconds = 4, 0.1
     takes_formulas = False  # whether it knows that derived features follow the others
 
     def __init__(self, problem: Problem) -> None:

@@ -29,7 +29,7 @@ BACKENDS = (
 
 # Rows are taken in chunks that grow while they are quick. A large chunk spreads Python's overhead,
 # which matters on the headline benchmark; a quick one keeps the engine's time slice.
-FIRST_CHUNK, LARGEST_CHUNK = 4, 2048
+LARGEST_CHUNK = 2048
 
 
 class Portfolio:
@@ -37,7 +37,7 @@ class Portfolio:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self._chunk_size = FIRST_CHUNK
+        self._chunk_size = 0
 
     def __reduce__(self) -> tuple[type, tuple[Problem]]:
         return Portfolio, (self.problem,)
@@ -58,9 +58,9 @@ class Portfolio:
         quick = max(backend.chunk_seconds for backend in self.backends)
         chunks: list[Solutions] = []
         while not chunks or (done < len(limits.rows) and time.monotonic() < deadline):
-            started, size = time.monotonic(), self._chunk_size
+            started, size = time.monotonic(), self._chunk_size or self.backends[0].first_chunk
             # A chunk that is cut short loses work, so a quick one may run past the deadline.
-            cutoff = deadline + min(seconds, 2 * quick)
+            cutoff = deadline + min(8 * seconds, 2 * quick)
             span = slice(done, done + size)
             records = _solve_chunk(self._chunk(limits, targets, confirm, span, cutoff))
             solved = int(records.position[-1]) + 1

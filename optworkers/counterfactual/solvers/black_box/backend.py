@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
     from optworkers.counterfactual.problem.moves import Moves
     from optworkers.counterfactual.solvers.black_box.search import RowSearch, Steps
 
-# A call of the model is full at this many points, or cells. A pipeline's call costs milliseconds.
-POINTS_AT_ONCE, CELLS_AT_ONCE = 24_000, 600_000
+# A call of the model takes as many points as fit in this time, since each costs milliseconds.
+CALL_SECONDS, FEWEST_POINTS, MOST_POINTS, MOST_CELLS = 0.5, 2_000, 48_000, 1_000_000
 ROW_AS_POINTS = 32  # a row that asks for fewer points fills as much of a call
 SECONDS_PER_FEATURE = 2e-3
 # The aim is two tolerances inside the margin. Giving those back lets a label of 1 be "at least 1".
@@ -34,7 +35,7 @@ class Task:
     at: int
     search: "RowSearch"
     steps: "Steps"
-    points: Floats | None = None
+    points: Floats = field(init=False)  # none once it has ended
     seconds: float = 0.0
 
     def advance(self, heights: Floats | None) -> None:
@@ -42,15 +43,16 @@ class Task:
         try:
             self.points = next(self.steps) if heights is None else self.steps.send(heights)
         except StopIteration:
-            self.points = None
+            self.points = np.empty(0)
         self.seconds += time.monotonic() - started
 
 
 class PredictSearch(Backend):
     """It solves any problem, but is chosen only where some model has no structure."""
 
-    chunk_seconds = 1.5
+    first_chunk, chunk_seconds = 512, 1.5
     takes_formulas = True
+    _room = FEWEST_POINTS  # in the next call
 
     @classmethod
     def supports(cls, problem: Problem) -> bool:
@@ -66,10 +68,8 @@ class PredictSearch(Backend):
         """On a problem of its own, which takes every kernel and never calls the user's model."""
         space = ActionSpace((Feature("a", 0, 2), Feature("b", 0, 2, integer=True, weight=0.01)))
         problem = Problem(space, (BlackBox(lambda rows: rows.sum(axis=1, keepdims=True), 2),))
-        ends, figures = (
-            np.array([[[0]], [[3]], [[np.inf]], [[0]]]),
-            np.array([[9.0], [0], [np.inf]]),
-        )
+        ends = np.reshape([0, 3, np.inf, 0], (4, 1, 1))  # the score, its interval and tolerance
+        figures = np.reshape([9, 0, np.inf], (3, 1))  # the ceiling, bound and time
         limits, excluded = space.limits(np.zeros((1, 2))), np.zeros((1, 0, 2), bool)
         PredictSearch(problem).solve(Instances(limits, *ends, excluded, *figures), np.inf)
 
@@ -77,10 +77,10 @@ class PredictSearch(Backend):
         attempts, count = Attempts.blank(instances), 0
         for task in self._run(instances, deadline, lambda search: search.cheapest()):
             at, search, count = task.at, task.search, count + 1
-            if search.answer:
-                attempts.found[at], attempts.answers[at] = True, search.answer.cells
+            if search.has_answer:
+                attempts.found[at], attempts.answers[at] = True, search.best
             attempts.lower_bound[at], attempts.seconds[at] = search.lower_bound, task.seconds
-            unproved = Stop.NO_PROOFS if task.points is None else Stop.TIME_LIMIT
+            unproved = Stop.TIME_LIMIT if len(task.points) else Stop.NO_PROOFS
             attempts.stop[at] = Stop.FINISHED if search.is_proved else unproved
         return Attempts._make(values[:count] for values in attempts)
 
@@ -89,8 +89,8 @@ class PredictSearch(Backend):
         is_found, has_tried_all = np.zeros((2, len(answers)), bool)
         for task in self._run(instances, np.inf, lambda search: search.nearest()):
             at, search = task.at, task.search
-            if nearest := search.answer or search.highest:
-                is_found[at], answers[at] = True, nearest.cells
+            if search.best is not None:
+                is_found[at], answers[at] = True, search.best
             has_tried_all[at], seconds[at] = search.has_tried_all, task.seconds
         answers = self.problem.space.completed(instances.limits.rows, answers)
         attained = np.where(is_found, self.problem.score(answers)[:, 0], np.nan)
@@ -113,56 +113,50 @@ class PredictSearch(Backend):
         from optworkers.counterfactual.solvers.black_box.row_space import row_spaces
         from optworkers.counterfactual.solvers.black_box.search import RowSearch
 
-        problem, scale = self.problem, Heights(instances)
-        own_heights = scale.of(np.arange(len(instances.scores)), instances.scores)
-        unbegun = enumerate(
-            row_spaces(problem.space, self._moves, self._on_raw_features(instances))
-        )
-        room = min(POINTS_AT_ONCE, CELLS_AT_ONCE // len(problem.space.features))
-        waiting: list[Task] = []
-        is_first_call = True
-        while True:
-            size = sum(len(task.points) for task in waiting if task.points is not None)
-            for at, space in (
-                unbegun if size < room and (is_first_call or time.monotonic() < deadline) else ()
-            ):
-                search = RowSearch(
-                    space, own_heights[at], instances.ceiling[at], problem.search_gap
-                )
-                waiting.append(task := Task(at, search, goal(search)))
-                task.advance(None)
-                size += max(ROW_AS_POINTS, 0 if task.points is None else len(task.points))
-                if size >= room:
-                    break
-            is_first_call, tasks, waiting = False, waiting, []
-            if not tasks:
-                return
+        problem, limits, scale = self.problem, instances.limits, Heights(instances)
+        heights = scale.of(np.arange(len(limits.rows)), instances.scores)
+        if problem.space.is_derived.any():  # a row that breaks a rule is no answer, however high
+            heights[(heights >= 0) & ~problem.space.allows(limits, limits.rows)] = -1e-300
+        spaces = row_spaces(problem.space, self._moves, self._on_raw_features(instances))
+        searches = map(RowSearch, spaces, heights, instances.ceiling, repeat(problem.search_gap))
+        unbegun = (Task(at, search, goal(search)) for at, search in enumerate(searches))
+        tasks = self._topped_up([], unbegun)
+        while tasks:
+            waiting = []
             for task in tasks:
-                if task.points is None or task.seconds >= instances.seconds[task.at]:
-                    yield task
-                else:
+                if len(task.points) and task.seconds < instances.seconds[task.at]:
                     waiting.append(task)
-            self._serve(waiting, room, instances, scale)
+                else:
+                    yield task
+            if waiting:
+                self._serve(waiting, instances, scale)
+            tasks = self._topped_up(waiting, unbegun) if time.monotonic() < deadline else waiting
 
-    def _serve(
-        self, waiting: list[Task], room: int, instances: Instances, scale: "Heights"
-    ) -> None:
+    def _topped_up(self, tasks: list[Task], unbegun: Iterator[Task]) -> list[Task]:
+        """Begin more rows while the next call has room."""
+        size = sum(len(task.points) for task in tasks)
+        while size < self._room and (task := next(unbegun, None)):
+            task.advance(None)
+            tasks.append(task)
+            size += max(ROW_AS_POINTS, len(task.points))
+        return tasks
+
+    def _serve(self, waiting: list[Task], instances: Instances, scale: "Heights") -> None:
         """Score the points of the leading tasks in one call, and share its time among them."""
-        started, blocks = (
-            time.monotonic(),
-            [task.points for task in waiting if task.points is not None],
+        started, ends = time.monotonic(), np.cumsum([len(task.points) for task in waiting])
+        served = waiting[: np.searchsorted(ends, self._room) + 1]
+        owners = np.repeat([task.at for task in served], [len(task.points) for task in served])
+        points = np.concatenate([task.points for task in served])
+        heights, seconds = (
+            self._heights(instances, scale, owners, points),
+            time.monotonic() - started,
         )
-        if not blocks:
-            return
-        counts = np.array([len(block) for block in blocks])
-        counts = counts[: np.searchsorted(np.cumsum(counts), room) + 1]
-        served = waiting[: len(counts)]
-        owners = np.repeat([task.at for task in served], counts)
-        heights = self._heights(instances, scale, owners, np.concatenate(blocks[: len(counts)]))
-        per_point = (time.monotonic() - started) / len(heights)
-        for task, own in zip(served, np.split(heights, np.cumsum(counts)[:-1]), strict=True):
-            task.seconds += per_point * len(own)
-            task.advance(own)
+        for task, end in zip(served, ends.tolist(), strict=False):
+            task.seconds += seconds * len(task.points) / len(points)
+            task.advance(heights[end - len(task.points) : end])
+        if len(points) >= self._room:
+            most = min(MOST_POINTS, max(MOST_CELLS // points.shape[1], FEWEST_POINTS))
+            self._room = int(np.clip(CALL_SECONDS * len(points) / seconds, FEWEST_POINTS, most))
 
     def _on_raw_features(self, instances: Instances) -> Instances:
         """The kernels neither move a derived column nor know its value. `_heights` does."""
@@ -190,9 +184,8 @@ class PredictSearch(Backend):
             return heights
         heights = scale.of(owners, self.problem.score(points))
         if space.constraints and len(hits := np.flatnonzero(heights >= 0)):
-            heights[
-                hits[~space.allows(instances.limits.take(owners[hits]), points[hits])]
-            ] = -np.inf
+            obeys = space.allows(instances.limits.take(owners[hits]), points[hits])
+            heights[hits[~obeys]] = -np.inf
         return heights
 
 

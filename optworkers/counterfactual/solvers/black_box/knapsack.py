@@ -6,6 +6,7 @@ import numpy as np
 
 from optworkers._jit.decorators import inline, kernel, subroutine
 from optworkers._util.arrays import Floats, Ints
+from optworkers.counterfactual.solvers.black_box.pool import Points
 from optworkers.counterfactual.solvers.black_box.row_space import (
     NO_MOVE,
     RowSpace,
@@ -13,11 +14,13 @@ from optworkers.counterfactual.solvers.black_box.row_space import (
     move_to,
     uniform,
 )
+from optworkers.counterfactual.solvers.black_box.sweeps import Round, spare_of
 
 BUCKETS = 192  # of cost; each keeps the combination that gains most
 KEEP = -1  # as the probe of a feature that stays as it is in the base
 # Gains do not quite add up, so these neighbours of the first sufficient combination are tried too.
 OFFSETS = (-34, -13, -5, -2, -1, 0, 1, 2, 3, 5, 8, 13, 21, 34, 55, BUCKETS)
+WIDE_RUNS = 4
 LEAST_PROMISE, PROMISE_DECAY = 0.08, 0.8
 
 
@@ -32,18 +35,43 @@ class Sweep(NamedTuple):
 
 
 @kernel
-def combinations(space: RowSpace, sweep: Sweep, needed: float, spare: float, n_runs: int) -> Floats:
-    """Points that should gain about what is needed, for at most `spare` more than the base.
+def combine(
+    space: RowSpace,
+    plan: Round,
+    swept: Points,
+    features: Ints,
+    starts: Ints,
+    bar: float,
+    promise: Floats,
+) -> Floats:
+    """The points that a round's sweeps suggest. Wide sweeps also update each move's promise."""
+    n_bases, n_features = plan.bases.cells.shape
+    points, size = np.empty((n_bases * WIDE_RUNS * len(OFFSETS), n_features)), 0
+    for at in range(n_bases):
+        own, height = slice(starts[at], starts[at + 1]), plan.bases.heights[at]
+        extra_costs, gains = np.empty(own.stop - own.start), np.empty(own.stop - own.start)
+        for probe in range(len(gains)):
+            extra_costs[probe] = swept.costs[own.start + probe] - plan.bases.costs[at]
+            gains[probe] = swept.heights[own.start + probe] - height
+        sweep = Sweep(plan.bases.cells[at], swept.cells[own], features[own], extra_costs, gains)
+        if at < plan.n_wide:
+            _update_promise(space, sweep, promise)
+        n_runs = WIDE_RUNS if at < plan.n_wide else 1
+        size += _combinations(space, sweep, bar - height, spare_of(plan, at), n_runs, points[size:])
+    return points[:size]
 
-    Each run after the first blurs the gains, and so finds other combinations.
+
+@kernel
+def _combinations(
+    space: RowSpace, sweep: Sweep, needed: float, spare: float, n_runs: int, points: Floats
+) -> int:
+    """Write points that should gain about what is needed, and return how many.
+
+    They cost at most `spare` more than the base. Each run after the first blurs the gains.
     """
-    n_features = len(sweep.base)
-    points, size = np.empty((n_runs * len(OFFSETS), n_features)), 0
     starts, options = _undominated(sweep)
-    probes, sources = (
-        np.empty((n_features, BUCKETS), np.int64),
-        np.empty((n_features, BUCKETS), np.int64),
-    )
+    choices, size = np.empty((2, len(sweep.base), BUCKETS), np.int64), 0
+    probes, sources = choices[0], choices[1]
     for run in range(n_runs):
         front, gains = _fill_table(space, sweep, starts, options, spare, run > 0, probes, sources)
         first, last = 0, -1
@@ -54,12 +82,12 @@ def combinations(space: RowSpace, sweep: Sweep, needed: float, spare: float, n_r
             if place > last and (run == 0 or offset % 2 == 0):
                 last = place
                 size += _trace(sweep, probes, sources, front[place], points[size]) > 1
-    return points[:size]
+    return size
 
 
 @kernel
-def update_promise(space: RowSpace, sweep: Sweep, promise: Floats) -> None:
-    """Note how much each new move gained at best, beside the best of all."""
+def _update_promise(space: RowSpace, sweep: Sweep, promise: Floats) -> None:
+    """Note how much each new move gained at best, beside the best of all. Above 1 is untried."""
     best, overall = np.full(len(promise), -1.0), 0.0
     for probe, feature in enumerate(sweep.features):
         at = move_to(space, feature, sweep.points[probe, feature])

@@ -1,4 +1,8 @@
-"""The points worth going on from: in each band of cost, the highest with different moves."""
+"""The points worth going on from: in each band of cost, the highest with different moves.
+
+A pool begins with the row itself and the best point so far. That is the cheapest answer or, until
+there is one, the highest point within the limit.
+"""
 
 from typing import NamedTuple
 
@@ -8,10 +12,12 @@ from optworkers._jit.decorators import kernel, noalloc_kernel, subroutine
 from optworkers._util.arrays import Floats, Ints
 from optworkers.counterfactual.solvers.black_box.row_space import RowSpace, move_to, uniform
 
+ROW, BEST = 0, 1
 # Where each band ends, as a share of the cost to beat. A dearer point may yet be shortened.
 BANDS = np.array([0, 0.3, 0.45, 0.6, 0.7, 0.8, 0.88, 0.94, 0.98, 1, 1.02, 1.06, 1.12, 1.25])
 PER_BAND = 16
 N_KEYS = 4093  # sets of moves are told apart by a hash below this
+WIDE_BASES, NARROW_BASES = 5, 3  # in a round, at most
 
 
 class Points(NamedTuple):
@@ -19,12 +25,29 @@ class Points(NamedTuple):
     costs: Floats
     heights: Floats
 
+    def take(self, which: Ints) -> "Points":
+        return Points(self.cells[which], self.costs[which], self.heights[which])
+
+
+@noalloc_kernel
+def note_best(pool: Points, points: Points, bar: float, limit: float) -> float:
+    """Update the pool's best point, and return the new limit. An answer is as high as `bar`."""
+    for at in range(len(points.costs)):
+        cost, height = points.costs[at], points.heights[at]
+        is_higher = (height, -cost) > (pool.heights[BEST], -pool.costs[BEST])
+        if cost < limit and (height >= bar or (is_higher and pool.heights[BEST] < bar)):
+            pool.costs[BEST], pool.heights[BEST] = cost, height
+            limit = cost if height >= bar else limit
+            for feature in range(pool.cells.shape[1]):
+                pool.cells[BEST, feature] = points.cells[at, feature]
+    return limit
+
 
 @kernel
-def survivors(space: RowSpace, points: Points, to_beat: float) -> tuple[Ints, Ints]:
-    """The places of the points to keep, and the keys of their sets of moves."""
-    kept, keys = np.full(len(BANDS) * PER_BAND, -1), np.full(len(BANDS) * PER_BAND, -1)
-    lowest = np.arange(len(BANDS)) * PER_BAND  # the slot of each band to give up next
+def survivors(space: RowSpace, points: Points, to_beat: float) -> Ints:
+    """The places of the points to keep, among a pool followed by new points."""
+    kept, keys = np.full(len(BANDS) * PER_BAND + 2, -1), np.full(len(BANDS) * PER_BAND + 2, -1)
+    lowest = np.arange(len(BANDS)) * PER_BAND + 2  # the slot of each band to give up next
     for at in range(len(points.costs)):
         band = 0
         while band < len(BANDS) and points.costs[at] > BANDS[band] * to_beat:
@@ -32,7 +55,7 @@ def survivors(space: RowSpace, points: Points, to_beat: float) -> tuple[Ints, In
         if band == len(BANDS) or not _is_better(points, at, kept[lowest[band]]):
             continue
         key, slot = _key(space, points.cells[at]), lowest[band]
-        slots = range(band * PER_BAND, (band + 1) * PER_BAND)
+        slots = range(band * PER_BAND + 2, (band + 1) * PER_BAND + 2)
         for other in slots:
             if keys[other] == key:
                 slot = other
@@ -41,30 +64,54 @@ def survivors(space: RowSpace, points: Points, to_beat: float) -> tuple[Ints, In
             for other in slots:
                 if kept[lowest[band]] >= 0 and _is_better(points, kept[lowest[band]], kept[other]):
                     lowest[band] = other
-    size = 0
-    for slot in range(len(kept)):
-        if kept[slot] >= 0:
-            kept[size], keys[size], size = kept[slot], keys[slot], size + 1
-    return kept[:size], keys[:size]
+    kept[ROW], kept[BEST], size = ROW, BEST, 0
+    for at in kept:
+        kept[size], size = at, size + (at >= 0)
+    return kept[:size]
 
 
-@noalloc_kernel
-def choose(space: RowSpace, pool: Points, keys: Ints, visits: Ints, most_cost: float) -> int:
+@kernel
+def choose_bases(
+    space: RowSpace, pool: Points, visits: Ints, to_beat: float, n_changes: int
+) -> tuple[Ints, int]:
+    """The places of the points to sweep next, and how many of the first get a wide sweep.
+
+    Those lie up to one change short of the cost to beat, and the others near it. `n_changes` is 0
+    while there is no answer. `visits` counts by key, for narrow sweeps and then for wide ones.
+    """
+    bases, size = np.empty(WIDE_BASES + NARROW_BASES + 2, np.int64), 0
+    if n_changes == 0:
+        bases[0] = _choose(space, pool, visits[1], to_beat)
+        bases[1] = _choose(space, pool, visits[1], (0.3 + 0.7 * uniform(space)) * to_beat)
+        return bases[:2], 2
+    if uniform(space) * n_changes < 1.5:
+        bases[0], size = ROW, 1
+    for _ in range(min(2 * n_changes - 2, WIDE_BASES)):
+        share = 1 - (1.4 * uniform(space) - 0.1) / n_changes
+        bases[size], size = _choose(space, pool, visits[1], share * to_beat), size + 1
+    n_wide, bases[size] = size, BEST
+    for _ in range(min(n_changes, NARROW_BASES)):
+        size += 1
+        bases[size] = _choose(space, pool, visits[0], (0.97 + 0.18 * uniform(space)) * to_beat)
+    return bases[: size + 1], n_wide
+
+
+@subroutine
+def _choose(space: RowSpace, pool: Points, visits: Ints, most_cost: float) -> int:
     """A high point within a cost. The more often its moves were visited, the less likely it is."""
-    chosen, passed = -1, -1
+    passed = -1
     while True:
         chosen = -1
-        for at in range(len(keys)):
+        for at in range(len(pool.costs)):
             is_left = pool.costs[at] <= most_cost and (passed < 0 or _is_better(pool, passed, at))
             if is_left and _is_better(pool, at, chosen):
                 chosen = at
-        if chosen < 0 or uniform(space) * (1 + visits[keys[chosen]]) ** 2 < 1:
-            break
-        passed = chosen
-    chosen = chosen if chosen >= 0 else passed
-    if chosen >= 0:
-        visits[keys[chosen]] += 1
-    return chosen
+        if chosen < 0:
+            return max(passed, ROW)
+        key, passed = _key(space, pool.cells[chosen]), chosen
+        if uniform(space) * (1 + visits[key]) ** 2 < 1:
+            visits[key] += 1
+            return chosen
 
 
 @subroutine

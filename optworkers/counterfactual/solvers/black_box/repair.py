@@ -24,7 +24,7 @@ NOISE = 4.0  # a repair may be this many times dearer than the best, so that all
 
 @kernel
 def repair_and_price(space: RowSpace, points: Floats, pinned: Ints) -> Floats:
-    """The cost of each point, once repaired in place. `pinned` is its feature to spare, or -1."""
+    """The cost of each point, once repaired in place. The first have a feature to spare."""
     costs = np.empty(len(points))
     is_set, is_held = np.zeros(len(space.row), np.bool_), np.zeros(len(space.totals), np.bool_)
     for at in range(len(points)):
@@ -34,7 +34,9 @@ def repair_and_price(space: RowSpace, points: Floats, pinned: Ints) -> Floats:
             constraint = broken_constraint(space, point)
             if constraint < 0:
                 break
-            feature = _mend(space, point, constraint, pinned[at], is_set)
+            feature = _mend(
+                space, point, constraint, pinned[at] if at < len(pinned) else -1, is_set
+            )
             if feature < 0:
                 break
             is_set[feature] = is_held[constraint] = True

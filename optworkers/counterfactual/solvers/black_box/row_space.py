@@ -191,3 +191,18 @@ def price(space: RowSpace, point: Floats) -> float:
         if changes_all:
             return np.inf
     return np.inf if len(space.totals) and broken_constraint(space, point) >= 0 else cost
+
+
+@subroutine
+def bill(space: RowSpace, point: Floats) -> tuple[float, float, float, int]:
+    """What a point pays for distance, in fees and for its dearest change; and its changes."""
+    for_distance, fees, dearest, n_changes = 0.0, 0.0, 0.0, 0
+    for feature in range(len(point)):
+        at = move_to(space, feature, point[feature])
+        if at != NO_MOVE:
+            move = space.moves[at]
+            cost = cost_of(move, point[feature])
+            fee = move.fee if move.nearest < move.furthest else cost
+            for_distance, fees = for_distance + cost - fee, fees + fee
+            dearest, n_changes = max(dearest, cost), n_changes + 1
+    return for_distance, fees, dearest, n_changes
