@@ -30,7 +30,7 @@ from optworkers.counterfactual import explain, load_model
 
 LEAST_ANSWERED, LEAST_NEAR, NEAR = 0.99, 0.92, 1.01
 MOST_COST_SHARE, LEAST_SPEEDUP, LEAST_MODEL_SHARE = 0.5, 20, 0.5
-DICE_ROWS, OUR_ROWS, TRAINING_ROWS = 10, 300, 5_000
+DICE_ROWS, OUR_ROWS, TRAINING_ROWS = 10, 1_000, 5_000
 
 
 @dataclass
@@ -116,9 +116,9 @@ def pipelines(table: str) -> Iterator[tuple[str, Any, Job]]:
         "Calibrated XGBoost": CalibratedClassifierCV(data.xgboost(), cv=3),
     }.items():
         pipeline = make_pipeline(data.scaled(), last).fit(train, labels)
-        declined = train[pipeline.predict(train) == 0][:OUR_ROWS].reset_index(drop=True)
+        declined = train[pipeline.predict(train) == 0]
         settings = {"cost": {"sparsity": 0.1}, "feature": feature}
-        yield name, pipeline, Job(EVERYDAY, declined, train, settings)
+        yield name, pipeline, Job(EVERYDAY, declined, train, settings).with_rows(OUR_ROWS)
 
 
 def dice_costs(pipeline: Any, job: Job, method: str) -> tuple[np.ndarray, float]:

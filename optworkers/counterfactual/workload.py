@@ -99,7 +99,9 @@ def _models(job: CounterfactualJob) -> list[Model]:
     if isinstance(order, Location):
         order = _columns(job, order)
     names = order or shared_columns(_columns(job, table), [*_columns(job, job.input), *job.derived])
-    example = Example(file_example(table, job.csv, [name for name in names if name != job.id]))
+    example = Example(
+        file_example(table, job.csv, [name for name in [*names, *job.derived] if name != job.id])
+    )
     return load_for(job.models, job, example, names, job.id, job.keep)
 
 

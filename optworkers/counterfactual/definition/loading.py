@@ -48,7 +48,7 @@ def load_for(
 ) -> list[Model]:
     """A model that names no inputs gets the columns that `order` lists, or else these.
 
-    It does without those that the job names for another purpose, if it can.
+    If it can, it does without those that the job names for another purpose, and takes the derived.
     """
 
     def load(names: Sequence[str]) -> list[Model]:
@@ -59,12 +59,13 @@ def load_for(
         return load(settings.features.order)
     names = [name for name in columns if name != id_column]
     others = {*kept, *settings.columns} - settings.feature.keys()
-    if takes_frames(sources) and not others.isdisjoint(names):
+    fewer = [name for name in names if name not in others]
+    computed = [name for name in settings.derived if names and name not in names]
+    guesses = [(*own, *more) for own in (fewer, names) for more in (computed, [])]
+    *first_guesses, _ = dict.fromkeys(guesses)
+    for guess in first_guesses if takes_frames(sources) else ():
         with suppress(InputError):
-            return load([name for name in names if name not in others])
-    if takes_frames(sources) and (computed := [x for x in settings.derived if x not in names]):
-        with suppress(InputError):
-            return load([*names, *computed])
+            return load(guess)
     return load(names)
 
 

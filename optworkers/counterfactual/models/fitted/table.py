@@ -234,6 +234,7 @@ class Table:
     def frame(self, cells: Floats) -> Any:
         """The table that the model takes; a column that it never reads holds zeros."""
         has_float32 = any(column.stored == np.float32 for column in self.columns)
+        cells = np.array(cells, order="F")  # a copy, so the model may write to its frame
         data = {
             column.name or at: column.filled(cells[:, column.position], has_float32)
             if column.is_read
@@ -245,7 +246,7 @@ class Table:
         with needs_extra("convert", "A model that was fitted on a data frame"):
             import pandas as pd
 
-        frame = pd.DataFrame(data)
+        frame = pd.DataFrame(data, copy=False)
         if self.columns[0].name is None:
             return frame.to_numpy()
         if not self.columns[0].is_polars:

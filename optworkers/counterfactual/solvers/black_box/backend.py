@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from optworkers.counterfactual.solvers.black_box.search import RowSearch, Steps
 
 # A call of the model takes as many points as fit in this time, since each costs milliseconds.
-CALL_SECONDS, FEWEST_POINTS, MOST_POINTS, MOST_CELLS = 0.5, 2_000, 48_000, 1_000_000
+CALL_SECONDS, FEWEST_POINTS, MOST_POINTS, MOST_CELLS = 0.5, 2_000, 32_000, 1_000_000
 ROW_AS_POINTS = 32  # a row that asks for fewer points fills as much of a call
 SECONDS_PER_FEATURE = 2e-3
 # The aim is two tolerances inside the margin. Giving those back lets a label of 1 be "at least 1".
@@ -82,6 +82,7 @@ class PredictSearch(Backend):
             attempts.lower_bound[at], attempts.seconds[at] = search.lower_bound, task.seconds
             unproved = Stop.TIME_LIMIT if len(task.points) else Stop.NO_PROOFS
             attempts.stop[at] = Stop.FINISHED if search.is_proved else unproved
+        attempts.answers[:] = self.problem.space.completed(instances.limits.rows, attempts.answers)
         return Attempts._make(values[:count] for values in attempts)
 
     def reach(self, instances: Instances) -> Reach:

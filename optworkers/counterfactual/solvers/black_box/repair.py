@@ -29,8 +29,11 @@ def repair_and_price(space: RowSpace, points: Floats, pinned: Ints) -> Floats:
     is_set, is_held = np.zeros(len(space.row), np.bool_), np.zeros(len(space.totals), np.bool_)
     for at in range(len(points)):
         point = points[at]
+        costs[at] = price(space, point)
+        if costs[at] < np.inf or len(is_held) == 0:
+            continue
         is_set[:], is_held[:] = False, False
-        for n_repairs in range(MOST_REPAIRS if len(is_held) else 0):
+        for n_repairs in range(MOST_REPAIRS):
             constraint = broken_constraint(space, point)
             if constraint < 0:
                 break
