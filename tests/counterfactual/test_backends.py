@@ -93,7 +93,7 @@ def test_a_ceiling_hides_no_cheaper_answer(kind, share):
 def test_no_answer_changes_all_of_an_excluded_set(kind):
     for problem, row, ends, answers, costs in cases_for(kind):
         if len(costs):
-            changes = abs(answers - row) > 0
+            changes = (abs(answers - row) > 0) & ~problem.space.is_derived
             excluded = changes[costs.argmin()]
             is_left = ~changes[:, excluded].all(axis=1)
             attempts = kind(problem).solve(cases.instance(problem, row, *ends, [excluded]), np.inf)
