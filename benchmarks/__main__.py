@@ -10,6 +10,7 @@ import sys
 
 NAMES = (
     "counterfactual",
+    "counterfactual_black_box",
     "counterfactual_deployed",
     "counterfactual_matrix",
     "counterfactual_models",

@@ -21,7 +21,10 @@ class Format(StrEnum):
 
 
 _SAVE = "Load it yourself, and write a file for jobs with optworkers.counterfactual.save_model"
-_PICKLE = f"a pickle can run code, so it is never opened. {_SAVE}, torch.onnx.export or skl2onnx."
+_PICKLE = (
+    "a pickle can run code, so it is never opened. Load it in a Python file of your own and name "
+    'that, as in `model = "scoring.py:model"`; or write a file for jobs with save_model.'
+)
 
 
 def _foreign(name: str) -> str:
