@@ -29,15 +29,14 @@ LEVELS = {
     "payment": {"check": 0.5, "transfer": 0, "card": -0.2, "debit": -0.3},
 }
 ONLY = ["price", "data", "contract", "support", "payment"]
-# The same switches are allowed, as far as plain keys can say so.
-PLAIN = {
-    "feature": {
-        "price": {"weight": 3},
-        "contract": {"allowed": ["yearly", "biennial"]},
-        "support": {"allowed": ["yes"]},
-        "payment": {"allowed": ["card", "debit"], "weight": 0.2},
-    }
-}
+# Plain weights allow the same switches as far as they can. The first set is what a user would write
+# with no prices in mind, and the second comes as near to the price list as weights do.
+ALLOWED = {"contract": ["yearly", "biennial"], "support": ["yes"], "payment": ["card", "debit"]}
+USUAL = {"price": 3, "payment": 0.2}, {}
+NEAREST = (
+    {"price": 15, "data": 2, "contract": 100, "support": 50, "payment": 2},
+    {"scale": "none", "sparsity": 10},
+)
 PRICE_LIST = {
     "cost": {"scale": "none", "sparsity": 0},
     "feature": {
@@ -50,6 +49,11 @@ PRICE_LIST = {
         "payment": {"switch_cost": {"card": 15, "debit": 10}},
     },
 }
+
+
+def plain(weights: dict[str, float], cost: dict[str, Any]) -> dict[str, Any]:
+    own = {name: {"weight": weights.get(name, 1), "allowed": ALLOWED.get(name)} for name in ONLY}
+    return {"cost": cost, "feature": own}
 
 
 def customers(count: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
@@ -82,19 +86,27 @@ def compare(count: int) -> Iterator[list[str]]:
         model, rows = make_pipeline(columns, estimator).fit(train, left), customers(4 * count, 1)[0]
         rows = rows[model.predict_proba(rows)[:, 1] > 0.3][:count]
         rows = rows.assign(months=rng.integers(6, 25, count), locked=rng.random(count) < 0.1)
-        cells, times = [type(estimator).__name__], []
-        for keys in PLAIN, PRICE_LIST:
-            seconds, records = timed(model, rows, features=features, **keys)
-            cells += [duration(seconds), statuses(records)]
-            times.append(seconds)
-        yield [*cells, ratio(times[1] / times[0])]
+        priced, records = timed(model, rows, features=features, **PRICE_LIST)
+        cells = [type(estimator).__name__, statuses(records), duration(priced)]
+        for keys in plain(*NEAREST), plain(*USUAL):
+            seconds = timed(model, rows, features=features, **keys)[0]
+            cells += [duration(seconds), ratio(priced / seconds)]
+        yield cells
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--rows", type=int, default=100_000)
     count = parser.parse_args().rows
-    header = ["Model", "Plain weights", "Statuses", "Price list", "Statuses", "Ratio"]
+    header = [
+        "Model",
+        "Statuses",
+        "Price list",
+        "Nearest weights",
+        "Ratio",
+        "Usual weights",
+        "Ratio",
+    ]
     print_table(f"Price lists, {count:,} customers", header, compare(count))
 
 
