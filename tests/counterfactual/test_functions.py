@@ -118,8 +118,9 @@ def test_a_function_gets_the_features_alone_typed_as_in_the_reference(rows, trai
         return approval(frame)
 
     given = rows.astype({"income": "float32"}).assign(who=range(12), region="north", goal=0.5)[:2]
+    given["day"] = day = pd.Timestamp("2024-02-29")
     keys = {"id": "who", "keep": ["region"], "target": {"at_least": "goal"}}
-    ask(model, given, train.assign(label=1, who=0, region="south"), **keys)
+    ask(model, given, train.assign(label=1, who=0, region="south", day=day), **keys)
     assert seen[-1] == train.dtypes.to_dict()
     ask(model, given, train, features={"order": ["home", "loans", "income"]})
     assert list(seen[-1]) == ["home", "loans", "income"]
@@ -165,6 +166,20 @@ def test_a_kept_column_is_a_feature_if_the_function_reads_it(rows, train):
 def test_each_shape_of_output_gives_like_answers(model, target, rows, train):
     found = ask(model, rows[:3], train, target=target).to_pandas()
     assert found["cost"].to_numpy() == approx(list(least_costs(rows[:3], train)), rel=0.02)
+
+
+def test_a_function_may_give_a_tensor(rows, train):
+    torch = pytest.importorskip("torch")
+    found = ask(lambda x: torch.tensor(approval(x).tolist(), requires_grad=True), rows[:1], train)
+    assert found[0]["cost"] == approx(next(least_costs(rows, train)), rel=1e-3)
+
+
+def test_a_row_past_its_budget_gets_the_nearest_change_within_it(train):
+    span, row = np.ptp(train.income), train[:1].assign(income=20.0)
+    keys = {"target": {"at_least": 89}, "cost": {"max_cost": 0.3}}
+    found = ask(lambda x: x.income, row, train, **keys)[0]
+    assert (found["status"], found["stop"]) == ("unknown", "no_proofs")
+    assert found["nearest_prediction"] == approx(20 + 0.2 * span, rel=1e-4)
 
 
 def test_a_list_may_hold_a_function_beside_a_model_with_a_structure(rows, train):

@@ -15,6 +15,7 @@ from optworkers.counterfactual.models import Model, load_models
 from optworkers.counterfactual.models.fitted.table import Example
 from optworkers.counterfactual.models.load import is_fitted_object
 from optworkers.errors import InputError
+from optworkers.io.frames import labelled_columns
 from optworkers.io.scripts import split_script
 from optworkers.io.tables import ColumnType, CsvOptions, column_names, open_table
 from optworkers.io.tables.columns import fold
@@ -57,7 +58,8 @@ def load_for(
 
     if isinstance(settings.features.order, list):
         return load(settings.features.order)
-    names = [name for name in columns if name != id_column]
+    left_out = {id_column, *_dates(example.table)} if takes_frames(sources) else {id_column}
+    names = [name for name in columns if name not in left_out]
     others = {*kept, *settings.columns} - settings.feature.keys()
     fewer = [name for name in names if name not in others]
     computed = [name for name in settings.derived if names and name not in names]
@@ -67,6 +69,13 @@ def load_for(
         with suppress(InputError):
             return load(guess)
     return load(names)
+
+
+def _dates(table: Any) -> list[str]:
+    """The columns of dates and times, which are neither numbers nor categories."""
+    columns = (labelled_columns(table, ()) or {}).items()
+    types = {name: getattr(own, "dtype", getattr(own, "type", "")) for name, own in columns}
+    return [name for name, own in types.items() if str(own).lower().startswith(("date", "time"))]
 
 
 def file_example(location: str, csv: CsvOptions, names: Sequence[str]) -> Any:

@@ -54,7 +54,8 @@ class FittedJudge(Judge):
     def ask(self, method: str, cells: Floats) -> Any:
         """Whatever a method returns."""
         with self._asking(method):
-            return call(self.fitted, method, self.table.frame(cells))
+            given = call(self.fitted, method, self.table.frame(cells))
+            return given.detach().cpu().numpy() if "torch.Tensor" in kinds_of(given) else given
 
     def classify(self, cells: Floats) -> Ints:
         method = "predict" if hasattr(self.fitted, "predict") else "__call__"

@@ -88,6 +88,9 @@ class PredictSearch(Backend):
     def reach(self, instances: Instances) -> Reach:
         answers, seconds = instances.limits.rows.copy(), np.zeros(len(instances.scores))
         is_found, has_tried_all = np.zeros((2, len(answers)), bool)
+        instances = instances._replace(
+            ceiling=np.minimum(instances.ceiling, instances.limits.max_cost)
+        )
         for task in self._run(instances, np.inf, lambda search: search.nearest()):
             at, search = task.at, task.search
             if search.best is not None:
