@@ -33,18 +33,20 @@ LOG_LINK_LOSSES = ("Poisson", "Tweedie")
 THRESHOLD_KEY = "binclass_probability_threshold"
 # CatBoost can crash, loop or allocate without end on a damaged file, so a child tries it first.
 TRIAL = """
-import resource, sys, catboost
+import contextlib, resource, sys, catboost
 path, form, size = sys.argv[1:]
-resource.setrlimit(resource.RLIMIT_CPU, (20 + int(size) // 10**6,) * 2)
-resource.setrlimit(resource.RLIMIT_DATA, (2**32 + 200 * int(size),) * 2)
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+limits = {"CPU": 20 + int(size) // 10**6, "DATA": 2**32 + 200 * int(size), "CORE": 0}
+for name, limit in limits.items():
+    with contextlib.suppress(ValueError):  # the user's own limit is lower
+        resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
 model = catboost.CatBoost().load_model(path, form)
 texts = model.get_cat_feature_indices() + model.get_text_feature_indices()
 for number in -1e38, 1e38:
     row = ["" if at in texts else number for at in range(len(model.feature_names_))]
     model.predict([row], thread_count=1)
-if not texts:
-    model.save_model(path + ".json", "json")
+if not texts:  # nested trees can hold no stray link
+    model.save_model(path, "json")
+    model = catboost.CatBoost().load_model(path, "json")
 model.save_model(path)
 """
 
@@ -78,7 +80,8 @@ def catboost_reading(model: Any, hints: Hints) -> Reading:
     loss, classes, threshold = _loss(stored), [], None
     links = [Link()] * n_outputs
     if hasattr(model, "predict_proba"):
-        links = [Link("softmax" if loss == "MultiClass" else "sigmoid")] * n_outputs
+        is_joint = n_outputs > 1 and loss in ("MultiClass", "")  # as CatBoost takes a lost name
+        links = [Link("softmax" if is_joint else "sigmoid")] * n_outputs
         if not loss.startswith(("MultiLog", "MultiCross")):  # these have a sum for each label
             classes = list(map(str, model.classes_))
         if n_outputs == 1 and THRESHOLD_KEY in stored:
@@ -112,7 +115,7 @@ def restore_link(proto: Any) -> None:
 
 
 def _loss(metadata: Mapping[str, str]) -> str:
-    return json.loads(metadata.get("params", "{}")).get("loss_function", {}).get("type", "")
+    return json.loads(metadata.get("params") or "{}").get("loss_function", {}).get("type", "")
 
 
 def _threshold(metadata: Mapping[str, str]) -> float:

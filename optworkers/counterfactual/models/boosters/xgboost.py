@@ -37,8 +37,9 @@ SORTS_QUANTILES_SINCE = (3, 4)
 MAX_CODE = 2**24  # XGBoost's own limit on a category
 NODE_FIELDS = (
     *("left_children", "right_children", "parents", "split_indices", "split_conditions"),
-    *("default_left", "split_type", "loss_changes", "sum_hessian"),
+    "default_left",
 )
+STATISTICS = ("loss_changes", "sum_hessian")
 
 
 def read_xgboost(content: bytes, hints: Hints) -> Reading:
@@ -165,7 +166,10 @@ def _check_trees(model: Json, width: int, n_outputs: int) -> None:
 def _check_tree(tree: Json, width: int, n_outputs: int) -> None:
     stated = tree["tree_param"]
     count, leaf_size = int(stated["num_nodes"]), int(stated["size_leaf_vector"])
-    lengths = {len(tree[key]) for key in NODE_FIELDS if key in tree}
+    # Older versions write no kinds of split, and no statistics beside leaves that are vectors.
+    has_statistics = leaf_size <= 1 or not tree.keys().isdisjoint(STATISTICS)
+    keys = *NODE_FIELDS, *STATISTICS * has_statistics, *tree.keys() & {"split_type"}
+    lengths = {len(tree[key]) for key in keys}
     require(count > 0 and lengths == {count}, "a tree's lists differ in length")
     require(int(stated["num_feature"]) == width, "its numbers of inputs differ")
     require(leaf_size in (0, 1, n_outputs), "its leaves do not fit its outputs")
