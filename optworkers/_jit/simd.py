@@ -41,6 +41,17 @@ def as_lanes(numbers: Any) -> Vector:
     return numbers.astype(np.float64).view(Lanes)
 
 
+def _loaded(array: Any, position: int, lanes: int) -> Vector:
+    """Compiled code may use the spare room that follows an array."""
+    cells = array.ravel()[position : position + lanes]
+    return as_lanes(cells if len(cells) == lanes else np.pad(cells, (0, lanes - len(cells))))
+
+
+def _store(array: Any, position: int, vector: Vector) -> None:
+    cells = array.ravel()[position : position + len(vector)]
+    cells[:] = vector[: len(cells)]
+
+
 def _chosen(mask: Mask, chosen: Vector, otherwise: Vector) -> Vector:
     return np.where(mask, chosen, otherwise).view(Lanes)[()]
 
@@ -152,11 +163,7 @@ def _packed(builder: Any, mask: Any) -> Any:
     return builder.bitcast(mask, ir.IntType(mask.type.count))
 
 
-@interpreted_as(
-    lambda mask: int.from_bytes(
-        np.packbits(mask, bitorder="little"), "little", signed=len(mask) == 64
-    )
-)
+@interpreted_as(lambda mask: int.from_bytes(np.packbits(mask, bitorder="little"), "little"))
 @intrinsic
 def pack(context: Any, mask: Mask) -> Any:
     """A mask as an integer, with the first lane in its lowest bit."""
@@ -223,7 +230,7 @@ def element_address(context: Any, builder: Any, signature: Any, operands: Any) -
     return builder.gep(array.data, [operands[1]])
 
 
-@interpreted_as(lambda array, at, lanes: as_lanes(array.ravel()[at : at + lanes]))
+@interpreted_as(_loaded)
 @intrinsic
 def load_vector(context: Any, array: Any, position: Any, lanes: Any) -> Vector:
     """The number of lanes must be a constant."""
@@ -247,7 +254,7 @@ def zeros(context: Any, lanes: Any) -> Vector:
     return instruction(vector(lanes), lambda builder, _: vector.llvm([0.0] * vector.lanes))
 
 
-@interpreted_as(lambda array, at, vector: np.copyto(array.ravel()[at : at + len(vector)], vector))
+@interpreted_as(_store)
 @intrinsic
 def store(context: Any, array: Any, position: Any, vector: Vector) -> Any:
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> None:

@@ -95,7 +95,7 @@ def test_an_answered_row_has_neither():
         ({"cost": {"max_changes": 1}}, {"max_changes", "max of a"}),
         (
             {"constraint": [{"terms": {"a": 1, "b": 1}, "at_most": 4}]},
-            {"constraint 1 (a + b <= 4)"},
+            {"constraint 1 (a + b <= 4)", "min of b"},
         ),
     ],
 )

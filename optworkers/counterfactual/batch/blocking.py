@@ -4,13 +4,13 @@ A limit counts if the change ends on it, or if one more move would come nearer b
 stop at their last threshold, so the first alone would miss most.
 """
 
-from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from optworkers._util.arrays import Flags, Floats, Ints
+from optworkers._util.arrays import Flags, Floats, Ints, cells_where
 from optworkers._util.wording import MOST_LISTED
 from optworkers.counterfactual.problem import Feature, Limits, Problem, Share, Targets
 from optworkers.counterfactual.problem.action_space import changed
@@ -18,8 +18,9 @@ from optworkers.counterfactual.solvers.acceptance import budgets, depth_in
 
 PAST_THE_END = (0.0, 1.0, 0.1, 0.4)  # the moves that are tried, as shares of a feature's range
 MOST_PROBES = 200  # for a row; wide tables get fewer of those moves
-CELLS_AT_ONCE = 1_000_000
-BARS = ("immutable", "direction")
+CELLS_AT_ONCE = 250_000
+KEYS = ("max", "max_up", "min", "max_down", "allowed", "switch_cost", "direction", "immutable")
+MAX, MAX_UP, MIN, MAX_DOWN, ALLOWED, SWITCH_COST, DIRECTION, IMMUTABLE = range(len(KEYS))
 
 
 class Probe(NamedTuple):
@@ -29,82 +30,112 @@ class Probe(NamedTuple):
 
 
 class BlockingLimits:
+    """A limit is a position in `_names`: each key of each feature, and then the other rules."""
+
     def __init__(self, problem: Problem) -> None:
         self._problem, self._space = problem, problem.space
+        self._first_rule = len(KEYS) * len(problem.space.features)
 
     def of(self, limits: Limits, targets: Targets, nearest: Floats) -> list[list[str]]:
         """For each row, with the limit first that costs it most."""
-        size = max(CELLS_AT_ONCE // (len(self._probes) * nearest.shape[1] + 1), 1)
-        spans = (slice(first, first + size) for first in range(0, len(nearest), size))
-        found = (self._of_few(limits.take(at), targets.take(at), nearest[at]) for at in spans)
-        return [names for some in found for names in some]
+        size = max(CELLS_AT_ONCE // max(len(self._probes) * nearest.shape[1], len(self._names)), 1)
+        names = []
+        for first in range(0, len(nearest), size):
+            some = slice(first, first + size)
+            names += self._gravest(
+                self._gains(limits.take(some), targets.take(some), nearest[some])
+            )
+        return names
 
-    def _of_few(self, limits: Limits, targets: Targets, nearest: Floats) -> Iterator[list[str]]:
-        space, (n_rows, n_probes) = self._space, (len(nearest), len(self._probes))
-        shortfall = -depth_in(targets, self._problem.score(nearest)).min(axis=1)
-        gains: list[dict[str, float]] = [{} for _ in nearest]  # as shares of the shortfall
-        row, feature = np.repeat(np.arange(n_rows), n_probes), np.tile(self._features, n_rows)
-        values = self._values(limits).ravel()
-        is_new = abs(values - nearest[row, feature]) > 0
-        row, feature, values = row[is_new], feature[is_new], values[is_new]
-        points = nearest[row]
-        points[np.arange(len(row)), feature] = values
-        points = space.completed(limits.rows[row], points)
-        points = np.where(np.isnan(points), nearest[row], points)
-        left = -depth_in(targets.take(row), self._problem.score(points)).min(axis=1)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            gain = np.minimum(1 - left / shortfall[row], 1)
-        helps = np.flatnonzero(gain > 0)
-        for at, name in self._broken(limits.take(row[helps]), points[helps], feature[helps]):
-            own = gains[row[helps[at]]]
-            own[name] = max(own.get(name, 0), gain[helps[at]])
+    def _gains(self, limits: Limits, targets: Targets, nearest: Floats) -> Floats:
+        """The share of each row's shortfall that lifting each limit would close; -1 if none."""
+        space, gains = self._space, np.full((len(nearest), len(self._names)), -1.0)
         is_on_end = (nearest == limits.low) | (nearest == limits.high)
-        is_on_end &= changed(limits.rows, nearest) & ~space.is_category
-        unmet = ~space.can_meet(limits)
-        for at, own in enumerate(gains):
-            for end in np.flatnonzero(is_on_end[at])[:MOST_LISTED].tolist():
-                start, value = limits.rows[at, end], nearest[at, end]
-                own.setdefault(_limit_on(space.features[end], start, value, value > start), 0)
-            own |= {space.constraints[c].label: np.inf for c in np.flatnonzero(unmet[at])}
-            yield _gravest(own)
+        row, at = cells_where(is_on_end & changed(limits.rows, nearest) & ~space.is_category)
+        is_rise = nearest[row, at] > limits.rows[row, at]
+        gains[row, self._limit_on(limits, row, at, is_rise)] = 0
 
-    def _broken(self, limits: Limits, points: Floats, feature: Ints) -> Iterator[tuple[int, str]]:
-        """Each point's place, with each limit that the way there meets first."""
+        values, probed = self._values(limits), np.array([p.feature for p in self._probes], int)
+        row, probe = cells_where(changed(nearest[:, probed], values))
+        feature, points = probed[probe], nearest[row]
+        points[np.arange(len(row)), feature] = values[row, probe]
+        completed = space.completed(limits.rows[row], points)
+        scores = self._problem.score(np.where(np.isnan(completed), points, completed))
+        shortfalls = depth_in(targets, self._problem.score(nearest)).min(axis=1)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            gain = 1 - depth_in(targets.take(row), scores).min(axis=1) / shortfalls[row]
+        row, feature, points, gain = (x[gain > 0] for x in (row, feature, points, gain))
+        point, limit = self._broken(limits.take(row), points, feature)
+        np.maximum.at(gains, (row[point], limit), np.minimum(gain[point], 1))
+        gains[:, self._first_rule : -2][~space.can_meet(limits)] = np.inf
+        return gains
+
+    def _broken(self, limits: Limits, points: Floats, feature: Ints) -> tuple[Ints, Ints]:
+        """Pairs of a point and a limit that the way there, along one feature, meets first."""
         space, cells = self._space, (np.arange(len(points)), feature)
-        start, value, low, high = (x[cells] for x in (limits.rows, points, limits.low, limits.high))
-        points[cells] = end = np.clip(value, low, high)
+        value = points[cells]
+        points[cells] = end = np.clip(value, limits.low[cells], limits.high[cells])
         points = space.completed(limits.rows, points)
         costs = space.cost(limits, points)
         is_barred = costs == np.inf
         for at, barred in space.barred.items():
-            is_barred |= (feature == at) & np.isin(end, barred) & (end != start)
+            if space.is_category[at]:
+                is_barred |= (
+                    (feature == at) & np.isin(value, barred) & (value != limits.rows[:, at])
+                )
         totals = space.totals(limits, points)
         slack = space.matrix.slack(limits.rows, points, limits.factors)
         n_changes = (changed(limits.rows, points) & space.counts).sum(axis=1)
-        breaks: Flags = ~is_barred[:, None] & np.column_stack(
+        breaks = np.column_stack(
             [
                 (totals < limits.least - slack) | (totals > limits.most + slack),
                 n_changes > (space.max_changes or np.inf),
                 costs > budgets(limits),
             ]
         )
-        names = [*(each.label for each in space.constraints), "max_changes", "max_cost"]
-        for at, rule in np.argwhere(breaks).tolist():
-            yield at, names[rule]
-        is_outside = ((points < limits.low) | (points > limits.high)) & space.is_derived
-        for at, derived in np.argwhere(is_outside).tolist():
-            own, is_rise = space.features[derived], points[at, derived] > limits.high[at, derived]
-            edge = (limits.high if is_rise else limits.low)[at, derived]
-            name = _limit_on(own, limits.rows[at, derived], edge, is_rise)
-            yield at, f"immutable of {own.name}" if own.immutable else name
-        for at in np.flatnonzero((is_barred | (end != value)) & ~breaks.any(axis=1)).tolist():
-            own = space.features[feature[at]]
-            if own.immutable or (own.immutable_if and low[at] == high[at]):
-                yield at, f"immutable of {own.name}"
-            elif end[at] != value[at]:
-                yield at, _limit_on(own, start[at], end[at], value[at] > end[at])
-            elif own.levels:
-                yield at, f"{'switch_cost' if own.switch_cost else 'allowed'} of {own.name}"
+        ruled, rule = cells_where(breaks & ~is_barred[:, None])
+        is_above, is_below = points > limits.high, points < limits.low  # a derived column may be
+        is_above[cells], is_below[cells] = value > end, value < end
+        is_outside = (is_above | is_below) & ~breaks.any(axis=1)[:, None]
+        is_outside[cells] |= is_barred
+        point, at = cells_where(is_outside)
+        keys = self._limit_on(limits, point, at, is_above[point, at], is_barred[point])
+        return np.append(ruled, point), np.append(self._first_rule + rule, keys)
+
+    def _limit_on(
+        self,
+        limits: Limits,
+        row: Ints,
+        feature: Ints,
+        is_rise: Flags,
+        is_barred: Flags | None = None,
+    ) -> Ints:
+        """The limit that stops each of some rows' features on its way up or down."""
+        keys = np.empty(len(row), np.int64)
+        start, low, high = (x[row, feature] for x in (limits.rows, limits.low, limits.high))
+        for at in np.unique(feature).tolist():
+            own, is_own = self._space.features[at], feature == at
+            rising = _key_at_end(own, 1, start[is_own], high[is_own])
+            falling = _key_at_end(own, -1, start[is_own], low[is_own])
+            keys[is_own] = np.where(is_rise[is_own], rising, falling)
+            if is_barred is not None:
+                keys[is_own & is_barred] = SWITCH_COST if own.switch_cost else ALLOWED
+            if own.immutable or own.immutable_if:
+                keys[is_own & (low == high)] = IMMUTABLE
+        return len(KEYS) * feature + keys
+
+    def _gravest(self, gains: Floats) -> list[list[str]]:
+        """Nearly every fixed feature would help a little: one counts if it would be enough."""
+        limits = np.arange(gains.shape[1])
+        is_bar = (limits < self._first_rule) & (limits % len(KEYS) >= DIRECTION)
+        is_named = (gains >= 1) | ((gains >= 0) & ~is_bar)
+        rows, gravest = np.arange(len(gains)), gains.argmax(axis=1)
+        is_named[rows, gravest] |= ~is_named.any(axis=1) & (gains[rows, gravest] >= 0)
+        row, limit = cells_where(is_named)
+        ordered = limit[np.lexsort((is_bar[limit], -gains[row, limit], row))]
+        names = [self._names[each] for each in ordered.tolist()]
+        ends = np.searchsorted(row, np.arange(len(gains) + 1)).tolist()
+        return [names[first:end][:MOST_LISTED] for first, end in pairwise(ends)]
 
     def _values(self, limits: Limits) -> Floats:
         """Where each probe puts its feature, as (rows, probes). NaN leaves it out."""
@@ -140,31 +171,22 @@ class BlockingLimits:
         ]
 
     @cached_property
-    def _features(self) -> Ints:
-        return np.array([probe.feature for probe in self._probes], np.int64)
+    def _names(self) -> list[str]:
+        keys = [f"{key} of {feature.name}" for feature in self._space.features for key in KEYS]
+        return [*keys, *(each.label for each in self._space.constraints), "max_changes", "max_cost"]
 
 
-def _limit_on(feature: Feature, start: float, end: float, is_rise: bool) -> str:
+def _key_at_end(feature: Feature, sense: int, start: Floats, end: Floats) -> Ints | int:
     """The key that stops a feature at `end`."""
-    bound, most = (feature.high, feature.max_up) if is_rise else (feature.low, feature.max_down)
-    keys = ("max", "max_up") if is_rise else ("min", "max_down")
-    sense, step = 1 if is_rise else -1, feature.step or feature.integer
-    if feature.direction == ("down" if is_rise else "up"):
-        key = "direction"
-    elif most == np.inf or feature.levels:
-        key = keys[most != np.inf]
-    elif not isinstance(bound, str):
-        key = keys[bool(sense * (bound - end) > 0 and sense * (bound - end) >= step)]
-    elif isinstance(most, str):
-        key = " or ".join(keys)
-    else:
-        reach = most.fraction * abs(start) if isinstance(most, Share) else most
-        key = keys[bool(abs(end - start) + step >= reach * (1 - 1e-9))]
-    return f"{key} of {feature.name}"
-
-
-def _gravest(gains: dict[str, float]) -> list[str]:
-    """Nearly every fixed feature would help a little, so one counts only if it would be enough."""
-    names = sorted(gains, key=lambda name: (-gains[name], name.startswith(BARS)))
-    telling = [name for name in names if gains[name] >= 1 or not name.startswith(BARS)]
-    return (telling or names[:1])[:MOST_LISTED]
+    bound, most = (feature.high, feature.max_up) if sense > 0 else (feature.low, feature.max_down)
+    keys, step = (MAX, MAX_UP) if sense > 0 else (MIN, MAX_DOWN), feature.step or feature.integer
+    if feature.direction == ("down" if sense > 0 else "up"):
+        return DIRECTION
+    if most == np.inf or feature.levels:
+        return keys[most != np.inf]
+    if not isinstance(bound, str):
+        return np.where(sense * (bound - end) > 0.999 * step, keys[1], keys[0])
+    if isinstance(most, str):  # with both from columns, either may be the one
+        return keys[1]
+    reach = most.fraction * abs(start) if isinstance(most, Share) else most
+    return np.where(abs(end - start) + step >= reach * (1 - 1e-9), keys[1], keys[0])

@@ -1,14 +1,16 @@
 """`explain`: the counterfactual job on rows in memory, with no files and no Ray."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from copy import copy
 from datetime import UTC, datetime
+from functools import partial
 from os import PathLike, fspath
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from optworkers._jit.first_call import without_waiting
 from optworkers.counterfactual.batch.description import details
 from optworkers.counterfactual.batch.explainer import SAMPLE_ROWS, Explainer
 from optworkers.counterfactual.batch.reading import input_columns
@@ -40,6 +42,7 @@ from optworkers.io.tables.columns import fold
 from optworkers.jobs.schema import CsvOptions
 
 SECONDS_AT_ONCE = 0.5  # Ctrl-C is heard between calls to the solver
+MOST_INTERPRETED_ROWS = 20
 
 
 def explain(
@@ -58,8 +61,8 @@ def explain(
 ) -> Explanations:
     """For each row, find the cheapest change that takes the model's prediction to the target.
 
-    `model` is a fitted object of scikit-learn, XGBoost, LightGBM or PyTorch, the path or the bytes
-    of a model file, or the result of `load_model`; or a list, and then each answer holds for all.
+    `model` is a fitted object, a function of a data frame, the path or the bytes of a model file,
+    or the result of `load_model`; or a list, and then each answer holds for all.
     `rows` is a pandas, Polars or Arrow table or a dict, whose columns are matched by name, or
     an array with a column for each feature. The other arguments are the keys and tables of a
     job file; `order` and `ranges_from` in `features` may also be tables in memory.
@@ -70,7 +73,6 @@ def explain(
 
     Raises `InputError` for bad settings. A bad row gets the status `invalid_input`.
     """
-    started = datetime.now(UTC)
     features, tables = _split_off_tables(features)
     settings = validated_settings(
         target=target,
@@ -81,7 +83,30 @@ def explain(
         constraint=constraint,
         solver=solver,
     )
-    copied = _copied_columns(id, keep)
+    call = partial(_explain, model, rows, settings, tables, id, _copied_columns(id, keep))
+    if _count_rows(rows) > MOST_INTERPRETED_ROWS:
+        return call()
+    return without_waiting(
+        call, lambda found: "time_limit" not in found.table()["stop"].to_pylist()
+    )
+
+
+def _count_rows(rows: Any) -> int:
+    if shape := getattr(rows, "shape", None):
+        return shape[0] if len(shape) > 1 else 1
+    cells = next(iter(rows.values()), ()) if isinstance(rows, Mapping) else rows
+    return len(cells) if isinstance(cells, Sized) and not isinstance(cells, str) else 1
+
+
+def _explain(
+    model: Any,
+    rows: Any,
+    settings: ProblemSettings,
+    tables: Mapping[str, Any],
+    id: str | None,
+    copied: list[str],
+) -> Explanations:
+    started = datetime.now(UTC)
     example = tables.get("ranges_from", rows)
     first = model[0] if isinstance(model, list | tuple) and model else model
     if isinstance(settings.features.order, list) and hasattr(first, "forward"):

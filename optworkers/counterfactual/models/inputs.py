@@ -6,6 +6,7 @@ or NaN if it is empty.
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,13 +69,16 @@ def fill_inputs(inputs: Sequence[ModelInput], space: ActionSpace) -> Fills:
     return fills
 
 
+_fills = lru_cache(maxsize=16)(fill_inputs)
+
+
 def cells_of(inputs: Sequence[ModelInput], space: ActionSpace, rows: Floats) -> Floats:
     """Rows of a space, with a cell for each input: a number, or the position of a level."""
     if not space.is_category.any():
         return rows[:, : len(inputs)]  # those that only formulas read come last
     cells = np.empty((len(rows), len(inputs)), order="F")
     positions = np.where(np.isnan(rows) | ~space.is_category, -1, rows).astype(np.int64, order="F")
-    for column, (at, table, if_empty) in zip(cells.T, fill_inputs(inputs, space), strict=True):
+    for column, (at, table, if_empty) in zip(cells.T, _fills(tuple(inputs), space), strict=True):
         column[:] = rows[:, at] if table is None else np.append(table, if_empty)[positions[:, at]]
     return cells
 

@@ -43,12 +43,13 @@ class NearestChanges:
         fits = verdicts.obeys & verdicts.is_affordable
         self._keep(rows[fits], verdicts.answers[fits], verdicts.scores[fits])
 
+    @np.errstate(invalid="ignore")  # where nothing is known yet, both ends are infinite
     def bisect(self) -> None:
         records, targets, best = self._records, self._chunk.targets, self._best
         ends = targets.lower[:, 0] - records.highest, records.lowest - targets.upper[:, 0]
         too_near, step = np.fmax.reduce([*ends, 0 * self._own]), PRECISION * self._own
         # With steps or trees, the best change is often known long before the interval closes.
-        asks_if_best, is_gradual = np.zeros((2, len(best)), bool)
+        asks_if_best, is_gradual = best < self._own, np.zeros(len(best), bool)
         rows = self._rows[np.isfinite(self._own[self._rows]) & (self._own[self._rows] > 0)]
         # The search through `predict` has climbed as far as it can, where there is one edge.
         if self._chunk.problem.n_requirements == 1 and not all(self._chunk.problem.ends):

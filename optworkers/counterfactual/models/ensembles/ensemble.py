@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optworkers._jit.decorators import inline, noalloc_kernel
+from optworkers._jit.interpreter import interpreted_as
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.models.column import Column
 from optworkers.counterfactual.models.ensembles.bins import Bins
@@ -105,6 +106,29 @@ class Ensemble:
         return np.unique(self.subsets.feature).tolist()
 
 
+def _add_leaves_by_depth(
+    forest: Forest, subsets: Subsets, first_subset: int, rows: Floats, sums: Floats
+) -> None:
+    """For a first call. The thousands of rows that check a model are too many to interpret."""
+    forest, bits = (
+        Forest._make(map(np.asarray, forest)),
+        np.unpackbits(subsets.bits, bitorder="little"),
+    )
+    for score in range(sums.shape[2]):
+        nodes = np.tile(forest.roots[forest.tree_score == score], (len(rows), 1))
+        while (left := forest.child[nodes]).any():
+            values, cuts = np.take_along_axis(rows, forest.feature[nodes], 1), forest.cut[nodes]
+            goes_right = np.where(np.isnan(values), ~forest.empty_left[nodes], values > cuts)
+            by_subset = np.isnan(cuts) & ~np.isnan(values) & (left > 0)
+            first_bits = 8 * subsets.first_byte[forest.literal[left[by_subset]] - first_subset]
+            goes_right[by_subset] = bits[first_bits + values[by_subset].astype(int)] == 0
+            nodes = np.where(left > 0, left + goes_right, nodes)
+        sizes = forest.size[nodes]
+        terms = forest.value[nodes], abs(sizes.cumsum(axis=1)), abs(sizes)
+        sums[:, :, score] = np.sum(terms, axis=2)
+
+
+@interpreted_as(_add_leaves_by_depth)
 @noalloc_kernel
 def _add_leaves(
     forest: Forest, subsets: Subsets, first_subset: int, rows: Floats, sums: Floats
