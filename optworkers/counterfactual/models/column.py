@@ -113,11 +113,13 @@ class Column:
         is_monotone, line = self.is_monotone and not self.blank, self.line
         cause = self.cause or f"its {name} step is not linear"
         column = Column(self.origin, function, (self,), is_monotone=is_monotone, cause=cause)
-        if not formula or line is None or line[3:] != (-np.inf, np.inf):
+        if not formula or line is None:
             return column
         inner = f"({self.bend.formula})" if self.bend else "x"
         if line[:2] != (1, 0):
             inner = f"({float(line.slope)!r} * {inner} + {float(line.intercept)!r})"
+        for clip, limit in ("max", line.low), ("min", line.high):
+            inner = f"{clip}({inner}, {float(limit)!r})" if np.isfinite(limit) else inner
         bend = Bend(name, formula.format(x=inner), column)
         return replace(column, line=Line(1, 0, 0), bend=bend, cause="")
 

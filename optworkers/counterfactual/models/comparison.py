@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -136,7 +137,8 @@ def _probes(model: Model, predictor: Predictor) -> Floats:
         distances = abs(predictor.measure(_curved(model, others))[0].min(axis=1))
         others = others[np.argsort(distances)[: N_PROBES // 4]]
     emptied = cells[: N_PROBES // 4].copy()
-    may_be_empty = np.array([own.accepts_empty for own in model.inputs])
+    # An empty cell would change the type of a column of short integers, for all the probes.
+    may_be_empty = [x.accepts_empty and x.dtype[:5] in ("", "float") for x in model.inputs]
     emptied[(random.random(emptied.shape) < 0.3) & may_be_empty] = np.nan
     return np.vstack([cells, others, emptied])
 
@@ -144,7 +146,7 @@ def _probes(model: Model, predictor: Predictor) -> Floats:
 def _storable(inputs: Sequence[ModelInput], cells: Floats, random: np.random.Generator) -> Floats:
     """Cells like these that each input can hold."""
     for column, own in zip(cells.T, inputs, strict=True):
-        dtype = np.dtype(own.dtype or (np.int32 if own.integer else np.float64))
+        dtype: Any = np.dtype(own.dtype or (np.int32 if own.integer else np.float64))
         if own.levels:
             column[:] = random.permutation(len(cells)) % len(own.levels)
         elif dtype.kind == "f":

@@ -77,7 +77,7 @@ CURVES = {
     ),
     "rounded": Curve(lambda x, *_: np.rint(x), lambda y, _, side: side * (np.ceil(side * y) - 0.5)),
     # Straight between points, and level outside them, as isotonic calibration is.
-    "knots": Curve(lambda x, knots: np.interp(x, *knots), _knots_inverse),
+    "knots": Curve(lambda x, knots: np.asarray(np.interp(x, *knots)), _knots_inverse),
 }
 
 

@@ -137,7 +137,7 @@ class Model:
         if self.judge.decides:
             predicted = _row_by_row_if_needed(self.judge.classify, cells, 1)[:, 0]
             return np.where(np.isnan(predicted), np.nan, predicted == self.choice.column)
-        return self.choice.is_predicted(self.numbers(cells)) * 1.0
+        return self.choice.is_predicted(self.numbers(cells)).astype(float)
 
     def run(self, space: ActionSpace, rows: Floats) -> Floats:
         """`verdicts` on the rows of an action space."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class NetworkSum(NamedTuple):
         """The sums `weights @ sums + offset`, with only the neurons that they depend on."""
         network, (centre, bulk, shift), n_neurons = self.network, self.sums, self.network.n_neurons
         layers = [Layer(weights @ network.output.weights, weights @ network.output.bias + offset)]
-        is_used = layers[0].weights.any(axis=0)
+        is_used: Any = layers[0].weights.any(axis=0)
         is_used[: network.n_inputs] = True
         for own, bias in reversed(network.hidden):
             if (kept := is_used[own.shape[1] :][: len(bias)]).any():

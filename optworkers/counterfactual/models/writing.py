@@ -78,10 +78,12 @@ def onnx_file(
         }
         for name, own in pairs
     }
+    name = "scores" if output.name == "probabilities" else output.name  # the reader goes by that
+    name = "probabilities" if is_share and output.classes else name
     for at, bend in structure.bends.items():
         details[names[at]]["curve"] = bend.formula
     return with_metadata(
-        writer.model(numbers, "probabilities" if is_share and output.classes else output.name),
+        writer.model(numbers, name),
         feature_names=names if is_named else None,
         feature_levels={name: own.levels for name, own in pairs if own.levels}
         if is_named
@@ -132,7 +134,7 @@ class GraphWriter:
             *own.levels,
             *[key for key in EMPTY_KEYS if key not in own.levels][: own.accepts_empty],
         ]
-        codes = {"keys_strings": keys, "values_int64s": range(len(keys))}
+        codes: dict[str, Any] = {"keys_strings": keys, "values_int64s": range(len(keys))}
         position = self.node("LabelEncoder", self.names[at], **codes, default_int64=len(keys))
         return self.node(
             "Gather", table[: len(keys)], self.node("Reshape", position, np.array([-1]))
@@ -169,7 +171,7 @@ class GraphWriter:
 
     def trees(self, terms: TreeSum[Column]) -> str:
         """Their sums, with thresholds and leaves in double precision."""
-        trees, parts = terms.trees, []
+        trees, parts = terms.trees, list[str]()
         splits = Splits._make([*map(np.copy, trees.splits[:5]), dict(trees.splits.categories)])
         is_inner = splits.left != LEAF
         # Every category gets a column, since its levels are told by its table.
@@ -271,7 +273,7 @@ class GraphWriter:
             if not np.isnan(values[2]):  # an imputer's fill takes another way than the blank range
                 (fill,), _ = find_cuts(column, just_below(values[2:]) if falls else values[2:])
                 value = self.node("Where", self.node("IsNaN", value), fill, value)
-            ends = np.array([just_below(column.blank[0]), column.blank[1]])
+            ends = np.array([np.nextafter(column.blank[0], -np.inf), column.blank[1]])
             low, high = np.sort(find_cuts(column, ends)[0])
             above = self.node("GreaterOrEqual", value, np.nextafter(low, np.inf))
             is_blank = self.node("And", above, self.node("LessOrEqual", value, high))

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import xgboost
 from lightgbm import LGBMClassifier
 from skl2onnx import to_onnx
 from sklearn import datasets, ensemble
@@ -186,3 +187,12 @@ def test_threads_leave_the_warning_filters_as_they_were():
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda _: load_model(fitted), range(12)))
         assert ("ignore", None, Warning, None, 0) not in warnings.filters
+
+
+def test_a_booster_that_gives_only_labels_is_judged_by_its_scores():
+    grades = np.digitize(TABLE.a + TABLE.b, [-0.5, 0.5])
+    options = {"objective": "multi:softmax", "num_class": 3, "max_depth": 2, "nthread": 1}
+    booster = xgboost.train(options, xgboost.DMatrix(TABLE, grades), 4)
+    found = explain(booster, TABLE[:9], target={"class": 2}, features=RANGES)
+    assert found.summary()["statuses"].keys() == {"optimal", "satisfied"}
+    assert (booster.predict(xgboost.DMatrix(answers_of(found))) == 2).all()

@@ -79,6 +79,9 @@ CLASSIFIERS = {
     ),
     "log1p": lambda: xgboost(log1p()),
     "sparse log1p": lambda: xgboost(make_pipeline(SimpleImputer(), log1p()), sparse_threshold=1),
+    "a function of its own": lambda: xgboost(
+        pre.FunctionTransformer(lambda x: np.log(2 * x.clip(1, 11) + 1))
+    ),
     "power": lambda: xgboost(pre.PowerTransformer()),
     "quantiles": lambda: xgboost(pre.QuantileTransformer(output_distribution="normal")),
     "category_encoders": lambda: make_pipeline(category_encoders.TargetEncoder(), lightgbm()),
@@ -250,9 +253,19 @@ def test_a_number_outside_a_logarithm_is_never_taken_for_a_low_one(tmp_path):
     assert "income is -5" in load_model(fitted, wanted_class=1, example=rows).why_no_proofs
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float32"])
+def test_a_logarithm_is_taken_in_the_type_that_numpy_takes_it_in(dtype):
+    table = TABLE.astype(dict.fromkeys(NUMBERS, dtype))
+    fitted = xgboost(log1p()).fit(table, FLAGS)
+    expected = fitted.predict_proba(EVERY.astype(table.dtypes))[:, 1]
+    np.testing.assert_allclose(
+        structure_predictions(load_model(fitted, 1, example=table)), expected, atol=1e-6
+    )
+
+
 def test_a_curve_before_a_linear_model_is_saved(tmp_path):
     numbers = make_pipeline(pre.MinMaxScaler(), pre.PowerTransformer())
-    for step in log1p(), numbers:
+    for step in pre.FunctionTransformer(lambda x: np.log1p(np.clip(x, 1, None))), numbers:
         fitted = behind(step, linear_model.LogisticRegression()).fit(TABLE, FLAGS)
         save_model(fitted, file := tmp_path / "model.onnx", example=TABLE)
         found = load_model(file, wanted_class=1).predict(EVERY)

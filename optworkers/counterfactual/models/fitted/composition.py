@@ -12,12 +12,12 @@ from optworkers.counterfactual.models.choice import plain_label
 from optworkers.counterfactual.models.column import Bend, Column
 from optworkers.counterfactual.models.ensembles.trees import TreeSum
 from optworkers.counterfactual.models.fitted.estimators import Final
+from optworkers.counterfactual.models.fitted.numbers import is_asked, table_column
 from optworkers.counterfactual.models.fitted.scorecards import (
     bin_numbers,
     scorecard,
     with_tests_on_bins,
 )
-from optworkers.counterfactual.models.fitted.steps import is_asked, table_column
 from optworkers.counterfactual.models.fitted.table import Table, level_name
 from optworkers.counterfactual.models.fitted.wrappers import Member, Opened
 from optworkers.counterfactual.models.inputs import ModelInput, space_of
@@ -209,7 +209,7 @@ def _through(network: Network, inputs: Affine) -> Affine:
         total: Any = sum((x @ w.T for x, w in pairs if w.any() or x is sources[-1]), layer.bias)
         if layer is not network.output:
             sources.append(total.activate("relu"))
-    return total  # type: ignore[no-any-return]
+    return total
 
 
 def _bends(columns: list[Column], inputs: Sequence[ModelInput]) -> dict[int, Bend]:

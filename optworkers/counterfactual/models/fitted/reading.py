@@ -12,6 +12,7 @@ from optworkers.counterfactual.models.choice import plain_label
 from optworkers.counterfactual.models.column import Column
 from optworkers.counterfactual.models.comparison import plain_rows
 from optworkers.counterfactual.models.fitted.composition import base_row, composed, one_change_each
+from optworkers.counterfactual.models.fitted.encoders import note_levels
 from optworkers.counterfactual.models.fitted.judges import (
     FittedJudge,
     in_words,
@@ -19,12 +20,11 @@ from optworkers.counterfactual.models.fitted.judges import (
     libraries_of,
     quietly,
 )
+from optworkers.counterfactual.models.fitted.numbers import table_column
 from optworkers.counterfactual.models.fitted.scorecards import scorecard
 from optworkers.counterfactual.models.fitted.steps import (
     UnreadableStep,
-    note_levels,
     side_by_side,
-    table_column,
 )
 from optworkers.counterfactual.models.fitted.table import (
     DOUBLE,
@@ -56,12 +56,7 @@ def read_fitted(fitted: Any, example: Example) -> Reading:
         method = _method_of(owner, parts.members[0].last)
         table = Table.of(example, _input_names(fitted, parts.members[0], example))
         followed, reason = _follow(parts, table, example)
-        classes = getattr(owner, "classes_", None) if hasattr(fitted, "predict") else None
-        labels = (
-            tuple(np.asarray(classes).tolist())
-            if np.ndim(np.array(classes, object)) == 1 and len(classes) and np.isscalar(classes[0])
-            else ()
-        )
+        labels = _classes_of(owner) if hasattr(fitted, "predict") else ()
         sample, given = _answered(FittedJudge(fitted, method, table), _sample(table, example))
         labels = labels or _text_labels(given)
         gives_labels = labels and method in ("predict", "__call__")
@@ -87,7 +82,16 @@ def read_fitted(fitted: Any, example: Example) -> Reading:
     return Reading(table.inputs, outputs)
 
 
+def _classes_of(fitted: Any) -> tuple[Any, ...]:
+    """None if it has several targets, each with its own."""
+    classes = np.array(getattr(fitted, "classes_", None), object)
+    is_flat = classes.ndim == 1 and all(map(np.isscalar, classes))
+    return tuple(np.asarray(fitted.classes_).tolist()) if is_flat else ()
+
+
 def _method_of(fitted: Any, last: Any) -> str:
+    if kind_of(fitted) == "xgboost.Booster" and '"multi:softmax"' in fitted.save_config():
+        return "decision_function"  # its `predict` gives only labels
     for method in ("predict_proba", "decision_function", "predict"):
         if hasattr(fitted, method):
             return method
@@ -125,11 +129,10 @@ def _follow(parts: Opened, table: Table, example: Example) -> tuple[list[list[Co
     columns, reason = list(map(Column.of, table.columns)), parts.reason
     try:
         followed = side_by_side((member.steps, columns) for member in parts.members)
-        for member, own in zip(parts.members, followed, strict=True):
-            for column, taken_as in zip(
-                own, member.final.inputs if member.final else (), strict=False
-            ):
-                _note_taken_as(column, taken_as, example)
+        for member, given in zip(parts.members, followed, strict=True):
+            inputs = member.final.inputs if member.final else ()
+            for each, taken_as in zip(given, inputs, strict=False):
+                _note_taken_as(each, taken_as, example)
     except UnreadableStep as error:
         followed, reason = [error.columns], str(error)
     read = {column.origin for own in followed for column in own}
@@ -175,7 +178,7 @@ def _note_taken_as(column: Column, taken_as: ModelInput, example: Example) -> No
 def _parsed(levels: Sequence[str]) -> Sequence[Any]:
     for kind in int, float, {"True": True, "False": False}.__getitem__:
         with suppress(ValueError, KeyError):
-            return [kind(level) for level in levels]  # type: ignore[operator]
+            return [kind(level) for level in levels]
     return levels
 
 
@@ -221,7 +224,7 @@ def _note_empties(judge: FittedJudge, columns: list[TableColumn], row: Any) -> N
     cells = np.tile(row, (len(columns) + 1, 1))
     cells[np.arange(len(columns)), [column.position for column in columns]] = np.nan
     try:
-        is_number = np.isfinite(judge.predict(cells)).all(axis=1)
+        is_number: Any = np.isfinite(judge.predict(cells)).all(axis=1)
     except JudgeError:
         ordered = sorted(columns, key=lambda column: (bool(column.values), column.is_imputed))
         for half in np.array_split(np.array(ordered), 2) if len(columns) > 1 else ():

@@ -18,7 +18,7 @@ from optworkers.io.frames import labelled_columns
 
 DOUBLE = np.dtype(np.float64)
 BLANKS = ("", "?")
-EXAMPLE_ROWS = 256  # of each table, on which a reading is compared with its judge
+EXAMPLE_ROWS = 1024  # of each table, on which a reading is compared with its judge
 
 
 class Example:
@@ -100,7 +100,7 @@ class Example:
         kind = getattr(getattr(self._columns.get(name or ""), "dtype", None), "kind", "O")
         values = self.values(name) if kind in "OUS" else []
         is_text = any(isinstance(value, str) for value in values)
-        if is_text and name in self._job:
+        if is_text and name and name in self._job:
             values = list(dict.fromkeys([*values, *(self._job[name].levels or ())]))
         return values if is_text or self.categories(name) is not None else []
 
@@ -176,7 +176,9 @@ class TableColumn(Origin):
                 return cells.astype(self.stored)
         if not self.values:
             # An empty cell must not turn a scaler from float32 to doubles, for all of its batch.
-            narrow = [self.stored, *[np.float32] * has_float32] if self.input.dtype else [np.int64]
+            narrow: list[Any] = (
+                [self.stored, *[np.float32] * has_float32] if self.input.dtype else [np.int64]
+            )
             with np.errstate(all="ignore"):
                 typed = [cells.astype(dtype) for dtype in narrow]
             return next((x for x in typed if np.array_equal(x, cells, equal_nan=True)), cells)

@@ -195,7 +195,7 @@ def _rising(slope: float, intercept: float) -> Link:
 
 
 # For each wrapper, the estimators inside it, and what it makes of them once they are opened.
-WRAPPERS: dict[str, tuple[Callable[[Any], list[Any]], Callable[..., Opened]]] = {
+WRAPPERS: dict[str, Any] = {
     **dict.fromkeys(
         ["sklearn.FixedThresholdClassifier", "sklearn.TunedThresholdClassifierCV"],
         (lambda x: [getattr(x, "estimator_", x.estimator)], _thresholded),
