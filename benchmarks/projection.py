@@ -156,9 +156,7 @@ def weights(random: Generator) -> Rows:
         kinds = None, "proportional", by_row[0], by_row
         calls = [partial(project, y, tree, method=method, weights=kind) for kind in kinds]
         steps = [lambda call=call, upstream=upstream: call().vjp(upstream) for call in calls]
-        plain, *others = np.min(
-            [[least_cpu_seconds(step, 0.05) for step in steps] for _ in range(5)], 0
-        )
+        plain, *others = np.min([[best_seconds(step, 0.05) for step in steps] for _ in range(5)], 0)
         yield label, f"{rows:,}", duration(plain / rows), *(ratio(each / plain) for each in others)
 
 

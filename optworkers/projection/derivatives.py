@@ -156,7 +156,7 @@ class Derivatives:
         return as_rows(upstream if upstream.dtype is self.dtype else upstream.astype(self.dtype))
 
     def _multiply(self, transposed: bool | None, y: Any, limits: Floats, allocation: Any) -> None:
-        layout, flags, weighing = self.tree.packed_layout(), self.active_set, self.weighing
+        layout, flags, weighing = self.tree.packed_layout, self.active_set, self.weighing
         joint, proportional = self.joint, self.proportional
         memory = tile_memory(TILE_COUNT, flags.shape[2], limits.shape[1])
         if y.size < 2 * FEWEST_CELLS:  # a cell costs less here than in the projection

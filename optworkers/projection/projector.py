@@ -110,7 +110,8 @@ def project(
     if weights is not None:
         weights = gather_weights(NUMPY, tree, y.shape[:-1], weights)
     projected = projector(y, limits, ranged, weights)
-    projected.derivatives.index = index
+    if index is not None:
+        projected.derivatives.index = index
     return projected
 
 
@@ -140,7 +141,7 @@ class Projector:
         self.group_columns, self.round = bool(group_columns), bool(round)
         self.proposal_names = tree.proposal_names(group_columns)
         self.width, self.leaves = len(self.proposal_names), len(tree.leaf_names)
-        self._layout, self._nodes = tree.packed_layout(self.round), len(tree.names)
+        self._layout, self._nodes = tree.layout(self.round).packed(), len(tree.names)
         self._options = {
             (size, ranged): (self.joint, ranged, most_units * self.round, slack * (not round))
             for size, (most_units, slack) in _PRECISIONS.items()

@@ -41,7 +41,7 @@ class Tree:
         self.positions = {name: position for position, name in enumerate(self.names)}
         self._names_below_root = self.names[:-1]
         self._layouts = {False: _lay_out(self.nodes, whole=False)}
-        self._packed: dict[bool, tuple[Any, ...]] = {}
+        self.packed_layout = self.layout().packed()
         if self.total is not None:
             self.check_total(self.total)
 
@@ -107,13 +107,6 @@ class Tree:
         if whole not in self._layouts:
             self._layouts[whole] = _lay_out(self.nodes, whole)
         return self._layouts[whole]
-
-    def packed_layout(self, whole: bool = False) -> tuple[Any, ...]:
-        """As a plain tuple of few arrays, since numba takes time over each, and over names."""
-        if whole not in self._packed:
-            groups, members, *numbers = self.layout(whole)
-            self._packed[whole] = groups, members, np.array(numbers)
-        return self._packed[whole]
 
     def total_range(self, whole: bool = False) -> tuple[float, float]:
         """The least and the most that the tree can hold."""

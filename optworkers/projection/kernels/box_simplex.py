@@ -30,13 +30,15 @@ def project_box_simplex(
     for node in members:
         share[node] = proposal[node]
         proposed += proposal[node]
-        weights += weight_of(weight, node)
+        if weight is not None:
+            weights += weight[node]
         least += box.lower[node]
         most += box.upper[node]
     error = rounding_error(len(members), minimum(abs(total), LARGEST_NUMBER))
     empty, full = total <= least + error, total >= most - error
 
     shortfall = total - proposed
+    weights = splat(len(members)) if weight is None else weights
     shift = where(abs(shortfall) > error, shortfall / weights, 0.0)
     shift = where(empty, -np.inf, where(full, np.inf, shift))
     if any_true(~(empty | full)):

@@ -31,3 +31,7 @@ class Layout(NamedTuple):
     lower: Floats  # each node's range, cut to what its children can hold
     upper: Floats
     priority: Floats
+
+    def packed(self) -> tuple[Any, ...]:
+        """As a plain tuple of few arrays, since numba takes time over each, and over names."""
+        return self.groups, self.members, np.array([self.lower, self.upper, self.priority])

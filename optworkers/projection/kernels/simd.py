@@ -129,7 +129,7 @@ def as_limits(memory: Floats, nodes: int) -> tuple[Ranges, bool]:
 
 @inline_ir
 def as_layout(packed: tuple[Any, ...]) -> Layout:
-    """From `Tree.packed_layout`."""
+    """From `Layout.packed`."""
     groups, members, numbers = packed
     return Layout(groups, members, numbers[0], numbers[1], numbers[2])
 
