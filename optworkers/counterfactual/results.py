@@ -46,6 +46,10 @@ class CounterfactualResults(Results):
         for record in records:
             label = f"Alternative {record['rank']}: " if record["rank"] else ""
             lines.append(label + findings.answer_in_words(record, whole=True))
+            if followed := record.get("derived_changes"):
+                lines.append(
+                    f"  It follows that {', '.join(map(findings.derived_in_words, followed))}."
+                )
             if record["message"] and record["changes"] is not None:
                 lines.append(f"  {record['message']}")
             if relation := record.get("broken_relation"):

@@ -212,6 +212,10 @@ def test_a_found_category_takes_keys_of_its_own():
     (record,) = switch(feature={"job": {"allowed": ["cook"]}})
     assert record["status"] == "infeasible"
     assert "ranges_from" not in record["message"]
+    rule = {"terms": {"job_manager": 1}, "at_most": 0}
+    assert switch(features={"only": ["job"]})[0]["status"] == "optimal"
+    assert switch(features={"only": ["job"]}, constraint=[rule])[0]["status"] == "infeasible"
+    assert switch(features={"only": ["job_manager"]})[0]["status"] == "infeasible"
     with pytest.raises(InputError, match=r"\[feature.jo\] is not one"):
         switch(feature={"jo": {"weight": 2}})
 
@@ -281,7 +285,10 @@ def test_a_job_from_check_to_verify(tmp_path):
     assert results.verify(tmp_path / "model.json").share == 1
     assert results.verify(model, target={"at_least": 0, "relative": True}).share == 1
     assert {"job", "amount"} <= set(results.changes()["feature"].to_pylist())
-    assert "job_after" in next(results.flat_batches()).schema.names
+    flat = next(results.flat_batches()).to_pandas().dropna(subset="ltv_after")
+    assert "job_after" in flat
+    assert flat.ltv_after.tolist() == answers.set_index("row").ltv[flat.row].tolist()
+    assert "It follows that ltv goes from" in results.show(row=int(flat.row.iloc[0]))
     assert loans.command("report", tmp_path / "run").returncode == 0
     assert "dti = debt / income" in (tmp_path / "run/report.html").read_text()
 

@@ -123,6 +123,11 @@ def change_in_words(change: Mapping[str, Any], arrow: str = "->") -> str:
     return f"{change['feature']} {number(before, after)} {arrow} {in_full(after)}"
 
 
+def derived_in_words(change: Mapping[str, Any]) -> str:
+    before = "nothing" if change["before"] is None else number(change["before"], change["after"])
+    return f"{change['feature']} goes from {before} to {number(change['after'], change['before'])}"
+
+
 def in_full(value: float) -> str:
     """A new value with all its digits. Answers are stored with no more of them than they need."""
     if 1e-9 < abs(value) < 1e15:

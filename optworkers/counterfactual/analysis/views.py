@@ -114,18 +114,21 @@ def flat_records(records: pa.RecordBatch, features: Sequence[Described]) -> pa.R
         # A run of an earlier release has only the first, and may keep a column of another's name.
         if (position := flat.schema.get_field_index(name)) > flat.schema.get_field_index("status"):
             flat = flat.set_column(position, name, as_text(flat[name]))
-    mutable = [each for each in features if not each["immutable"] and "formula" not in each]
-    names = [f"{feature['name']}_after" for feature in mutable]
-    return _beside(
-        flat,
-        dict(zip(names, map(_typed, _values_after(records, mutable), mutable), strict=True)),
-    )
+    raw = [each for each in features if not each["immutable"] and "formula" not in each]
+    derived = [each for each in features if "formula" in each]
+    after = {
+        f"{feature['name']}_after": _typed(values, feature)
+        for own, column in ((raw, "changes"), (derived, "derived_changes"))
+        if own
+        for feature, values in zip(own, _values_after(records, own, column), strict=True)
+    }
+    return _beside(flat, after)
 
 
 def _changes_as_text(changes: pa.ListArray) -> pa.Array:
     """With every digit, since a rounded answer can miss the target."""
     feature, before, after, before_level, after_level = changes.flatten().flatten()
-    before = pc.coalesce(before_level, before.cast(pa.string()))
+    before = pc.coalesce(before_level, before.cast(pa.string()), "empty")
     after = pc.coalesce(after_level, after.cast(pa.string()))
     items = pc.binary_join_element_wise(feature, before, "->", after, " ")
     offsets = pc.subtract(changes.offsets, changes.offsets[0])
@@ -135,14 +138,17 @@ def _changes_as_text(changes: pa.ListArray) -> pa.Array:
 LISTS_AS_TEXT: dict[str, Callable[[pa.ListArray], pa.Array]] = {
     "changes": _changes_as_text,
     "nearest_changes": _changes_as_text,
+    "derived_changes": _changes_as_text,
     "blocking_limits": lambda names: pc.binary_join(names, "; "),
 }
 
 
-def _values_after(records: pa.RecordBatch, features: Sequence[Described]) -> Iterator[pa.Array]:
+def _values_after(
+    records: pa.RecordBatch, features: Sequence[Described], column: str = "changes"
+) -> Iterator[pa.Array]:
     """For each feature, its new value in each record; null where it does not change."""
-    items = records["changes"].flatten()
-    owners = pc.list_parent_indices(records["changes"]).to_numpy()
+    items = records[column].flatten()
+    owners = pc.list_parent_indices(records[column]).to_numpy()
     names = pa.array([feature["name"] for feature in features], pa.string())
     positions = pc.index_in(items.field("feature"), names).to_numpy()
     for position, feature in enumerate(features):

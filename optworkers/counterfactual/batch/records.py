@@ -38,12 +38,18 @@ OWN_COLUMNS = pa.schema(
     ]
 )
 RECORD = pa.schema([("status", pa.string()), ("message", pa.string()), *OWN_COLUMNS])
+DERIVED_CHANGES = pa.field("derived_changes", pa.list_(CHANGE))
 BROKEN_RELATION = pa.field("broken_relation", pa.string())
 
 
 def record_schema(definition: Definition) -> pa.Schema:
-    """With one more column where `ranges_from` shows relations that the job does not keep."""
-    return RECORD.append(BROKEN_RELATION) if definition.watched else RECORD
+    """With a column for derived features, and one for relations not kept, if there are any."""
+    fields = [DERIVED_CHANGES] * bool(_is_followed(definition.problem.space).any())
+    return pa.schema([*RECORD, *fields, *[BROKEN_RELATION] * bool(definition.watched)])
+
+
+def _is_followed(space: ActionSpace) -> Flags:
+    return np.array([bool(each.formula and not each.curve) for each in space.features])
 
 
 def solved_records(
@@ -57,7 +63,8 @@ def solved_records(
 ) -> pa.RecordBatch:
     """All arrays have a line for each record."""
     schema, unanswered = record_schema(definition), solutions.cost == np.inf
-    changes = _changes(definition.problem.space, rows, solutions.answer, unanswered)
+    space = definition.problem.space
+    changes = _changes(space, rows, solutions.answer, unanswered, ~space.is_derived)
     no_nearest = ~unanswered | np.isnan(solutions.nearest)
     columns = {
         "status": pa.array([status.name.lower() for status in Status]).take(solutions.status),
@@ -72,9 +79,12 @@ def solved_records(
         "seconds": pa.array(solutions.seconds),
         "stop": pa.array([stop.name.lower() for stop in Stop]).take(solutions.stop),
         "nearest_prediction": pa.array(achieved, mask=no_nearest),
-        "nearest_changes": _changes(definition.problem.space, rows, solutions.answer, no_nearest),
+        "nearest_changes": _changes(space, rows, solutions.answer, no_nearest, ~space.is_derived),
         "blocking_limits": _sparse(blocking, len(rows), pa.list_(pa.string())),
     }
+    if DERIVED_CHANGES.name in schema.names:
+        followed = _changes(space, rows, solutions.answer, unanswered, _is_followed(space))
+        columns[DERIVED_CHANGES.name] = followed
     if BROKEN_RELATION.name in schema.names:
         columns[BROKEN_RELATION.name] = _broken_relations(
             definition, rows, np.where(unanswered[:, None], rows, solutions.answer)
@@ -99,17 +109,19 @@ def _sparse(values: Mapping[int, object], count: int, kind: pa.DataType) -> pa.A
     return pa.array(values.values(), kind).take(pa.array(positions, mask=positions < 0))
 
 
-def _changes(space: ActionSpace, rows: Floats, answers: Floats, is_null: Flags) -> pa.ListArray:
+def _changes(
+    space: ActionSpace, rows: Floats, answers: Floats, is_null: Flags, is_listed: Flags
+) -> pa.ListArray:
     if is_null.all():
         return pa.nulls(len(rows), pa.list_(CHANGE))
-    is_changed = space.moved(rows, answers)
+    is_changed = (rows != answers) & is_listed & ~np.isnan(answers)
     is_changed[is_null] = False
     record, feature = cells_where(is_changed)
     before, after = rows[record, feature], answers[record, feature]
     is_level = space.is_category[feature]
     items = [
         pa.array([feature.name for feature in space.features]).take(feature),
-        pa.array(before, mask=is_level),
+        pa.array(before, mask=is_level | np.isnan(before)),
         pa.array(after, mask=is_level),
         _level_names(space, feature, before),
         _level_names(space, feature, after),

@@ -341,11 +341,25 @@ class ProblemSettings(Section):
         terms = [term for rule in self.constraint for term in rule.terms]
         categories = [term.partition("=")[0].rstrip() for term in terms]
         operands = [name for formula in self.formulas.values() for name in formula.names]
-        return [*self.feature, *terms, *categories, *self.derived, *operands]
+        return [
+            *self.feature,
+            *terms,
+            *categories,
+            *self.derived,
+            *operands,
+            *(self.features.only or ()),
+        ]
 
     @model_validator(mode="after")
-    def _has_no_circle(self) -> Self:
+    def _derives_soundly(self) -> Self:
         in_order(self.formulas)
+        for name in self.derived:
+            if keys := self.of_feature(name).given(
+                "step", "scale", "levels", "weight", *PRICE_KEYS
+            ):
+                raise ValueError(
+                    f"`feature.{name}` should have no `{keys[0]}`, since [derived] computes it"
+                )
         return self
 
     @property
