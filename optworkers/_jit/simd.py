@@ -33,8 +33,10 @@ intrinsic: Callable[[Any], Any] = extending.intrinsic
 class Lanes(np.ndarray):
     """A vector or a mask in the interpreter. It is a value, so `+=` makes a new one."""
 
-    __iadd__, __isub__ = np.ndarray.__add__, np.ndarray.__sub__
-    __iand__, __ior__ = np.ndarray.__and__, np.ndarray.__or__
+    __iadd__: Any = np.ndarray.__add__
+    __isub__: Any = np.ndarray.__sub__
+    __iand__: Any = np.ndarray.__and__
+    __ior__: Any = np.ndarray.__or__
 
 
 def as_lanes(numbers: Any) -> Vector:
@@ -53,7 +55,7 @@ def _store(array: Any, position: int, vector: Vector) -> None:
 
 
 def _chosen(mask: Mask, chosen: Vector, otherwise: Vector) -> Vector:
-    return np.where(mask, chosen, otherwise).view(Lanes)[()]
+    return np.asarray(np.where(mask, chosen, otherwise)).view(Lanes)[()]
 
 
 def _lesser(first: Vector, second: Vector) -> Vector:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from optworkers.errors import InputError, did_you_mean
 MOST_TOKENS = 200  # of a formula that a job writes
 MOST_DIGITS = 15  # of `round`
 
-OPERATIONS: dict[str, Callable[..., Floats]] = {
+OPERATIONS: dict[str, Callable[..., Any]] = {
     "+": np.add,
     "-": np.subtract,
     "*": np.multiply,
