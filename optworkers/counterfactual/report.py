@@ -50,6 +50,7 @@ FEWEST_STEPS_SAMPLED = 10_000
 ANSWERS_SHOWN = 6
 COMBINATIONS_SHOWN = 7
 CHANGES_SHOWN = 8
+PRICES_SHOWN = 12
 MOVES = {"raised": Colour.BLUE, "lowered": Colour.AMBER, "switched": Colour.PURPLE}
 RAISED, LOWERED, SWITCHED = range(3)
 ANSWERED = ["optimal", "feasible"]
@@ -250,13 +251,17 @@ def _target_in_words(results: Results) -> str:
     return sentence + " The one shown is that of the model that does worst." * (len(files) > 1)
 
 
-def _cost_in_words(cost: Mapping[str, Any]) -> str:
-    return (
-        f"An answer's cost measures how much it asks. Each changed feature adds "
-        f"{exact(cost['sparsity'])}, plus the size of the change {SCALE_NAMES[cost['scale']]}, "
-        "or 1 for a switch of an unordered category. "
+def _cost_in_words(results: Results) -> str:
+    cost = results.job["cost"]
+    usual = (
+        f"changed feature adds {exact(cost['sparsity'])}, plus the size of the change "
+        f"{SCALE_NAMES[cost['scale']]}, or 1 for a switch of an unordered category. "
         "A feature's `weight` and `scale` adjust that size."
     )
+    if prices := results.details.get("prices"):
+        lines = listed(list(map(isolated, prices)), "; ", PRICES_SHOWN)
+        return f"Costs follow the price list. {lines}. Where it is silent, each {usual}"
+    return f"An answer's cost measures how much it asks. Each {usual}"
 
 
 def _headline(survey: Survey, counts: Counter[str]) -> str:
@@ -377,7 +382,7 @@ def _answers_card(results: Results, answers: pa.Table, answered: int) -> Card:
     header = [isolated(key_column(results)), "Changes", "Prediction", "Cost"]
     return Card(
         "Sample answers",
-        _cost_in_words(results.job["cost"]),
+        _cost_in_words(results),
         header=header,
         rows=rows,
         total_rows=answered,

@@ -79,3 +79,8 @@ def test_the_report_is_that_of_a_run(tmp_path):
     assert "RUN_FOLDER" not in (tmp_path / "results" / "call.html").read_text()
     with pytest.raises(optworkers.InputError, match="Did you mean 'region'"):
         ask(rows).report(tmp_path / "other.html", by="regoin")
+
+
+def test_the_report_states_a_price_list(tmp_path):
+    ask(loans.ROWS, debt={"fixed_cost": 25}).report(tmp_path / "page.html")
+    assert "debt: 25 for any change" in (tmp_path / "page.html").read_text()

@@ -96,7 +96,7 @@ def test_retry_solves_only_the_rows_that_it_names(tmp_path, out, monkeypatch):
     optworkers.run(job, out)
     (tmp_path / "mended").touch()
     solved = []
-    monkeypatch.setattr(ToySolver, "_act", lambda _, row: solved.append(row["x"]) or "solved")
+    monkeypatch.setattr(ToySolver, "act", lambda _, row: solved.append(row["x"]) or "solved")
     optworkers.run(job, out)
     assert solved == []
     results = optworkers.run(job, out, retry="failed, rough")
@@ -126,7 +126,7 @@ def test_an_interrupted_retry_keeps_its_gains(tmp_path, out, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(worker, "SLICE_SECONDS", 0.0)
-        patch.setattr(ToySolver, "_act", interrupt_at_seven)
+        patch.setattr(ToySolver, "act", interrupt_at_seven)
         optworkers.run(job, out, retry=["rough"])
     optworkers.run(job, out)
     assert statuses(out) == ["rough" if row == 7 else "solved" for row in range(10)]

@@ -55,7 +55,7 @@ class ToySolver:
         for position, row in enumerate(rows.to_pylist()):
             if position and time.monotonic() > deadline:
                 break
-            status = self._act(row)
+            status = self.act(row)
             for rank in range(self.job.answers):
                 value = row["x"] * self.job.factor + rank
                 records.append({"status": status, "rank": rank, "value": value, "pid": os.getpid()})
@@ -63,7 +63,7 @@ class ToySolver:
         several = np.array(positions) if self.job.answers > 1 else None
         return Answers(positions[-1] + 1, pa.RecordBatch.from_pylist(records, RECORDS), several)
 
-    def _act(self, row):
+    def act(self, row):
         if row["sleep"]:
             time.sleep(row["sleep"])
         while row["act"] == "hang" and not (self.switches / "mended").exists():

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from pyarrow import fs
 
@@ -19,4 +21,5 @@ class FlatStore(fs.SubTreeFileSystem):
 def flat_store(monkeypatch):
     """Makes `flat:///PATH` a URI."""
     store = FlatStore("/", fs.LocalFileSystem())
-    monkeypatch.setattr(storage, "_connect", lambda uri: (store, uri.removeprefix("flat:///")))
+    by_uri = SimpleNamespace(from_uri=lambda uri: (store, uri.removeprefix("flat:///")))
+    monkeypatch.setattr(storage, "fs", SimpleNamespace(**vars(fs) | {"FileSystem": by_uri}))

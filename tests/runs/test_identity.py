@@ -54,7 +54,7 @@ def on_row(monkeypatch, row, action):
             action()
         return "solved"
 
-    monkeypatch.setattr(ToySolver, "_act", act)
+    monkeypatch.setattr(ToySolver, "act", act)
 
 
 @pytest.mark.parametrize("change", ["rewritten with its old times", "cut short", "deleted"])
@@ -83,17 +83,19 @@ def test_rows_read_while_a_file_was_briefly_another_are_read_again(tmp_path, out
     job = write_job(tmp_path, 100, input="table")
     second = split_in_two(tmp_path)
     original, others = second.read_bytes(), [negated(second)]
-    read = parquet.ParquetTable._fragment_batches
+    read = parquet.ParquetTable.batches
 
-    def read_during_a_swap(table, filesystem, fragment, *span):
-        if fragment.path == str(second) and others:
-            pq.write_table(others.pop(), second)
-        batches = list(read(table, filesystem, fragment, *span))
-        if second.read_bytes() != original:
-            second.write_bytes(original)
-        return batches
+    def read_during_a_swap(table, start=0, stop=None):
+        yield from read(table, start, min(stop or 48, 48))
+        if (stop or 100) > 48:
+            if others:
+                pq.write_table(others.pop(), second)
+            batches = list(read(table, max(start, 48), stop))
+            if second.read_bytes() != original:
+                second.write_bytes(original)
+            yield from batches
 
-    monkeypatch.setattr(parquet.ParquetTable, "_fragment_batches", read_during_a_swap)
+    monkeypatch.setattr(parquet.ParquetTable, "batches", read_during_a_swap)
     optworkers.run(job, out)
     assert not others
     assert_all_solved(out, 100)

@@ -198,7 +198,7 @@ def test_a_thousand_parts_resume_where_they_stopped(tmp_path, out, monkeypatch):
     for lost in (0, 500, 999):
         names[lost].unlink()
     solved = []
-    monkeypatch.setattr(ToySolver, "_act", lambda _, row: solved.append(row["x"]) or "solved")
+    monkeypatch.setattr(ToySolver, "act", lambda _, row: solved.append(row["x"]) or "solved")
     assert optworkers.run(job, out, workers=0).record["counts"] == {"solved": 1_000}
     assert solved == [0, 500, 999]
     assert pq.read_table(names[500])["name"].to_pylist() == ["r500"]

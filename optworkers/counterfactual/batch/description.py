@@ -51,6 +51,7 @@ def details(explainer: Explainer, sample: Targets) -> dict[str, Any]:
         "output": definition.models[0].output_name,
         "prediction": definition.models[0].choice.meaning,
         "rules": [*_rules_in_words(space), *_limits_in_words(definition)],
+        "prices": _price_list(space),
         "method": _method(explainer),
         "no_proofs": _why_no_proofs(definition),
         "gap": definition.problem.gap,
@@ -173,9 +174,13 @@ def _costs_in_words(definition: Definition) -> Iterator[str]:
     cost = definition.settings.cost
     fee = f", plus {number(cost.sparsity)} for each changed feature" if cost.sparsity else ""
     yield f"each change {SCALE_NAMES[cost.scale]}{fee}"
-    features = (f for f in definition.problem.space.features if not (f.immutable or f.formula))
-    if lines := [f"{f.name}: {prices}" for f in features if (prices := _prices_in_words(f))]:
+    if lines := _price_list(definition.problem.space):
         yield listed(lines, "\n", MOST_PRICES_LISTED)
+
+
+def _price_list(space: ActionSpace) -> list[str]:
+    features = (f for f in space.features if not (f.immutable or f.formula))
+    return [f"{f.name}: {prices}" for f in features if (prices := _prices_in_words(f))]
 
 
 def _prices_in_words(feature: Feature) -> str:
