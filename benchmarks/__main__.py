@@ -27,6 +27,7 @@ NAMES = (
     "anomaly_quality",
     "anomaly_constants",
     "anomaly_time",
+    "first_answer",
     "interfaces",
     "tables",
     "encodings",
