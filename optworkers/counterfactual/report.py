@@ -239,7 +239,12 @@ def _target_in_words(results: Results) -> str:
     paths, target = results.job["model"], results.job["target"]
     files = [isolated(file_name(path)) for path in ([paths] if isinstance(paths, str) else paths)]
     models = files[0] if len(files) == 1 else f"each of {len(files)} models ({listed(files)})"
-    if (wanted := target.get("class")) is not None:
+    if "wanted_class" in results.schema.names:
+        sentence = (
+            f"The target is that {models} predicts the opposite class for each row. "
+            "A prediction on this page is the probability of that class."
+        )
+    elif (wanted := target.get("class")) is not None:
         sentence = (
             f"The target is that {models} predicts the class \u201c{isolated(wanted)}\u201d. "
             "A prediction on this page is the probability of that class."

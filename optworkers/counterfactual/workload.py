@@ -52,7 +52,7 @@ class CounterfactualWorkload(Workload):
         self.results_per_row = job.solver.alternatives
         answers = min(job.solver.alternatives, LIKELY_ALTERNATIVES)
         first_backend = self._explainer.portfolio.backends[0]
-        self.seconds_per_row = answers * first_backend.seconds_per_row(*job.target.has_ends)
+        self.seconds_per_row = answers * first_backend.seconds_per_row(*definition.problem.ends)
         self.bytes_per_row = answers * (RECORD_BYTES + FEATURE_BYTES * len(features))
 
     def check_input(self, table: InputTable) -> None:

@@ -20,12 +20,20 @@ from optworkers.counterfactual.analysis.views import (
     key_columns,
 )
 from optworkers.counterfactual.batch.reading import Faults, input_columns, read_rows
-from optworkers.counterfactual.batch.targets import holds_in_runtimes, telling_outputs, written_ends
+from optworkers.counterfactual.batch.records import WANTED_CLASS
+from optworkers.counterfactual.batch.targets import (
+    has_second_class,
+    holds_in_runtimes,
+    opposite_ends,
+    telling_outputs,
+    written_ends,
+)
 from optworkers.counterfactual.definition.assembly import Definition, declared_features, define
 from optworkers.counterfactual.definition.loading import file_example, load_for, takes_frames
 from optworkers.counterfactual.definition.order import names_any_of, needs_levels
 from optworkers.counterfactual.definition.settings import Keys, ProblemSettings, validated_settings
 from optworkers.counterfactual.models import Model
+from optworkers.counterfactual.models.choice import find_class
 from optworkers.counterfactual.models.fitted.table import Example
 from optworkers.errors import InputError
 from optworkers.export import write_table
@@ -77,6 +85,7 @@ class Verification:
         columns |= described_columns(self._stored)
         counts: Counter[str] = Counter()
         own_columns = [*self._keys, "status", "changes"]
+        own_columns += {WANTED_CLASS.name}.intersection(self._results.schema.names)
         for records, inputs in self._results.with_inputs(columns, own_columns):
             is_answered = records["changes"].is_valid()
             checked = self._check(records.filter(is_answered), inputs.filter(is_answered))
@@ -111,7 +120,9 @@ class Verification:
             pc.list_slice(records["changes"], 0, 0),
         )
         rows, answers = (self._whole_rows(each, inputs) for each in (unchanged, records))
-        achieved, holds, faults = _try(self._definition, rows, answers)
+        has_wanted = WANTED_CLASS.name in records.schema.names
+        wanted = records[WANTED_CLASS.name].to_pylist() if has_wanted else None
+        achieved, holds, faults = _try(self._definition, rows, answers, wanted)
         messages = np.full(records.num_rows, None)
         messages[list(faults)] = list(faults.values())
         found = {
@@ -185,12 +196,16 @@ def _taking_fractions(model: Any) -> Model:
 
 
 def _try(
-    definition: Definition, rows: pa.RecordBatch, answers: pa.RecordBatch
+    definition: Definition, rows: pa.RecordBatch, answers: pa.RecordBatch, wanted: list[str] | None
 ) -> tuple[Floats, Flags, Faults]:
-    """Each answer's output, and whether every model's own runtime puts it on target."""
+    """Each answer's output, and whether every model's own runtime puts it on target.
+
+    The opposite class is the one `wanted` in the run, whichever the row has in the new model.
+    """
     problem, target = definition.problem, definition.settings.target
     after, faults = read_rows(answers, problem.space)
-    before, own_faults = read_rows(rows, problem.space) if target.relative else (after, {})
+    reads_rows = target.relative or (definition.opposites and wanted is None)
+    before, own_faults = read_rows(rows, problem.space) if reads_rows else (after, {})
     faults = own_faults | faults
     columns = dict(zip(target.columns, read_numbers(rows, target.columns)[0].T, strict=True))
     valid = np.delete(np.arange(len(after)), list(faults))
@@ -198,6 +213,11 @@ def _try(
     if len(valid):
         ends = written_ends(target, columns, len(after))[valid]
         before, after = before[valid], after[valid]
+        if definition.opposites and wanted is None:
+            ends = opposite_ends(has_second_class(definition, before))
+        elif definition.opposites and wanted:
+            is_first = {x: find_class(x, definition.opposites) == 0 for x in set(wanted)}
+            ends = opposite_ends(np.array([is_first[x] for x in wanted])[valid])
         scores = problem.score(after)
         own_scores = problem.score(before) if target.relative else scores
         achieved[valid] = telling_outputs(definition, scores, own_scores, ends)

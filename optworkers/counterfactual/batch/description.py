@@ -11,7 +11,7 @@ from optworkers.counterfactual.batch.messages import output_range
 from optworkers.counterfactual.batch.targets import is_beyond_model
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.definition.relations.survey import MOST_COLUMNS
-from optworkers.counterfactual.definition.settings import SCALE_NAMES, TargetSettings
+from optworkers.counterfactual.definition.settings import SCALE_NAMES
 from optworkers.counterfactual.models.inputs import fill_inputs
 from optworkers.counterfactual.problem import ActionSpace, Feature, Targets
 from optworkers.counterfactual.problem.features import Share
@@ -23,10 +23,10 @@ NUMBERS = ("stepped", "integer", "continuous")
 def describe(explainer: Explainer, sample: Targets, faults: dict[int, str]) -> dict[str, str]:
     """`sample` and `faults` are those of the first rows."""
     definition = explainer.definition
-    problem, settings = definition.problem, definition.settings
+    problem = definition.problem
     lines = {
         "Model": "\n".join(f"{m.describe()}; output: {m.output_name}" for m in definition.models),
-        "Target": f"a prediction {_target_in_words(settings.target)}",
+        "Target": f"a prediction {_target_in_words(definition)}",
         "Prediction": definition.models[0].choice.meaning,
         "Features": _features_in_words(problem.space),
         "Cost": "\n".join(_costs_in_words(definition)),
@@ -47,7 +47,7 @@ def details(explainer: Explainer, sample: Targets) -> dict[str, Any]:
     definition, margins = explainer.definition, sample.margin[np.isfinite(sample.margin)]
     space = definition.problem.space
     return {
-        "target": _target_in_words(definition.settings.target),
+        "target": _target_in_words(definition),
         "output": definition.models[0].output_name,
         "prediction": definition.models[0].choice.meaning,
         "rules": [*_rules_in_words(space), *_limits_in_words(definition)],
@@ -93,8 +93,9 @@ def _with_types(described: list[dict[str, Any]], definition: Definition) -> list
     return described
 
 
-def _target_in_words(target: TargetSettings) -> str:
+def _target_in_words(definition: Definition) -> str:
     """As in `within 0.01 of 0.85`, or `at most the row's own - 5`."""
+    target = definition.settings.target
 
     def point(term: float | str) -> str:
         if not target.relative:
@@ -103,6 +104,8 @@ def _target_in_words(target: TargetSettings) -> str:
             return f"the row's own - {number(-term)}"
         return f"the row's own + {_term_in_words(term)}"
 
+    if definition.opposites:
+        return "of the class that the row does not have, {!r} or {!r}".format(*definition.opposites)
     if target.wanted_class is not None:
         return f"of class {target.wanted_class!r}"
     terms = target.terms
@@ -132,7 +135,7 @@ def _why_no_proofs(definition: Definition) -> str:
 
 
 def _method(explainer: Explainer) -> str:
-    has_ends = explainer.definition.settings.target.has_ends
+    has_ends = explainer.definition.problem.ends
     methods = (backend.describe(*has_ends) for backend in explainer.portfolio.backends)
     return ", then ".join(dict.fromkeys(methods))
 
@@ -140,7 +143,10 @@ def _method(explainer: Explainer) -> str:
 def _sample_in_words(
     definition: Definition, sample: Targets, faults: dict[int, str]
 ) -> Iterator[str]:
-    if len(sample.scores):
+    if definition.opposites:
+        counts = np.count_nonzero([sample.upper[:, 0] == 0, sample.lower[:, 0] == 0], axis=1)
+        yield from map("{:,} to become {!r}".format, counts.tolist(), definition.opposites)
+    elif len(sample.scores):
         pairs = zip(definition.models, definition.problem.requirements, strict=True)
         outputs = [model.to_output(sample.scores[:, own]) for model, own in pairs]
         lowest, highest = number(np.min(outputs)), number(np.max(outputs))

@@ -122,6 +122,7 @@ class Explainer:
         return records.solved_records(
             definition,
             limits.rows[owners],
+            ends[owners],
             solutions,
             prediction=telling_outputs(definition, own[0], *own),
             achieved=achieved,

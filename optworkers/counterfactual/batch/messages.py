@@ -6,7 +6,7 @@ import numpy as np
 
 from optworkers._util.arrays import Floats, Ints
 from optworkers._util.wording import listed, number
-from optworkers.counterfactual.batch.targets import is_beyond_model, is_too_narrow
+from optworkers.counterfactual.batch.targets import is_beyond_model, is_too_narrow, wanted_classes
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.models import Model
 from optworkers.counterfactual.models.inputs import cells_of
@@ -136,7 +136,7 @@ def _why_impossible(
     nearest: Floats,
 ) -> Iterator[str]:
     space, models, rows = definition.problem.space, definition.models, solutions.position
-    within, wanted = _rules(space), models[0].wanted_class
+    within, wanted = _rules(space), wanted_classes(definition, ends[rows]).tolist()
     is_beyond = is_beyond_model(targets)[rows].tolist()
     bands = _band(definition, targets, ends, rows, 0).tolist()
     bounds = models[0].link.to_output(np.array([solutions.lowest, solutions.highest]))
@@ -149,10 +149,10 @@ def _why_impossible(
             yield f"No change within this row's bounds and directions meets {label}."
         elif solutions.lowest[record] > solutions.highest[record]:
             yield f"No change meets {within} together, whatever the target."
-        elif wanted is not None:
+        elif wanted[record] is not None:
             who, best = "every model" if len(models) > 1 else "the model", nearest[record]
             found = "" if np.isnan(best) else f"; a probability of {number(best)} is reachable"
-            yield f"Within {within}, no change makes {who} predict {wanted!r}{found}."
+            yield f"Within {within}, no change makes {who} predict {wanted[record]!r}{found}."
         elif len(models) > 1:
             yield f"Within {within}, no change meets the target on all the models together."
         else:

@@ -9,7 +9,12 @@ import pyarrow as pa
 
 from optworkers._util.arrays import Flags, Floats
 from optworkers._util.wording import listed, number
-from optworkers.counterfactual.batch.targets import undefined_rows, written_ends
+from optworkers.counterfactual.batch.targets import (
+    has_second_class,
+    opposite_ends,
+    undefined_rows,
+    written_ends,
+)
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.definition.relations.dummies import BROKEN, level_positions
 from optworkers.counterfactual.definition.settings import ProblemSettings
@@ -52,6 +57,8 @@ def read_batch(batch: pa.RecordBatch, definition: Definition) -> tuple[Limits, F
         valid = np.delete(np.arange(len(rows)), list(faults))
         rows, ends = rows[valid], ends[valid]
         columns = {name: column[valid] for name, column in columns.items()}
+    if definition.opposites:
+        ends = opposite_ends(has_second_class(definition, rows))
     return space.limits(rows, columns), ends, faults
 
 

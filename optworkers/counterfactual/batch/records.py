@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from optworkers._util.arrays import Flags, Floats, Ints, cells_where
+from optworkers.counterfactual.batch.targets import wanted_classes
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.problem import ActionSpace
 from optworkers.counterfactual.problem.action_space import changed
@@ -40,12 +41,15 @@ OWN_COLUMNS = pa.schema(
 RECORD = pa.schema([("status", pa.string()), ("message", pa.string()), *OWN_COLUMNS])
 DERIVED_CHANGES = pa.field("derived_changes", pa.list_(CHANGE))
 BROKEN_RELATION = pa.field("broken_relation", pa.string())
+WANTED_CLASS = pa.field("wanted_class", pa.string())
+OPTIONAL_COLUMNS = DERIVED_CHANGES.name, BROKEN_RELATION.name, WANTED_CLASS.name
 
 
 def record_schema(definition: Definition) -> pa.Schema:
-    """With a column for derived features, and one for relations not kept, if there are any."""
+    """With columns for derived features, relations not kept and opposite classes, if it has any."""
     fields = [DERIVED_CHANGES] * bool(_is_followed(definition.problem.space).any())
-    return pa.schema([*RECORD, *fields, *[BROKEN_RELATION] * bool(definition.watched)])
+    fields += [BROKEN_RELATION] * bool(definition.watched)
+    return pa.schema([*RECORD, *fields, *[WANTED_CLASS] * bool(definition.opposites)])
 
 
 def _is_followed(space: ActionSpace) -> Flags:
@@ -55,6 +59,7 @@ def _is_followed(space: ActionSpace) -> Flags:
 def solved_records(
     definition: Definition,
     rows: Floats,
+    ends: Floats,
     solutions: Solutions,
     prediction: Floats,
     achieved: Floats,
@@ -85,6 +90,8 @@ def solved_records(
     if DERIVED_CHANGES.name in schema.names:
         followed = _changes(space, rows, solutions.answer, unanswered, _is_followed(space))
         columns[DERIVED_CHANGES.name] = followed
+    if WANTED_CLASS.name in schema.names:
+        columns[WANTED_CLASS.name] = pa.array(wanted_classes(definition, ends), pa.string())
     if BROKEN_RELATION.name in schema.names:
         columns[BROKEN_RELATION.name] = _broken_relations(
             definition, rows, np.where(unanswered[:, None], rows, solutions.answer)

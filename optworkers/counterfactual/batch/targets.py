@@ -9,6 +9,7 @@ from optworkers._util.wording import number
 from optworkers.counterfactual.definition.assembly import Definition
 from optworkers.counterfactual.definition.settings import TargetSettings
 from optworkers.counterfactual.models import Model
+from optworkers.counterfactual.models.choice import is_same_class
 from optworkers.counterfactual.models.ensembles.binning import float32_drift
 from optworkers.counterfactual.models.inputs import fill_inputs
 from optworkers.counterfactual.problem import ActionSpace, Predictor, Targets
@@ -33,11 +34,43 @@ def written_ends(target: TargetSettings, columns: Mapping[str, Floats], count: i
     return ends.T
 
 
+def opposite_ends(wants_first: Flags) -> Floats:
+    """In place of the `written_ends`: the side of 0 on which the second class's lead must end."""
+    return np.where(wants_first[:, None], [-np.inf, 0.0], [0.0, np.inf])
+
+
+def has_second_class(definition: Definition, rows: Floats) -> Flags:
+    """Of several models, the first says which class a row has."""
+    return definition.models[0].run(definition.problem.space, rows) == 1
+
+
+def wanted_classes(definition: Definition, ends: Floats) -> np.ndarray:
+    """The class that each row is to get, where the target is a class."""
+    if definition.opposites:
+        return np.where(ends[:, 1] == 0, *definition.opposites)
+    return np.full(len(ends), definition.models[0].wanted_class)
+
+
+def _own_ends(definition: Definition, model: Model, ends: Floats) -> Floats:
+    """Mirrored for a model that lists the two opposite classes in the other order."""
+    is_mirrored = definition.opposites and is_same_class(
+        model.choice.label, definition.opposites[0]
+    )
+    return -ends[:, ::-1] if is_mirrored else ends
+
+
+def _wants_first(model: Model, ends: Floats) -> Flags:
+    return (ends[:, 1] == 0) & bool(model.choice.opposites)
+
+
 def place_targets(definition: Definition, rows: Floats, ends: Floats) -> Targets:
     """The requirements of all models, side by side."""
     space, relative = definition.problem.space, definition.settings.target.relative
     pairs = zip(definition.models, definition.problem.predictors, strict=True)
-    each = [_targets_of(model, own, space, rows, ends, relative) for model, own in pairs]
+    each = [
+        _targets_of(model, own, space, rows, _own_ends(definition, model, ends), relative)
+        for model, own in pairs
+    ]
     *columns, is_met = zip(*each, strict=True)
     return Targets._make([*map(np.hstack, columns), np.all(is_met, axis=0)])
 
@@ -59,7 +92,8 @@ def holds_in_runtimes(definition: Definition, answers: Floats, ends: Floats, row
     """Whether the own runtime of every model puts each row's answer on target."""
     space, origins = definition.problem.space, rows if definition.settings.target.relative else None
     verdicts = [
-        _holds_in_runtime(each, space, answers, ends, origins) for each in definition.models
+        _holds_in_runtime(each, space, answers, _own_ends(definition, each, ends), origins)
+        for each in definition.models
     ]
     return np.all(verdicts, axis=0)
 
@@ -83,7 +117,7 @@ def _holds_in_runtime(
     """Give `rows` if the target is relative."""
     outputs = model.run(space, answers)
     if model.wanted_class is not None:
-        return outputs == 1
+        return outputs == np.where(_wants_first(model, ends), 0, 1)
     if rows is not None:
         outputs = outputs - model.run(space, rows)
     return (ends[:, 0] <= outputs) & (outputs <= ends[:, 1])
@@ -95,6 +129,12 @@ def telling_outputs(
     """The output of the model that is farthest outside the target, or else nearest its edge."""
     pairs = list(zip(definition.models, definition.problem.requirements, strict=True))
     outputs = np.array([model.to_output(scores[:, own]) for model, own in pairs])
+    if definition.opposites:
+        scores = scores.copy()
+        for at, model in enumerate(definition.models):
+            of_first = _wants_first(model, _own_ends(definition, model, ends))
+            scores[of_first, at] *= -1
+            outputs[at, of_first] = model.link.complement().to_output(scores[of_first, at])
     if len(pairs) == 1:
         return outputs[0]
     if definition.settings.target.wanted_class is not None:
@@ -133,8 +173,9 @@ def _targets_of(
     if model.wanted_class is None:
         lower, upper, allowance = _through_link(model, scores[:, 0], errors[:, 0], ends, relative)
     else:
-        lower, upper = np.zeros_like(scores), np.full_like(scores, np.inf)
-        allowance = errors + model.link.allowance(lower, 1, model.roundoff)
+        of_first, edges = _wants_first(model, ends)[:, None], np.zeros_like(scores)
+        lower, upper = np.where(of_first, -np.inf, edges), np.where(of_first, edges, np.inf)
+        allowance = errors + _at_edges(model, lower, upper)
     nearest = np.nan_to_num(np.clip(scores, lower, upper), posinf=0, neginf=0)
     margin = _round_up(allowance + HEADROOM * np.maximum(errors, predictor.error_at(nearest)))
 
@@ -157,7 +198,6 @@ def _through_link(
     link, roundoff = model.link, model.roundoff
     low, high = ends.T + link.to_output(scores) if relative else ends.T
     lower, upper = link.to_score(low), link.to_score(high)
-    at_edges = np.maximum(link.allowance(lower, 1, roundoff), link.allowance(upper, -1, roundoff))
     if relative:
         # The row's error moves the band. A sigmoid magnifies that where it is flatter at the edge.
         shift = link.to_output(scores + errors) - link.to_output(scores)
@@ -165,7 +205,12 @@ def _through_link(
         with np.errstate(invalid="ignore"):
             drifts = link.to_score(low + shift) - lower, upper - link.to_score(high - shift)
         errors = np.maximum(errors, np.where(np.isfinite([lower, upper]), drifts, 0).max(axis=0))
-    return np.array([lower, upper, errors + at_edges])[..., None]
+    return np.array([lower, upper, errors + _at_edges(model, lower, upper)])[..., None]
+
+
+def _at_edges(model: Model, lower: Floats, upper: Floats) -> Floats:
+    link, roundoff = model.link, model.roundoff
+    return np.maximum(link.allowance(lower, 1, roundoff), link.allowance(upper, -1, roundoff))
 
 
 def _is_exact(model: Model, predictor: Predictor, space: ActionSpace, rows: Floats) -> Flags:

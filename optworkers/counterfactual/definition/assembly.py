@@ -54,6 +54,11 @@ class Definition:
     kept: Sequence[Relation]  # of those that it shows
     watched: Sequence[Order]  # not kept, but an answer that breaks one says so
 
+    @property
+    def opposites(self) -> tuple[str, ...]:
+        """The first model's two classes, if each row is to get the one that it lacks."""
+        return self.models[0].choice.opposites
+
     @cached_property
     def watched_pairs(self) -> Ints:
         positions = self.problem.space.derived.positions
@@ -168,7 +173,8 @@ def _assemble(
     max_cost = np.inf if cost.max_cost is None else cost.max_cost
     space = ActionSpace(features, tuple(constraints), cost.sparsity, cost.max_changes, max_cost)
     predictors = tuple(model.predictor(space) for model in models)
-    solver, ends = settings.solver, settings.target.has_ends
+    solver = settings.solver
+    ends = (True, True) if models[0].choice.opposites else settings.target.has_ends
     problem = Problem(space, predictors, solver.alternatives, solver.gap, solver.time_limit, ends)
     return Definition(settings, tuple(models), problem, declared, found, kept, watched)
 

@@ -14,7 +14,7 @@ from optworkers._jit.first_call import without_waiting
 from optworkers.counterfactual.batch.description import details
 from optworkers.counterfactual.batch.explainer import SAMPLE_ROWS, Explainer
 from optworkers.counterfactual.batch.reading import input_columns
-from optworkers.counterfactual.batch.records import BROKEN_RELATION, DERIVED_CHANGES, RECORD
+from optworkers.counterfactual.batch.records import OPTIONAL_COLUMNS, RECORD
 from optworkers.counterfactual.definition.assembly import declared_features, define
 from optworkers.counterfactual.definition.loading import (
     file_example,
@@ -224,7 +224,7 @@ def _copied_columns(id_column: str | None, keep: Sequence[str]) -> list[str]:
     keep = [keep] if isinstance(keep, str) else keep
     names = list(dict.fromkeys([*filter(None, [id_column]), *keep]))
     for name in names:
-        if name in ("row", *RECORD.names, DERIVED_CHANGES.name, BROKEN_RELATION.name):
+        if name in ("row", *RECORD.names, *OPTIONAL_COLUMNS):
             raise InputError(f"Column {name!r} has the name of a result column. Rename it.")
     return names
 

@@ -15,6 +15,7 @@ from optworkers.errors import InputError, did_you_mean
 
 # Stands for an infinite score, where a calibration never passes from one class to the other.
 OUT_OF_REACH = 1e6
+OPPOSITE = "opposite"
 
 
 class Choice(NamedTuple):
@@ -27,11 +28,15 @@ class Choice(NamedTuple):
     is_class: bool = False  # the target is that this class is the one predicted
     is_probability: bool = False  # the prediction is the class's probability, not a number as it is
     is_bare_logit: bool = False  # a class or an index picked it, and it is no probability
+    # If each row is to get the one of these two classes that it lacks. The score is the second's.
+    opposites: tuple[str, ...] = ()
 
     @property
     def meaning(self) -> str:
         """What a prediction is, in words."""
         unit = self.output.unit
+        if self.opposites:
+            return "the probability of the row's `wanted_class`"
         if self.label is not None and (self.is_probability or unit == "probability"):
             return f"the probability of class {self.label!r}"
         if self.label is not None:
@@ -150,6 +155,13 @@ def choose(outputs: Sequence[Output], wanted: str | int | None, wanted_class: ob
         raise InputError(
             f"it names {len(classes)} classes, but {output.name!r} has {output.width} numbers."
         )
+    if is_same_class(str(wanted_class), OPPOSITE) and OPPOSITE not in map(plain_label, classes):
+        if len(classes) > 2:
+            raise InputError(
+                f'`class = "{OPPOSITE}"` needs two classes, but it has {len(classes)}. Name one of '
+                f"{listed(map(repr, classes))}."
+            )
+        return Choice(output, 1, "the opposite class", classes[1], True, True, opposites=classes)
     at = find_class(str(wanted_class), classes)
     return Choice(output, at, f"class {classes[at]}", classes[at], True, True)
 

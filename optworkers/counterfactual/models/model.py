@@ -10,7 +10,7 @@ import numpy as np
 from optworkers._util.arrays import Floats
 from optworkers._util.wording import counted
 from optworkers.counterfactual.models.black_box import BlackBox
-from optworkers.counterfactual.models.choice import Choice
+from optworkers.counterfactual.models.choice import OPPOSITE, Choice
 from optworkers.counterfactual.models.ensembles.trees import TreeSum
 from optworkers.counterfactual.models.inputs import ModelInput, cells_of, cells_of_table
 from optworkers.counterfactual.models.link import Link
@@ -45,12 +45,15 @@ class Model:
 
     @property
     def wanted_class(self) -> str | None:
-        """If set, the target is that every score is above 0."""
+        """If set, the target is that every score is above 0; for "opposite", on its other side."""
+        if self.choice.opposites:
+            return OPPOSITE
         return self.choice.label if self.choice.is_class else None
 
     @property
     def output_name(self) -> str:
-        return self.choice.name if self.choice.label is None else f"class {self.choice.label}"
+        is_named = self.choice.label is None or self.choice.opposites
+        return self.choice.name if is_named else f"class {self.choice.label}"
 
     @property
     def logit_by_index(self) -> str | None:

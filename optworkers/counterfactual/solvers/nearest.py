@@ -52,8 +52,9 @@ class NearestChanges:
         asks_if_best, is_gradual = best < self._own, np.zeros(len(best), bool)
         rows = self._rows[np.isfinite(self._own[self._rows]) & (self._own[self._rows] > 0)]
         # The search through `predict` has climbed as far as it can, where there is one edge.
-        if self._chunk.problem.n_requirements == 1 and not all(self._chunk.problem.ends):
-            rows = rows[records.stop[rows] != Stop.NO_PROOFS]
+        if self._chunk.problem.n_requirements == 1:
+            is_band = np.isfinite(targets.upper - targets.lower)[rows, 0]
+            rows = rows[is_band | (records.stop[rows] != Stop.NO_PROOFS)]
         self._chunk.clock.shorten(rows, MOST_SECONDS)
         for _ in range(MOST_TURNS):
             if len(rows := rows[best[rows] > too_near[rows] + 1.5 * step[rows]]) == 0:
