@@ -199,8 +199,9 @@ def build_page(results: Results, statuses: Mapping[str, int]) -> Page:
     if survey.blocking:
         unanswered = counts["infeasible"] + counts["unknown"]
         ((limit, count),) = survey.blocking.most_common(1)
+        some = f"{count:,} of " * (count < unanswered)
         page.findings.append(
-            f"The limit that shuts out most rows is {isolated(limit)}: it holds back {count:,} of "
+            f"The limit that shuts out most rows is {isolated(limit)}: it holds back {some}"
             f"the {all_of(unanswered, 'row')} without an answer."
         )
         page.cards.insert(1, _blocking_card(survey.blocking, unanswered))

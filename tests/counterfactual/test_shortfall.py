@@ -125,4 +125,4 @@ def test_a_run_shows_exports_and_counts_them(tmp_path):
     assert flat["debt_after"] == [None] * 4
     write_report(results)
     page = (tmp_path / "run/report.html").read_text()
-    assert "max_down of debt</bdi>: it holds back 3 of the 3 rows without an answer" in page
+    assert "max_down of debt</bdi>: it holds back the 3 rows without an answer" in page
