@@ -139,3 +139,26 @@ def test_a_first_call_is_interpreted_and_the_next_finds_it_compiled(start):
 def test_what_python_cannot_interpret_is_compiled(start):
     script = FIRST_CALL.replace("[0.1]), 1)", "[0.1]), 0)")
     assert start("a", script, {"sums": SUMS}).communicate()[0].endswith(" compiled\n")
+
+
+LOOP = """
+import sys
+import numpy as np
+from optworkers._jit import first_call
+from sums import STATE, mix
+
+sys.executable = "/no/python/to/compile/with"
+first_call.LOOP_PATIENCE = 0.002
+first_call.interpret_small_calls(mix)
+calls = 0
+while not mix.signatures:
+    mix(np.zeros(1, STATE)[0], np.zeros(SIZE, np.uint8), np.float32([0.1]), 1)
+    calls += 1
+print(calls)
+"""
+
+
+@pytest.mark.parametrize("size", [2, 1_000_000])
+def test_a_loop_ends_up_compiled_and_a_large_call_starts_so(start, size):
+    calls, _ = start("a", LOOP.replace("SIZE", str(size)), {"sums": SUMS}).communicate()
+    assert (int(calls) > 1) == (size == 2)

@@ -27,14 +27,15 @@ def attach_cache(dispatcher: Any) -> Any:
     if hasattr(dispatcher, "compile"):  # not under NUMBA_DISABLE_JIT
         dispatcher._cache = _SharedCache(dispatcher.py_func)
         dispatcher.compile = partial(dispatcher._cache.compile_once, dispatcher.compile)
-        dispatcher._compile_for_args = partial(
-            _on_new_types, dispatcher, dispatcher._compile_for_args
-        )
+    intercept_new_types(dispatcher, partial(_on_new_types, dispatcher))
     return dispatcher
 
 
-def is_loaded(dispatcher: Any) -> bool:
-    return bool(getattr(dispatcher, "overloads", True))
+def intercept_new_types(dispatcher: Any, choose: Callable[..., Any]) -> None:
+    """For arguments whose types it has no code for, numba calls what `choose` returns. That is
+    given numba's own choice, which loads or compiles, and the arguments."""
+    if hasattr(dispatcher, "compile"):
+        dispatcher._compile_for_args = partial(choose, dispatcher._compile_for_args)
 
 
 class _NotCachedError(BaseException):
@@ -42,7 +43,6 @@ class _NotCachedError(BaseException):
 
 
 def _on_new_types(dispatcher: Any, load_or_compile: Callable[..., Any], *arguments: Any) -> Any:
-    """numba calls whatever this returns, and asks again for as long as nothing is compiled."""
     try:
         return load_or_compile(*arguments)
     except _NotCachedError as missing:

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from optworkers._jit.first_call import interpret_small_calls
 from optworkers._util.arrays import Flags, Floats
 from optworkers._util.machine import node_memory
 from optworkers.errors import InputError
@@ -26,9 +27,7 @@ from optworkers.projection.kernels.memory import DOUBLE, empty_matrix
 from optworkers.projection.kernels.simd import LANES, tile_memory
 from optworkers.projection.kernels.threads import FEWEST_CELLS, in_chunks
 from optworkers.projection.row_order import RowOrder
-
-if TYPE_CHECKING:
-    from optworkers.projection.tree import Tree
+from optworkers.projection.tree import Tree
 
 # How results spell a node's first three flags: held; moved by proposals only, by the total only,
 # or freely by both; masked.
@@ -36,12 +35,14 @@ _LETTERS = b"hptfm"
 _TO_LETTER = bytes(_LETTERS[min(code % (1 << AT_LOWER), 1 << MASKED)] for code in range(256))
 _FROM_LETTER = bytes.maketrans(_LETTERS, bytes(range(len(_LETTERS))))
 
+interpret_small_calls(multiply, dense_jacobians, to_codes, from_codes)
+
 
 @dataclass(slots=True, eq=False)
 class Derivatives:
     """The derivatives of a batch of allocations by their proposals, totals and bounds."""
 
-    tree: "Tree"
+    tree: Tree
     joint: bool
     proposals: int
     active_set: Bits
@@ -82,7 +83,11 @@ class Derivatives:
     def dense(self) -> NDArray[Any]:
         """(..., proposals + 1, leaves): a row for each proposal, then the total's."""
         shape = (math.prod(self.batch_shape), self.proposals + 1, len(self.tree.leaf_names))
-        _refuse_too_large(shape, self.dtype)
+        if (size := math.prod(shape) * self.dtype.itemsize) > node_memory() / 2:
+            raise InputError(
+                f"dense Jacobians of shape {shape} take {size / 1e9:,.1f} GB, more than half of "
+                "this machine's memory; use `vjp`, or fewer rows at a time"
+            )
         jacobians = np.empty(shape, self.dtype)
         row_set = np.empty(self.active_set.shape[1:], np.uint8)
         memory = tile_memory(TILE_COUNT, len(self.tree.names), 0)
@@ -134,15 +139,13 @@ class Derivatives:
         self.weighing.reshape(-1, nodes, LANES)[:] = padded.reshape(-1, LANES, nodes).swapaxes(1, 2)
 
     @classmethod
-    def from_codes(cls, tree: "Tree", joint: bool, proposals: int, codes: Bits) -> "Derivatives":
+    def from_codes(cls, tree: Tree, joint: bool, proposals: int, codes: Bits) -> Self:
         active_set = np.zeros((-(-len(codes) // LANES), FLAG_COUNT, len(tree.names)), np.uint8)
         from_codes(codes, active_set)
         return cls(tree, joint, proposals, active_set, (len(codes),), DOUBLE)
 
     @classmethod
-    def from_letters(
-        cls, tree: "Tree", joint: bool, proposals: int, words: list[str]
-    ) -> "Derivatives":
+    def from_letters(cls, tree: Tree, joint: bool, proposals: int, words: list[str]) -> Self:
         codes = np.frombuffer("".join(words).encode().translate(_FROM_LETTER), np.uint8)
         return cls.from_codes(tree, joint, proposals, codes.reshape(len(words), -1 if words else 0))
 
@@ -156,38 +159,16 @@ class Derivatives:
         return as_rows(upstream if upstream.dtype is self.dtype else upstream.astype(self.dtype))
 
     def _multiply(self, transposed: bool | None, y: Any, limits: Floats, allocation: Any) -> None:
-        layout, flags, weighing = self.tree.packed_layout, self.active_set, self.weighing
-        joint, proportional = self.joint, self.proportional
+        constants = self.tree.packed_layout, self.joint, self.proportional, transposed
+        flags, weighing = self.active_set, self.weighing
         memory = tile_memory(TILE_COUNT, flags.shape[2], limits.shape[1])
         if y.size < 2 * FEWEST_CELLS:  # a cell costs less here than in the projection
-            multiply(
-                layout,
-                joint,
-                proportional,
-                transposed,
-                flags,
-                y,
-                limits,
-                allocation,
-                weighing,
-                memory,
-            )
+            multiply(*constants, flags, y, limits, allocation, weighing, memory)
         else:
-            constants = layout, joint, proportional, transposed
             in_chunks(multiply, constants, memory, flags, y, limits, allocation, weighing)
 
     def _unpacked(self, flag: int) -> Flags:
         return with_batch(self.codes()[:, :-1] & (1 << flag) > 0, self.batch_shape)
-
-
-def _refuse_too_large(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    size = math.prod(shape) * dtype.itemsize
-    memory = node_memory()
-    if size > memory / 2:
-        raise InputError(
-            f"dense Jacobians of shape {shape} take {size / 1e9:,.1f} GB, more than half of this "
-            "machine's memory; use `vjp`, or fewer rows at a time"
-        )
 
 
 def as_rows(array: NDArray[Any]) -> NDArray[Any]:

@@ -5,7 +5,7 @@ The products are linear and each other's transpose, which gives derivatives of e
 """
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from optworkers.errors import InputError
 from optworkers.io.frames import as_doubles
 from optworkers.projection import operators
 from optworkers.projection.limits import Library, gather_limits, gather_weights, with_weights
-from optworkers.projection.projector import Method, OnInfeasible, Projector
+from optworkers.projection.projector import Method, OnInfeasible, projector_for
 from optworkers.projection.row_order import RowOrder
 from optworkers.projection.tree import Tree
 
@@ -48,7 +48,7 @@ def project(
     It is differentiable by `y`, `total`, `low`, `high` and numeric `weights`. Under `jit` the
     others must be static. Proposals of less than single precision get float32 results.
     """
-    projector = Projector(tree, method, group_columns, round, on_infeasible)
+    projector = projector_for(tree, method, group_columns, round, on_infeasible)
     y, total, low, high, weights = RowOrder().of_call(y, total, low, high, weights)
     y = y if isinstance(y, jax.Array) else jnp.asarray(_as_floats(y, "y", projector.proposal_names))
     if jnp.iscomplexobj(y):
@@ -58,16 +58,11 @@ def project(
     limits, ranged = gather_limits(_JAX, tree, y.shape[:-1], total, low, high)
     limits = jnp.broadcast_to(limits, (*y.shape[:-1], limits.shape[-1]))
     if weights is not None:
-        weights, leaves = (
-            gather_weights(_JAX, tree, y.shape[:-1], weights),
-            y[..., : projector.leaves],
-        )
-        limits = with_weights(
-            jnp, _add_at, tree.ancestry(), len(tree.names), leaves, limits, weights
-        )
-    text = _text(tree, method, projector.group_columns, projector.round, on_infeasible)
+        weights = gather_weights(_JAX, tree, y.shape[:-1], weights)
+        limits = with_weights(jnp, _add_at, tree, tree.ancestry(), y, limits, weights)
+    options = {"ranged": ranged, "proportional": isinstance(weights, str)}
     result, _ = _solve.bind(
-        *_varying_alike(y, limits), text=text, ranged=ranged, proportional=isinstance(weights, str)
+        *_varying_alike(y, limits), text=operators.to_text(projector), **options
     )
     return result[..., -projector.leaves :]
 
@@ -84,11 +79,6 @@ def _add_at(values: Any, columns: Any, width: int) -> Any:
     return jnp.zeros((*values.shape[:-1], width), values.dtype).at[..., columns].add(values)
 
 
-@lru_cache(maxsize=8)
-def _text(*options: Any) -> str:
-    return operators.to_text(Projector(*options))
-
-
 def _as_floats(values: Any, argument: str, names: Any = None) -> Any:
     """In JAX's widest type, which is float32 unless `jax_enable_x64` is set."""
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
@@ -101,7 +91,7 @@ def _widest() -> Any:
     return jax.dtypes.canonicalize_dtype(float)
 
 
-_JAX = Library.of(jnp, _as_floats)
+_JAX = Library.of(jnp, jax.Array, _as_floats)
 
 
 def _primitive(
@@ -180,9 +170,7 @@ def _solve_jvp(primals: Any, tangents: Any, *, text: str, **options: bool) -> tu
     (y, limits), weights = map(ad.instantiate_zeros, tangents), []
     if operators.is_weighted(limits, nodes := codes.shape[-1]):
         weights = [primals[1][..., -nodes:]]
-        limits = operators.with_last(
-            jnp.concatenate, limits, operators.pushes(codes, result, limits)
-        )
+        limits = operators.as_pushes(jnp.concatenate, codes, result, limits)
     (tangent,) = _push.bind(codes, y, limits, *weights, text=text)
     return [result, codes], [tangent, ad.Zero(jax.typeof(codes).to_tangent_aval())]
 
@@ -210,11 +198,8 @@ def _push_transpose(
     count = (limits.aval if ad.is_undefined_primal(limits) else limits).shape[-1]
     count = count if weights or ad.is_undefined_primal(limits) else 1
     upstream = ad.instantiate_zeros(*cotangents)
-    pairs = zip(
-        _pull.bind(codes, upstream, *weights, text=text, limit_count=count),
-        (y, limits),
-        strict=True,
-    )
+    gradients = _pull.bind(codes, upstream, *weights, text=text, limit_count=count)
+    pairs = zip(gradients, (y, limits), strict=True)
     found = (gradient if ad.is_undefined_primal(own) else None for gradient, own in pairs)
     return None, *found, *[None] * len(weights)
 

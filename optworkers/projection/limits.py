@@ -22,11 +22,12 @@ Block = tuple[Any, int]  # a number or an array, and how many columns it is to f
 
 
 class Library(NamedTuple):
+    array: type[Any]
     convert: Callable[[Any, str], Any]  # a caller's values, and their name, to an array of doubles
     join: Callable[[Shape, list[Block]], Any]  # broadcasts blocks and sets them side by side
 
     @classmethod
-    def of(cls, module: Any, convert: Callable[[Any, str], Any]) -> "Library":
+    def of(cls, module: Any, array: type, convert: Callable[[Any, str], Any]) -> "Library":
         def join(batch: Shape, blocks: list[Block]) -> Any:
             arrays = [
                 module.broadcast_to(convert(values, "limits"), (*batch, width))
@@ -35,11 +36,11 @@ class Library(NamedTuple):
             ]
             return module.concatenate(arrays, axis=-1)
 
-        return cls(convert, join)
+        return cls(array, convert, join)
 
 
 def _join_in_place(batch: Shape, blocks: list[Block]) -> Floats:
-    """Faster on a small batch as broadcasting and concatenating."""
+    """Faster on a small batch than broadcasting and concatenating."""
     limits, start = empty_matrix(math.prod(batch), sum(width for _, width in blocks), DOUBLE), 0
     limits = limits.reshape(*batch, limits.shape[1])
     for values, width in blocks:
@@ -48,7 +49,7 @@ def _join_in_place(batch: Shape, blocks: list[Block]) -> Floats:
     return limits
 
 
-NUMPY = Library(as_doubles, _join_in_place)
+NUMPY = Library(np.ndarray, as_doubles, _join_in_place)
 
 
 def gather_limits(
@@ -78,29 +79,26 @@ def gather_limits(
 
 def gather_weights(library: Library, tree: Tree, batch: Shape, given: Any) -> Any:
     """`PROPORTIONAL`, or a weight for each leaf in an array whose leading axes fit `batch`."""
-    if not isinstance(given, str):
-        blocks, _ = _bounds(library, tree, batch, given, "weights", 1.0)
-        is_whole = getattr(blocks[0][0], "shape", ())[-1:] == (len(tree.leaf_names),)
-        return blocks[0][0] if is_whole else _joined(library, batch, blocks)
-    if given != PROPORTIONAL:
-        raise InputError(f"`weights` must be {PROPORTIONAL!r} or numbers, not {given!r}")
-    return given
+    if isinstance(given, str):
+        if given != PROPORTIONAL:
+            raise InputError(f"`weights` must be {PROPORTIONAL!r} or numbers, not {given!r}")
+        return given
+    leaves = len(tree.leaf_names)
+    if isinstance(given, library.array) and given.shape in ((leaves,), (*batch, leaves)):
+        return library.convert(given, "weights")
+    return _joined(library, batch, _bounds(library, tree, batch, given, "weights", 1.0)[0])
 
 
 def with_weights(
-    module: Any,
-    add_at: Callable[..., Any],
-    ancestry: Any,
-    nodes: int,
-    y: Any,
-    limits: Any,
-    weights: Any,
+    module: Any, add_at: Any, tree: Tree, ancestry: Any, y: Any, limits: Any, weights: Any
 ) -> Any:
     """The limits, and after them every node's weight, so that a library can differentiate by it."""
-    if isinstance(weights, str):  # `y` is the leaves' proposals. A size's derivative at 0 is 0.
+    leaves = len(tree.leaf_names)
+    y = y[..., :leaves]
+    if isinstance(weights, str):  # a size's derivative at 0 is 0
         weights = module.where(y > 0, y, module.where((y < 0) & (y > -math.inf), -y, 0))
     weights = module.broadcast_to(weights, y.shape)
-    sums = add_at(weights[..., ancestry[0]], ancestry[1] - y.shape[-1], nodes - y.shape[-1])
+    sums = add_at(weights[..., ancestry[0]], ancestry[1] - leaves, len(tree.names) - leaves)
     return module.concatenate([limits, weights, sums], axis=-1)
 
 

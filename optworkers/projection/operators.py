@@ -24,6 +24,7 @@ from optworkers.projection.tree import Tree
 Array = NDArray[Any]
 
 
+@lru_cache(maxsize=8)
 def to_text(projector: Projector) -> str:
     options = projector.method, projector.group_columns, projector.round, projector.on_infeasible
     return json.dumps([projector.tree.to_dict(), *options], separators=(",", ":"))
@@ -62,22 +63,18 @@ def solve(
     return result, with_batch(derivatives.codes(), y.shape[:-1])
 
 
-def push_forward(
-    codes: Array, y: Array, limits: Array, weights: Array | None = None, *, text: str
-) -> Array:
+def push_forward(codes: Array, y: Array, limits: Array, weights: Any = None, text: str = "") -> Any:
     """The tangent of the allocation, from those of the proposals and the limits."""
     tangent = _derivatives(codes, weights, text).push_forward(_rows(y), _rows(limits, np.float64))
     return with_batch(tangent, y.shape[:-1])
 
 
 def pull_back(
-    codes: Array, upstream: Array, weights: Array | None = None, *, text: str, limit_count: int
+    codes: Array, upstream: Array, weights: Any = None, text: str = "", limit_count: int = 1
 ) -> tuple[Array, Array]:
     """The gradients by the proposals and the limits, from that by the allocation."""
-    by_proposal, by_limit = _derivatives(codes, weights, text).pull_back(
-        _rows(upstream), limit_count
-    )
-    return with_batch(by_proposal, codes.shape[:-1]), with_batch(by_limit, codes.shape[:-1])
+    by_y, by_limit = _derivatives(codes, weights, text).pull_back(_rows(upstream), limit_count)
+    return with_batch(by_y, codes.shape[:-1]), with_batch(by_limit, codes.shape[:-1])
 
 
 def pushes(codes: Any, result: Any, limits: Any) -> Any:
@@ -86,15 +83,16 @@ def pushes(codes: Any, result: Any, limits: Any) -> Any:
     return result[..., :nodes] * limits[..., -nodes:]
 
 
-def with_last(concatenate: Any, limits: Any, columns: Any) -> Any:
-    return concatenate([limits[..., : -columns.shape[-1]], columns], -1)
+def as_pushes(concatenate: Any, codes: Any, result: Any, limits: Any) -> Any:
+    """Turns changes in the weights into pushes, and gradients by pushes into those by weights."""
+    return concatenate([limits[..., : -codes.shape[-1]], pushes(codes, result, limits)], -1)
 
 
 def pushed_limits(concatenate: Any, codes: Any, limits: Any, result: Any, change: Any) -> Any:
     """The tangent of `push_forward`'s limits that also stands for a change in its weights."""
-    return with_last(
-        concatenate, limits, limits[..., -codes.shape[-1] :] + pushes(codes, result, change)
-    )
+    nodes = codes.shape[-1]
+    pushed = limits[..., -nodes:] + pushes(codes, result, change)
+    return concatenate([limits[..., :-nodes], pushed], -1)
 
 
 def pushed_upstream(concatenate: Any, codes: Any, upstream: Any, by_limit: Any, change: Any) -> Any:

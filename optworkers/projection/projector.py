@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from optworkers._jit.first_call import interpret_small_calls
 from optworkers._util.arrays import Floats
 from optworkers.errors import InputError, did_you_mean
 from optworkers.io.frames import as_floats
@@ -38,6 +39,8 @@ _UNLABELLED = (type(None), str, np.ndarray)
 
 # By the bytes of a proposal: the most units that it counts exactly, and a sum's relative error.
 _PRECISIONS = {4: (2.0**24, 2.0**-22), 8: (1e12, DECIMAL_SLACK)}
+
+interpret_small_calls(project_rows)
 
 
 @dataclass(slots=True, eq=False)
@@ -96,10 +99,7 @@ def project(
     Raises:
         InputError: An argument is unusable, or a row is; the message then names the row.
     """
-    try:
-        projector = _projector(tree, method, group_columns, round, on_infeasible)
-    except TypeError:  # an argument that cannot be hashed, and so is wrong: let it be named
-        projector = Projector(tree, method, group_columns, round, on_infeasible)
+    projector = projector_for(tree, method, group_columns, round, on_infeasible)
     index = None
     if not (type(y) is np.ndarray and low is high is None and type(weights) in _UNLABELLED):
         order = RowOrder()
@@ -232,7 +232,14 @@ def _inwards(limits: Floats) -> Floats:
     return np.hstack([total, np.ceil(lower), np.floor(upper)])
 
 
-_projector = lru_cache(maxsize=8)(Projector)
+_cached_projector = lru_cache(maxsize=8)(Projector)
+
+
+def projector_for(*options: Any) -> Projector:
+    try:
+        return _cached_projector(*options)
+    except TypeError:  # an argument that cannot be hashed, and so is wrong: let it be named
+        return Projector(*options)
 
 
 @lru_cache

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from optworkers._jit.first_call import always_compiled
 from optworkers._util.arrays import Flags, Floats
 from optworkers.engine.protocol import Answers
 from optworkers.errors import INVALID_INPUT
@@ -35,6 +36,7 @@ class ProjectionSolver:
         self._names = ["status", "message", *schema.names]
         self._ranged = job.total is None and tree.total is None
 
+    @always_compiled()
     def warm_up(self) -> None:
         bound = 0.0 if any(self._bound_columns.values()) else None
         limits, ranged = self._projector.limits((1,), 0.0, bound, None)
@@ -44,6 +46,7 @@ class ProjectionSolver:
         )
         self._answer_columns(projected, limits, np.ones(1, np.bool_))
 
+    @always_compiled()
     def solve(self, rows: pa.RecordBatch, seconds: float) -> Answers:
         proposals, unreadable = read_numbers(rows, self._projector.proposal_names, infinity=-np.inf)
         total: Floats | float | str | None = self._job.total

@@ -95,11 +95,10 @@ class Projection(torch.nn.Module):
         limits = (limits if y.ndim > 1 else limits.flatten()).expand(*y.shape[:-1], -1)
         if weights is None:
             return torch.ops.optworkers.project(y, limits, self.text, ranged)[0]
-        nodes, proportional = len(self.projector.tree.names), isinstance(weights, str)
-        leaves = y[..., : self.projector.leaves].double()
-        limits = with_weights(torch, _add_at, self.ancestry, nodes, leaves, limits, weights)
+        tree, proportional = self.projector.tree, isinstance(weights, str)
+        limits = with_weights(torch, _add_at, tree, self.ancestry, y.double(), limits, weights)
         result, _ = torch.ops.optworkers.project(y, limits, self.text, ranged, proportional)
-        return result[..., nodes:].clone()
+        return result[..., len(tree.names) :].clone()
 
     def extra_repr(self) -> str:
         return f"{self.projector.tree}, {self.projector.method}"
@@ -119,7 +118,7 @@ def _add_at(values: Tensor, columns: Tensor, width: int) -> Tensor:
     return values.new_zeros((*values.shape[:-1], width)).index_add(-1, columns, values)
 
 
-_TORCH = Library.of(torch, _as_doubles)
+_TORCH = Library.of(torch, Tensor, _as_doubles)
 
 
 def _is_eager(tensor: Tensor) -> bool:
@@ -192,6 +191,12 @@ class _Operator(torch.autograd.Function):
     """An operator's schema, its results' shapes (`fake`) and its derivatives."""
 
     schema: str
+    operator: Any
+
+    @classmethod
+    def forward(cls, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return cls.operator(*arguments)
 
     @classmethod
     def vmap(cls, info: Any, axes: tuple[int | None, ...], *arguments: Any) -> Any:
@@ -214,13 +219,6 @@ class _Project(_Operator):
     )
 
     @staticmethod
-    def forward(
-        y: Tensor, limits: Tensor, text: str, ranged: bool, proportional: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        arguments = y, limits, text, ranged, proportional
-        return _undifferentiated(torch.ops.optworkers.project, *arguments)
-
-    @staticmethod
     def fake(y: Tensor, limits: Tensor, text: str, *_: bool) -> tuple[Tensor, Tensor]:
         nodes = len(operators.from_text(text).tree.names)
         return _empty(y, result_width(limits, text), y.dtype), _empty(y, nodes, torch.uint8)
@@ -233,25 +231,22 @@ class _Project(_Operator):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Any) -> Any:
-        by_proposal, by_limit, by_weight = _vjp(ctx, upstream)
-        if by_weight is not None:
-            by_limit = operators.with_last(torch.cat, by_limit, by_weight)
-        return by_proposal, by_limit, None, None, None
+        codes, weights, result = _recall(ctx)
+        by_y, by_limit = torch.ops.optworkers.vjp(codes, upstream, weights, ctx.text, ctx.count)
+        if weights is not None:
+            by_limit = operators.as_pushes(torch.cat, codes, result, by_limit)
+        return by_y, by_limit, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, y: Tensor, limits: Tensor, *_: None) -> Any:
         with _forward_mode(ctx) as (codes, weights, result):
             if weights is not None:
-                limits = operators.with_last(torch.cat, limits, pushes(codes, result, limits))
+                limits = operators.as_pushes(torch.cat, codes, result, limits)
         return torch.ops.optworkers.jvp(codes, y, limits, weights, ctx.text), None
 
 
 class _Jvp(_Operator):
     schema = "(Tensor codes, Tensor y, Tensor limits, Tensor? weights, str projector) -> Tensor"
-
-    @staticmethod
-    def forward(codes: Tensor, y: Tensor, limits: Tensor, weights: Any, text: str) -> Tensor:
-        return _undifferentiated(torch.ops.optworkers.jvp, codes, y, limits, weights, text)
 
     @staticmethod
     def fake(codes: Tensor, y: Tensor, limits: Tensor, weights: Any, text: str) -> Tensor:
@@ -264,7 +259,10 @@ class _Jvp(_Operator):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        return None, *_vjp(ctx, upstream), None
+        codes, weights, result = _recall(ctx)
+        by_y, by_limit = torch.ops.optworkers.vjp(codes, upstream, weights, ctx.text, ctx.count)
+        by_weight = None if weights is None else pushes(codes, result, by_limit)
+        return None, by_y, by_limit, by_weight, None
 
     @staticmethod
     def jvp(ctx: Any, _: None, y: Tensor, limits: Tensor, change: Any, text: None) -> Any:
@@ -281,15 +279,7 @@ class _Vjp(_Operator):
     )
 
     @staticmethod
-    def forward(
-        codes: Tensor, upstream: Tensor, weights: Any, text: str, count: int
-    ) -> tuple[Tensor, Tensor]:
-        return _undifferentiated(torch.ops.optworkers.vjp, codes, upstream, weights, text, count)
-
-    @staticmethod
-    def fake(
-        codes: Tensor, upstream: Tensor, weights: Any, text: str, count: int
-    ) -> tuple[Tensor, Tensor]:
+    def fake(codes: Tensor, upstream: Tensor, weights: Any, text: str, count: int) -> Any:
         width = operators.from_text(text).width
         return _empty(upstream, width, upstream.dtype), _empty(upstream, count, torch.float64)
 
@@ -302,13 +292,8 @@ class _Vjp(_Operator):
     def backward(ctx: Any, y: Tensor, limits: Tensor) -> Any:
         codes, weights, by_limit = _recall(ctx)
         result = torch.ops.optworkers.jvp(codes, y, limits, weights, ctx.text)
-        return (
-            None,
-            result,
-            None if weights is None else pushes(codes, result, by_limit),
-            None,
-            None,
-        )
+        by_weight = None if weights is None else pushes(codes, result, by_limit)
+        return None, result, by_weight, None, None
 
     @staticmethod
     def jvp(ctx: Any, _: None, upstream: Tensor, change: Any, *constants: None) -> Any:
@@ -316,16 +301,14 @@ class _Vjp(_Operator):
             if weights is not None:
                 pushed = operators.pushed_upstream(torch.cat, codes, upstream, by_limit, change)
                 upstream = pushed.to(upstream.dtype)
-        return torch.ops.optworkers.vjp(codes, upstream, weights, ctx.text, ctx.limit_count)
+        return torch.ops.optworkers.vjp(codes, upstream, weights, ctx.text, ctx.count)
 
 
-def _remember(
-    ctx: Any, codes: Tensor, weights: Any, output: Tensor, text: str, limit_count: int
-) -> None:
+def _remember(ctx: Any, codes: Tensor, weights: Any, output: Tensor, text: str, count: int) -> None:
     saved = codes, weights, None if weights is None else output
     ctx.save_for_backward(*saved)
     ctx.save_for_forward(*saved)
-    ctx.text, ctx.limit_count = text, limit_count
+    ctx.text, ctx.count = text, count  # of the limits
 
 
 @contextmanager
@@ -343,29 +326,15 @@ def _recall(ctx: Any) -> tuple[Tensor, Any, Any]:
     return codes, None if weights is None else weights[..., -codes.shape[-1] :], output
 
 
-def _vjp(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The gradients by the proposals, the limits and the weights."""
-    codes, weights, result = _recall(ctx)
-    by_y, by_limit = torch.ops.optworkers.vjp(codes, upstream, weights, ctx.text, ctx.limit_count)
-    return by_y, by_limit, None if weights is None else pushes(codes, result, by_limit)
-
-
 def _empty(rows: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
     return rows.new_empty((*rows.shape[:-1], columns), dtype=dtype)
 
 
 def _on_arrays(function: Callable[..., Any], *arguments: Any) -> Any:
-    found = function(
-        *(each.numpy(force=True) if isinstance(each, Tensor) else each for each in arguments)
-    )
-    return (
-        tuple(map(torch.from_numpy, found)) if isinstance(found, tuple) else torch.from_numpy(found)
-    )
-
-
-def _undifferentiated(operator: Any, *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator(*arguments)
+    arrays = (each.numpy(force=True) if isinstance(each, Tensor) else each for each in arguments)
+    if isinstance(found := function(*arrays), tuple):
+        return tuple(map(torch.from_numpy, found))
+    return torch.from_numpy(found)
 
 
 def _register(name: str, rules: Any, function: Callable[..., Any]) -> None:
@@ -375,6 +344,7 @@ def _register(name: str, rules: Any, function: Callable[..., Any]) -> None:
     transform.
     """
     _LIBRARY.define(name + rules.schema)
+    rules.operator = getattr(torch.ops.optworkers, name)
     _LIBRARY.impl(name, partial(_on_arrays, function), "CPU")
     torch.library.register_fake(f"optworkers::{name}", rules.fake, lib=_LIBRARY)
     for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
@@ -383,7 +353,5 @@ def _register(name: str, rules: Any, function: Callable[..., Any]) -> None:
 
 _LIBRARY = torch.library.Library("optworkers", "DEF")
 _register("project", _Project, operators.solve)
-_register("jvp", _Jvp, lambda *args: operators.push_forward(*args[:4], text=args[4]))
-_register(
-    "vjp", _Vjp, lambda *args: operators.pull_back(*args[:3], text=args[3], limit_count=args[4])
-)
+_register("jvp", _Jvp, operators.push_forward)
+_register("vjp", _Vjp, operators.pull_back)

@@ -51,7 +51,7 @@ def test_statuses_and_costs_are_the_same(tmp_path):
 def without_a_compiler(call):
     result = call()
     for compiler in psutil.Process().children():
-        if "optworkers._jit.first_call" in compiler.cmdline():
+        if "optworkers._jit.first_call" in " ".join(compiler.cmdline()):
             compiler.kill()
     return result
 

@@ -8,7 +8,6 @@ import pytest
 
 from optworkers import InputError
 from optworkers.projection import Tree, derivatives, project, projector
-from optworkers.projection.kernels import threads
 
 TREE = Tree.from_dict(
     {
@@ -22,7 +21,6 @@ TREE = Tree.from_dict(
 
 
 def share_every_batch(monkeypatch):
-    monkeypatch.setattr(threads, "_thread_count", lambda: 3)
     for module in (projector, derivatives):
         monkeypatch.setattr(module, "FEWEST_CELLS", 1)
 
@@ -60,8 +58,6 @@ def test_a_forked_process_gets_threads_of_its_own():
 import os, signal
 import numpy as np
 from optworkers.projection import Tree, project
-from optworkers.projection.kernels import threads
-threads._thread_count = lambda: 2
 tree, y = Tree.from_bounds(0, [9] * 100, total=200), np.ones((5000, 100))
 project(y, tree)
 if not os.fork():

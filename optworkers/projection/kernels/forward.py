@@ -32,11 +32,7 @@ from optworkers.projection.kernels.simd import (
     unpack,
 )
 from optworkers.projection.kernels.transpose import read_column, read_tile, write_column, write_tile
-from optworkers.projection.kernels.weights import (
-    drop_traces,
-    weigh,
-    write_shifts,
-)
+from optworkers.projection.kernels.weights import drop_traces, weigh, write_shifts
 
 TILE_COUNT = 9  # a workspace, the rows' own bounds, and the weights as given
 

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from optworkers._jit.simd import aligned_zeros
+
 BYTE, DOUBLE = np.dtype(np.uint8), np.dtype(np.float64)
 
 # Smaller blocks are reused by malloc. Larger ones, or more of them, would keep too much idle.
@@ -37,4 +39,4 @@ def _take(size: int) -> NDArray[np.uint8]:
             if len(block := _idle.pop()) == size:
                 return block
             _idle.appendleft(block)
-    return np.empty(size, np.uint8)
+    return aligned_zeros(size, dtype=BYTE)

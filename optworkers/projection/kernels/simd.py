@@ -11,8 +11,9 @@ from llvmlite import ir
 from numba import types
 
 from optworkers._jit.decorators import inline, inline_ir, subroutine
+from optworkers._jit.interpreter import interpreted_as
 from optworkers._jit.numba_internals import cgutils
-from optworkers._jit.simd import Mask, MaskType, Vector, VectorType, instruction, intrinsic
+from optworkers._jit.simd import Lanes, Mask, MaskType, Vector, VectorType, instruction, intrinsic
 from optworkers._util.arrays import Floats
 from optworkers.projection.kernels.layout import Layout, Nodes
 
@@ -24,12 +25,20 @@ _VECTOR_BYTES = 8 * LANES
 Tile: TypeAlias = Any  # inside kernels: `Vector` for each node, indexed like an array
 
 
+_EVERY_LANE = np.ones(LANES).view(Lanes)
+_MASKS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little") > 0
+_MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))  # SplitMix64's shifts and factors
+_ONE = 0x3FF << 52  # the bits of 1.0
+
+
+@interpreted_as(lambda number: _EVERY_LANE * number)
 @intrinsic
 def splat(context: Any, number: Any) -> Vector:
     """A number in every lane, to start a variable with."""
     return instruction(NUMBERS(NUMBERS), lambda builder, numbers: numbers)
 
 
+@interpreted_as(lambda byte: _MASKS[byte].view(Lanes))
 @intrinsic
 def unpack(context: Any, byte: Any) -> Mask:
     """The mask that `pack` was given."""
@@ -37,6 +46,14 @@ def unpack(context: Any, byte: Any) -> Mask:
     return instruction(mask(types.uint8), lambda builder, byte: builder.bitcast(byte, mask.llvm))
 
 
+def _scrambled(values: Vector, salt: int) -> Vector:
+    bits = values.view(np.uint64) + salt
+    for shift, factor in _MIXING:
+        bits = (bits ^ bits >> shift) * factor
+    return (bits >> 12 | _ONE).view(np.float64)
+
+
+@interpreted_as(_scrambled)
 @intrinsic
 def scramble(context: Any, values: Vector, salt: Any) -> Vector:
     """A hash of each lane's bits, uniform between 1 and 2: the output function of SplitMix64."""
@@ -44,11 +61,11 @@ def scramble(context: Any, values: Vector, salt: Any) -> Vector:
 
     def emit(builder: Any, values: Any, salt: Any) -> Any:
         bits = builder.add(builder.bitcast(values, words), builder.fptoui(salt, words))
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        for shift, factor in _MIXING:
             bits = builder.xor(bits, builder.lshr(bits, words([shift] * LANES)))
             bits = builder.mul(bits, words([factor] * LANES))
         mantissa = builder.lshr(bits, words([12] * LANES))
-        return builder.bitcast(builder.or_(mantissa, words([0x3FF << 52] * LANES)), DOUBLES)
+        return builder.bitcast(builder.or_(mantissa, words([_ONE] * LANES)), DOUBLES)
 
     return instruction(NUMBERS(NUMBERS, NUMBERS), emit)
 
@@ -64,6 +81,18 @@ def nth_tile(memory: Floats, position: int, nodes: int) -> Floats:
     return memory[position * (nodes + 1) :]
 
 
+class _InterpretedTile:
+    def __init__(self, memory: Floats) -> None:
+        self._vectors = memory.view(Lanes)
+
+    def __getitem__(self, node: int) -> Vector:
+        return self._vectors[node].copy()
+
+    def __setitem__(self, node: int, vector: Vector) -> None:
+        self._vectors[node] = vector
+
+
+@interpreted_as(_InterpretedTile)
 @intrinsic
 def as_tile(context: Any, memory: Any) -> Tile:
     """View one tile of `tile_memory`, or a flat array whose entries all the lanes share.
@@ -84,6 +113,7 @@ def as_tile(context: Any, memory: Any) -> Tile:
     return types.CPointer(types.float64 if is_shared else NUMBERS)(memory), emit
 
 
+@interpreted_as(lambda argument, tile: None if argument is None else tile)
 @intrinsic
 def if_given(context: Any, argument: Any, tile: Tile) -> Tile | None:
     """The tile, or None if the argument is. Code that asks for None is then not compiled."""

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numba import config
 
+from optworkers._jit.first_call import always_compiled
 from optworkers._util.arrays import Floats
 from optworkers._util.machine import usable_cores
 from optworkers.projection.kernels.simd import LANES
@@ -33,6 +34,7 @@ def in_chunks(
     is_main = threading.current_thread() is threading.main_thread()  # others run side by side
     chunks = min(_thread_count(), len(active_set)) if is_main else 1
 
+    @always_compiled()
     def work(first: int, end: int) -> Result:
         rows = (
             each if each is None or len(each) == 1 else each[first * LANES : end * LANES]

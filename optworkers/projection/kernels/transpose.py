@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
 from optworkers._jit.decorators import inline, subroutine
+from optworkers._jit.interpreter import interpreted_as, stopped_clock
 from optworkers._jit.numba_internals import cgutils
-from optworkers._jit.simd import Vector, intrinsic, shuffle
+from optworkers._jit.simd import Vector, as_lanes, intrinsic, shuffle
 from optworkers.projection.kernels.simd import DOUBLES, LANES, NUMBERS, Tile, splat
 
 
@@ -24,6 +26,19 @@ def _cells(context: Any, builder: Any, kind: Any, operands: Any) -> list[Any]:
     return cells
 
 
+def _read(matrix: Any, first_row: int, columns: int | slice) -> Any:
+    rows = np.minimum(np.arange(first_row, first_row + LANES), len(matrix) - 1)
+    return as_lanes(np.asarray(matrix)[rows, columns].T)
+
+
+def _write(matrix: Any, first_row: int, column: int, *vectors: Vector) -> None:
+    stopped_clock()  # ends a call that is too slow, as on a very deep tree
+    rows = np.asarray(matrix)[first_row : first_row + LANES]
+    for at, vector in enumerate(vectors, column):
+        rows[:, at] = np.ravel(vector)[: len(rows)]
+
+
+@interpreted_as(_read)
 @intrinsic
 def read_column(context: Any, matrix: Any, first_row: Any, column: Any) -> Vector:
     """`matrix[first_row : first_row + 8, column]`. A matrix of one row serves every row."""
@@ -38,6 +53,7 @@ def read_column(context: Any, matrix: Any, first_row: Any, column: Any) -> Vecto
     return NUMBERS(matrix, types.intp, types.intp), emit
 
 
+@interpreted_as(_write)
 @intrinsic
 def write_column(context: Any, matrix: Any, first_row: Any, column: Any, values: Vector) -> Any:
     """`matrix[first_row : first_row + 8, column] = values`, less the lanes past the last row."""
@@ -75,6 +91,7 @@ def write_tile(matrix: Any, first_row: int, tile: Tile) -> None:
         write_column(matrix, first_row, column, tile[column])
 
 
+@interpreted_as(lambda matrix, first_row, at: _read(matrix, first_row, slice(at, at + 2)))
 @intrinsic
 def _read_pair(context: Any, matrix: Any, first_row: Any, column: Any) -> Any:
     """`read_column` for two columns, with half the loads."""
@@ -87,6 +104,7 @@ def _read_pair(context: Any, matrix: Any, first_row: Any, column: Any) -> Any:
     return types.UniTuple(NUMBERS, 2)(matrix, types.intp, types.intp), emit
 
 
+@interpreted_as(lambda matrix, first_row, at, columns: _write(matrix, first_row, at, *columns))
 @intrinsic
 def _write_four(context: Any, matrix: Any, first_row: Any, column: Any, columns: Any) -> Any:
     """`write_column` for four columns, with a quarter of the stores."""
