@@ -23,9 +23,15 @@ class RowOrder:
         return self.of_column(given, argument) if hasattr(given, "columns") else given
 
     def of_column(self, given: Any, argument: str) -> Any:
-        if not hasattr(given, "reindex") or len(given) == 1:  # one row serves all
+        if not hasattr(given, "iloc"):
             return given
         own, index = given.index, self.index
+        if (
+            len(own) == 1
+            and argument != "y"
+            and (index is None or own[0] == 0 or own[0] not in index)
+        ):
+            return given  # one row serves all, unless it has the label of one of them
         if index is None:
             self.index = own
         if index is None or own.equals(index):

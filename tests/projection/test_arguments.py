@@ -142,6 +142,10 @@ def test_rows_of_pandas_arguments_are_matched_by_label():
     assert by_position.allocation.sum(axis=1) == pytest.approx([6, 7, 8])
     with pytest.raises(InputError, match=r"`total` has no row 'mar'.*to_numpy"):
         project(y, TREE, total.rename({"mar": "apr"}))
+    with pytest.raises(InputError, match="`total` has no row 'jan'"):
+        project(y, TREE, total[["feb"]])
+    assert project(y[1:2], TREE, total).allocation.sum() == pytest.approx(7)
+    assert project(y, TREE, pd.Series([7])).allocation.sum() == pytest.approx(21)
     with pytest.raises(InputError, match="`total` repeats a row's label"):
         project(y, TREE, pd.concat([total, total]))
 
