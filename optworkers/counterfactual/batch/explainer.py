@@ -81,7 +81,7 @@ class Explainer:
             )
 
         owners, done = np.fromiter(faults, np.int64), rows.num_rows
-        pieces = [records.invalid_records(list(faults.values()), self.schema)]
+        pieces = [records.invalid_records(list(faults.values()), self.schema)] if faults else []
         if len(valid):
             solutions = self._solve(limits, targets, ends, seconds)
             relations = self._blocking_relations(solutions, rows, valid)

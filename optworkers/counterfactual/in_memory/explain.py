@@ -1,5 +1,6 @@
 """`explain`: the counterfactual job on rows in memory, with no files and no Ray."""
 
+import threading
 from collections.abc import Mapping, Sequence, Sized
 from copy import copy
 from datetime import UTC, datetime
@@ -107,23 +108,18 @@ def _explain(
     copied: list[str],
 ) -> Explanations:
     started = datetime.now(UTC)
-    example = tables.get("ranges_from", rows)
-    first = model[0] if isinstance(model, list | tuple) and model else model
-    if isinstance(settings.features.order, list) and hasattr(first, "forward"):
-        example = np.empty((0, len(settings.features.order)))  # tells a module's number of inputs
-    models = _models(model, settings, example, rows, tables.get("order"), id, copied)
-    inputs = models[0].inputs
-    order = _order(settings, tables.get("order"), id, copied, inputs)
-    stored = [each.inputs[0].name for each in models]
-    if not any([order, *stored, *map(column_labels, [rows, *tables.values()])]):
-        order = [f"x{position}" for position in range(len(inputs))]
-    elif not any([order, *stored]) and is_fitted_object(first):  # it takes columns by position
-        order = order_of_table(column_labels(example), id, copied, settings, inputs)
-    declared = declared_features(settings, models, order, lambda: column_labels(rows))
-    names = [feature.name for feature in declared]
-    reference = _reference(settings, tables.get("ranges_from"), names)
-    explainer = Explainer(define(settings, models, declared, reference))
-
+    prepare = partial(_prepare, model, rows, settings, tables, id, copied)
+    has_files = any(
+        isinstance(x, str) for x in (settings.features.order, settings.features.ranges_from)
+    )
+    if isinstance(model, Model) and model.structure and not has_files:
+        # For one row, preparing takes as long as searching. Each thread needs its own searches.
+        layout = column_labels(rows) or np.shape(rows)[-1:]
+        sources = settings, tables, id, copied, layout, threading.get_ident()
+        explainer = model.last_explainer.or_else(prepare, *sources)
+    else:
+        explainer = prepare()
+    names = [feature.name for feature in explainer.definition.declared]
     if not column_labels(rows) and np.shape(rows)[-1:] != (len(names),):
         names = [name for name in names if name not in settings.derived]
     columns = input_columns(
@@ -146,8 +142,34 @@ def _explain(
         "fingerprints": dict.fromkeys(["model", "features.ranges_from"]),
         "details": details(explainer, sample),
     }
-    keeps_float32 = any(each.minds_column_types for each in models)
+    keeps_float32 = any(each.minds_column_types for each in explainer.definition.models)
     return Explanations(records, batch, copy(rows), manifest, keeps_float32)
+
+
+def _prepare(
+    model: Any,
+    rows: Any,
+    settings: ProblemSettings,
+    tables: Mapping[str, Any],
+    id: str | None,
+    copied: list[str],
+) -> Explainer:
+    example = tables.get("ranges_from", rows)
+    first = model[0] if isinstance(model, list | tuple) and model else model
+    if isinstance(settings.features.order, list) and hasattr(first, "forward"):
+        example = np.empty((0, len(settings.features.order)))  # tells a module's number of inputs
+    models = _models(model, settings, example, rows, tables.get("order"), id, copied)
+    inputs = models[0].inputs
+    order = _order(settings, tables.get("order"), id, copied, inputs)
+    stored = [each.inputs[0].name for each in models]
+    if not any([order, *stored, *map(column_labels, [rows, *tables.values()])]):
+        order = [f"x{position}" for position in range(len(inputs))]
+    elif not any([order, *stored]) and is_fitted_object(first):  # it takes columns by position
+        order = order_of_table(column_labels(example), id, copied, settings, inputs)
+    declared = declared_features(settings, models, order, lambda: column_labels(rows))
+    names = [feature.name for feature in declared]
+    reference = _reference(settings, tables.get("ranges_from"), names)
+    return Explainer(define(settings, models, declared, reference))
 
 
 def _models(

@@ -107,6 +107,7 @@ def cells_of_table(rows: Any, inputs: Sequence[ModelInput]) -> tuple[Floats, dic
     return cells, faults
 
 
+@lru_cache(maxsize=4096)
 def as_exported(name: str) -> str:
     """What is left of a name after skl2onnx or LightGBM has made an identifier of it."""
     return re.sub(r"^_(?=\d)", "", re.sub(r"\W", "_", fold(name)))

@@ -3,13 +3,14 @@
 An object that was fitted again has other content, so it never meets an old result.
 """
 
-import hashlib
 import pickle
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, TypeVar
+
+import xxhash
 
 MOST_KEPT = 8
 MOST_BYTES = 2**26  # a larger model takes far longer to search than to read
@@ -33,8 +34,23 @@ def remembered(make: Callable[[], Result], *sources: Any) -> Result:
     return result
 
 
+class Last:
+    """Like `remembered`, but it keeps one result, and a copy of it keeps none."""
+
+    _found: tuple[bytes | None, Any] = None, None
+
+    def or_else(self, make: Callable[[], Result], *sources: Any) -> Result:
+        key, found = _digest(sources), self._found
+        if key is None or key != found[0]:
+            found = self._found = key, make()
+        return found[1]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Last, ()
+
+
 def _digest(sources: Any) -> bytes | None:
-    digest, size = hashlib.sha256(), 0
+    digest, size = xxhash.xxh3_128(), 0
 
     def write(data: Any) -> None:
         nonlocal size

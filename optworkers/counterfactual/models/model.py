@@ -14,7 +14,7 @@ from optworkers.counterfactual.models.choice import OPPOSITE, Choice
 from optworkers.counterfactual.models.ensembles.trees import TreeSum
 from optworkers.counterfactual.models.inputs import ModelInput, cells_of, cells_of_table
 from optworkers.counterfactual.models.link import Link
-from optworkers.counterfactual.models.memory import remembered
+from optworkers.counterfactual.models.memory import Last, remembered
 from optworkers.counterfactual.models.network import Network
 from optworkers.counterfactual.models.network_model import NetworkSum
 from optworkers.counterfactual.models.reading import Judge, JudgeError
@@ -37,7 +37,9 @@ class Model:
     choice: Choice
     structure: Structure | None  # of the scores: the chosen number, or the class's leads
     why_no_proofs: str = ""  # a clause that names the step, if there is no structure
-    _binned: dict[Any, Predictor] = field(default_factory=dict, repr=False)
+    # Slow things that were last made for it. They live as long as it does.
+    last_predictor: Last = field(default_factory=Last, init=False, repr=False)
+    last_explainer: Last = field(default_factory=Last, init=False, repr=False)
 
     @property
     def judge(self) -> Judge:
@@ -113,12 +115,9 @@ class Model:
         layout = tuple(
             (f.levels and f.name, f.levels, f.drop_first, f.dummies) for f in space.features
         )
-        if (predictor := self._binned.get(layout)) is None:
-            binned = partial(self.structure.predictor, self.inputs, space)
-            predictor = remembered(binned, self.structure, self.inputs, layout)
-            self._binned.clear()
-            self._binned[layout] = predictor
-        return predictor
+        binned = partial(self.structure.predictor, self.inputs, space)
+        shared = partial(remembered, binned, self.structure, self.inputs, layout)
+        return self.last_predictor.or_else(shared, layout)
 
     def to_output(self, scores: Floats) -> Floats:
         """The prediction for each line of (rows, scores); for a class, that class's probability."""

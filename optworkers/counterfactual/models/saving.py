@@ -108,7 +108,7 @@ def _misreading(theirs: Model, ours: Model, example: Example) -> str:
     for one, other in zip(theirs.inputs, ours.inputs, strict=True):
         if len(one.levels) != len(other.levels):
             return f"it does not store all levels of {one.name!r}"
-    judged = replace(theirs, structure=ours.structure, _binned={})
+    judged = replace(theirs, structure=ours.structure)
     return compared(judged, example.cells(theirs.inputs)).why_no_proofs
 
 
