@@ -194,10 +194,9 @@ def scorecard(data: Data) -> Deployed:
 
 
 def feature_engine_scorecard(data: Data) -> Deployed:
-    bins = EqualFrequencyDiscretiser(q=5, variables=data.numbers[:3], return_object=True)
+    bins = EqualFrequencyDiscretiser(q=5, variables=data.numbers, return_object=True)
     rare = RareLabelEncoder(0.03, n_categories=2, variables=data.text)
-    others = preprocessing.StandardScaler()
-    return data.classifier(bins, rare, WoEEncoder(fill_value=0.5), others, LogisticRegression())
+    return data.classifier(bins, rare, WoEEncoder(fill_value=0.5), LogisticRegression())
 
 
 def k_bins_scorecard(data: Data) -> Deployed:

@@ -34,11 +34,14 @@ def compared(model: Model, examples: Floats) -> Model:
         cells = (examples if len(examples) else plain_rows(model.inputs))[:N_PROBES]
         _check_judge(model, cells, model.numbers(cells))
         return model
-    for column, own in zip(examples.T, model.inputs, strict=True):
-        if (column < own.lowest).any():
-            fault = f"{own.name or 'a column'} is {np.nanmin(column):g} in some row"
-            reason = f"{fault}, where its logarithm or power is not defined"
-            return replace(model, structure=None, why_no_proofs=reason)
+    is_undefined = examples < [own.lowest for own in model.inputs]
+    undefined = np.flatnonzero(is_undefined.any(axis=1))[:ROWS_TRIED_ALONE]
+    for row in undefined[np.isfinite(model.numbers(examples[undefined])).all(axis=1)]:
+        at = is_undefined[row].argmax()  # trees take the NaN that comes of it for an empty cell
+        fault = f"{model.inputs[at].name or 'a column'} is {examples[row, at]:g} in some row"
+        reason = f"{fault}, where its logarithm or power is not defined"
+        return replace(model, structure=None, why_no_proofs=reason)
+    examples = examples[~is_undefined.any(axis=1)]
     predictor = model.predictor(space_of(model.inputs))
     cells = np.vstack([examples, _probes(model, predictor)])
     numbers = model.numbers(cells)
@@ -85,10 +88,8 @@ def _disagreement(model: Model, predictor: Predictor, cells: Floats, numbers: Fl
         return f"on a test row it gives {found[row]:.7g}, but {middle[row]:.7g} as we read it"
     if model.choice.is_class:
         verdicts = model.verdicts(cells)
-        is_off = (verdicts == 0) & (scores > slack).all(1) | (verdicts == 1) & (
-            scores < -slack
-        ).any(1)
-        if (is_off & is_number).any():
+        leads, trails = (scores > slack).all(axis=1), (scores < -slack).any(axis=1)
+        if (is_number & ((leads & (verdicts == 0)) | (trails & (verdicts == 1)))).any():
             return "its class is decided by a rule that we cannot read, not by its highest score"
     return ""
 

@@ -31,7 +31,7 @@ from optworkers.counterfactual.models.network_model import NetworkSum
 from optworkers.counterfactual.models.readers.columnwise import EMPTY_KEYS
 from optworkers.counterfactual.models.readers.graph import CURVED, SCORE
 from optworkers.counterfactual.models.reading import Output
-from optworkers.counterfactual.models.structure import POINTS, Structure, Unreadable
+from optworkers.counterfactual.models.structure import POINTS, Structure
 
 OPSET, ML_OPSET = 18, 5
 SIGNS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Div: "Div", ast.Pow: "Pow"}
@@ -171,8 +171,7 @@ class GraphWriter:
 
     def trees(self, terms: TreeSum[Column]) -> str:
         """Their sums, with thresholds and leaves in double precision."""
-        trees, parts = terms.trees, list[str]()
-        splits = Splits._make([*map(np.copy, trees.splits[:5]), dict(trees.splits.categories)])
+        trees, parts, splits = terms.trees, list[str](), _with_thresholds_on_bins(terms)
         is_inner = splits.left != LEAF
         # Every category gets a column, since its levels are told by its table.
         groups: dict[int, list[int]] = {at: [] for at, own in enumerate(self.inputs) if own.levels}
@@ -264,8 +263,6 @@ class GraphWriter:
             find_cuts(column, splits.threshold[nodes]),
         )
         is_cut = ~np.isin(nodes, list(splits.categories))
-        if column.cause and not is_cut.all():
-            raise Unreadable("its trees test a binned number that rises and falls")
         splits.threshold[nodes[is_cut]] = cuts[is_cut]
         if not column.blank:
             splits.empty_left[nodes] = is_left[2]
@@ -293,6 +290,27 @@ def with_metadata(proto: onnx.ModelProto, **entries: Any) -> bytes:
     given = {key: json.dumps(value) for key, value in entries.items() if value is not None}
     helper.set_model_props(proto, given)
     return proto.SerializeToString()
+
+
+def _with_thresholds_on_bins(terms: TreeSum[Column]) -> Splits:
+    """A copy in which each test for a set of bins is a chain of thresholds on their numbers.
+
+    The set has the lowest bin, so the chain's left children are the test's two sides in turn.
+    """
+    splits, chains, kept = terms.trees.splits.copy(), [], {}
+    for node, members in splits.categories.items():
+        if not terms.columns[splits.column[node]].cause:
+            kept[node] = members
+            continue
+        cuts = np.flatnonzero(np.diff(np.isin(np.arange(max(members) + 2), members))) + 0.5
+        sides = splits.left[node], splits.right[node]
+        links = len(splits.left) + len(chains) + np.arange(len(cuts) - 1)
+        rights = [*links, sides[len(cuts) % 2]]
+        splits.threshold[node], splits.right[node] = cuts[0], rights[0]
+        for k in range(1, len(cuts)):
+            chains.append((sides[k % 2], rights[k], splits.column[node], cuts[k], True))
+    added = zip(*chains, strict=True) if chains else [np.empty(0, bool)] * 5
+    return Splits._make([*map(np.append, splits[:5], added), kept])
 
 
 def _tree_attributes(trees: Trees) -> dict[str, Any]:

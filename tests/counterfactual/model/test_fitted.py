@@ -270,6 +270,7 @@ def test_whole_answers_hold_in_a_pipeline_of_float32_columns(singles):
 )
 @pytest.mark.parametrize("library", ["polars", "pandas"])
 def test_a_table_is_read_as_scikit_learn_reads_its_library(library, scaler):
+    pytest.importorskip("sklearn", "1.9" if library == "polars" else None)  # 1.8 fails to fit it
     table = TABLE.astype(dict.fromkeys(NUMBERS, np.float32))
     trained_on, table = (pl.from_pandas(table),) * 2 if library == "polars" else (TABLE, table)
     categories = make_pipeline(SimpleImputer(strategy="most_frequent"), pre.OneHotEncoder())

@@ -55,7 +55,7 @@ OTHERS = {
     "web page": b"\n<!DOCTYPE html><html>",
     "pickle can run code": pickle.dumps(XGBOOST),
     "a pickle can": pickle.dumps(XGBOOST, 0),
-    "torch.onnx.export": zipped("archive/data.pkl", "archive/data/0"),
+    "pickle.*save_model": zipped("archive/data.pkl", "archive/data/0"),
     "compressed.*joblib": written(lambda stream: joblib.dump(XGBOOST, stream, 3)),
     "compressed. Unpack it": gzip.compress(b"tree\n", mtime=0),
     "tar archive": tarfile.TarInfo("model.json").tobuf(),

@@ -1,5 +1,6 @@
 """The object's own `predict` decides, on the user's own cells, and never through a stale copy."""
 
+import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,10 +13,11 @@ from lightgbm import LGBMClassifier
 from skl2onnx import to_onnx
 from sklearn import datasets, ensemble
 from sklearn.compose import make_column_transformer
+from sklearn.feature_selection import SelectKBest
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from xgboost import XGBClassifier
 
 import optworkers
@@ -52,7 +54,7 @@ def test_a_question_mark_and_an_empty_cell_are_two_levels_that_both_stay(is_save
     np.testing.assert_allclose(
         found.to_pandas().prediction, fitted.predict_proba(rows)[:, 1], atol=1e-6
     )
-    answers = found.counterfactuals().to_pandas()
+    answers = found.counterfactuals().to_pandas().fillna(np.nan)  # None, before pandas 3
     before = rows.job[answers.row].reset_index(drop=True)
     assert fitted.predict(answers[list(table)]).all()
     assert (answers.job == "?").equals(before == "?")
@@ -115,7 +117,43 @@ def test_an_object_that_is_fitted_again_is_read_again_and_a_loaded_one_stays(las
         found = explain(fitted, TABLE[:9], target=ONE, features=RANGES).to_pandas()
         np.testing.assert_allclose(found.prediction, fitted.predict_proba(TABLE[:9])[:, 1])
         assert set(found.status) == {"optimal", "satisfied"}
-    np.testing.assert_array_equal(loaded.predict(TABLE[:9]), before)
+    np.testing.assert_allclose(loaded.predict(TABLE[:9]), before, 1e-12)
+
+
+def test_a_loaded_model_follows_settings_and_tables_that_change_between_calls():
+    loaded = load_model(LogisticRegression().fit(TABLE, FLAGS), wanted_class=1)
+    ranges, row, keys = TABLE.copy(), pd.DataFrame({"a": [-1.0], "b": [-1.0]}), {"sparsity": 0}
+
+    def cost():
+        (record,) = explain(loaded, row, target=ONE, cost=keys, features={"ranges_from": ranges})
+        return record["cost"]
+
+    first = cost()
+    ranges *= 2
+    assert cost() == pytest.approx(first / 2, 1e-3)
+    keys["sparsity"] = 1
+    assert cost() == pytest.approx(first / 2 + 1, 1e-3)
+    assert pickle.loads(pickle.dumps(loaded)).predict(row) == loaded.predict(row)
+
+
+@pytest.mark.parametrize("cell", [-7.0, 1e300])
+def test_a_row_that_the_model_cannot_take_costs_no_other_its_proof(cell):
+    table = TABLE.abs()
+    fitted = make_pipeline(FunctionTransformer(np.log1p), LogisticRegression())
+    forest = ensemble.RandomForestClassifier(3, max_depth=3, random_state=0)
+    fitted = (fitted if cell < 0 else forest).fit(table, (table.a > table.b) * 1)
+    rows = table[:6].copy()
+    rows.loc[0, "a"] = cell
+    bad, *others = explain(fitted, rows, target=ONE, features={"ranges_from": table})
+    assert bad["status"] == "invalid_input"
+    assert {record["status"] for record in others} == {"optimal", "satisfied"}
+
+
+def test_answers_keep_a_column_that_only_a_selector_reads():
+    table = TABLE.assign(noise=np.arange(300) % 2)
+    fitted = make_pipeline(SelectKBest(k=2), LogisticRegression()).fit(table, FLAGS)
+    found = explain(fitted, table[:9], target=ONE, features={"ranges_from": table})
+    assert fitted.predict(found.counterfactuals().to_pandas()[list(table)]).all()
 
 
 def test_a_number_that_xgboost_takes_for_missing_is_saved_only_where_a_file_can_say_so(tmp_path):

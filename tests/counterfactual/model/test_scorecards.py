@@ -24,7 +24,6 @@ from sklearn.preprocessing import (
 from xgboost import XGBClassifier
 
 from optworkers.counterfactual import explain, load_model, save_model
-from optworkers.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -177,9 +176,16 @@ def test_a_scorecard_of_an_amount():
 )
 def test_trees_after_weights_of_evidence(last, tmp_path):
     model = make_pipeline(binning(), last).fit(GAPPED, LABELS)
-    assert_cheapest(model, {"class": 1}, lambda rows: model.predict(rows) == 1, GAPPED)
-    with pytest.raises(InputError, match=r"rises and falls.*scoring\.py"):
-        save_model(model, tmp_path / "model.onnx", example=GAPPED)
+    save_model(model, tmp_path / "model.onnx", example=GAPPED)
+    for source in model, tmp_path / "model.onnx":
+        assert_cheapest(source, {"class": 1}, lambda rows: model.predict(rows) == 1, GAPPED)
+
+
+def test_a_truth_value_beside_bins_is_proved():
+    table = TABLE[NUMBERS].assign(is_cook=TABLE.job == "cook")
+    bins = make_column_transformer((KBinsDiscretizer(4), NUMBERS), remainder="passthrough")
+    model = make_pipeline(bins, LogisticRegression()).fit(table, LABELS)
+    assert load_model(model, 1, example=table).why_no_proofs == ""
 
 
 def test_numbers_beyond_the_last_edge_are_a_bin_if_the_model_takes_them():

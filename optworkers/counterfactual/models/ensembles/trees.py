@@ -28,6 +28,9 @@ class Splits(NamedTuple):
     empty_left: Flags
     categories: Mapping[int, tuple[float, ...]]  # at these nodes, just these values go left
 
+    def copy(self) -> "Splits":
+        return Splits._make([*map(np.copy, self[:5]), dict(self.categories)])
+
 
 class Votes(NamedTuple):
     """What the leaves add to the outputs."""

@@ -171,6 +171,9 @@ def _linear_after_bins(
             name = repr(own.name) if own and own.name else "all"
             raise Unreadable(f"its linear model takes some numbers in bins, but not {name}")
     by_input = [values @ weights.T + bias for values in answers.by_input]
+    for own, scores in zip(table.read, by_input, strict=True):
+        if np.isnan(scores).any():
+            raise Unreadable(f"it has no prediction for a bin of {own.name or 'a column'!r}")
     return scorecard(table.read, answers.base @ weights.T + bias, by_input)
 
 

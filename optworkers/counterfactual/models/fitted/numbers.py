@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from optworkers.counterfactual.models.column import Column, impute
+from optworkers.counterfactual.models.fitted.judges import kind_of
 from optworkers.counterfactual.models.fitted.table import DOUBLE, TableColumn, is_empty
 from optworkers.counterfactual.models.structure import Unreadable
 
@@ -114,9 +115,15 @@ def mix(step: Any, columns: Columns) -> Columns:
         if not is_plain and not is_asked(column):
             raise Unreadable("mixes columns that are clipped or curved")
         if own := table_column(column):
-            own.is_mixed_in = True
+            own.is_required = True
     mixed = replace(ENCODED, cause=f"its {type(step).__name__} step mixes the columns")
     return [mixed] * len(step.get_feature_names_out())
+
+
+def select(step: Any, columns: Columns) -> Columns:
+    for own in filter(None, map(table_column, columns)):
+        own.is_required |= kind_of(step).startswith("sklearn.") and not own.seen
+    return [columns[at] for at in step.get_support(indices=True)]
 
 
 def applied(function: Callable[..., Any], columns: Columns, constants: Any) -> Columns:

@@ -17,6 +17,7 @@ from optworkers.counterfactual.models.fitted.judges import (
     FittedJudge,
     in_words,
     kind_of,
+    kinds_of,
     libraries_of,
     quietly,
 )
@@ -138,7 +139,7 @@ def _follow(parts: Opened, table: Table, example: Example) -> tuple[list[list[Co
     read = {column.origin for own in followed for column in own}
     for column in table.columns:
         is_kept = column.name is None or bool(column.values) or column in read
-        column.is_read = is_kept or column.is_mixed_in or column.cuts is not None
+        column.is_read = is_kept or column.is_required or column.cuts is not None
     final = parts.members[0].final
     is_network = not reason and final and isinstance(final.structure.terms, NetworkSum)
     if is_network and table.is_binned:  # any other number may only count by being true or empty
@@ -276,7 +277,7 @@ def _output(judge: FittedJudge, numbers: Any, parts: Opened, structure: Structur
         unit = "probability"  # even XGBoost's `logitraw`, whose class changes at 0.5 too
     elif judge.method == "predict" and not classes:
         links = {Link()} if isinstance(structure, str) else set(structure.links)
-        is_regressor = "RegressorMixin" in (kind.__name__ for kind in type(first.last).__mro__)
+        is_regressor = any("Regressor" in kind for kind in kinds_of(first.last))
         unit = "value" if is_regressor and links != {Link("sigmoid")} else unit
     elif not isinstance(structure, str) and judge.method == "__call__":
         unit = unit if structure.links[0].curve in ("sigmoid", "softmax") else ""

@@ -11,12 +11,7 @@ from optworkers._util.arrays import Floats
 from optworkers.counterfactual.models.column import Column
 from optworkers.counterfactual.models.ensembles.binning import goes_left
 from optworkers.counterfactual.models.ensembles.lookup import Lookup, cuts_between, trees_of_lookups
-from optworkers.counterfactual.models.ensembles.trees import (
-    LEAF,
-    Splits,
-    TreeSum,
-    just_below,
-)
+from optworkers.counterfactual.models.ensembles.trees import LEAF, TreeSum, just_below
 from optworkers.counterfactual.models.fitted.table import TableColumn
 from optworkers.counterfactual.models.inputs import ModelInput
 from optworkers.counterfactual.models.link import Link
@@ -49,7 +44,7 @@ def with_tests_on_bins(
     if not binned:
         return terms
     trees, columns = terms.trees, [*terms.columns]
-    splits = Splits._make([*map(np.copy, trees.splits[:5]), dict(trees.splits.categories)])
+    splits = trees.splits.copy()
     for at in binned:
         source = sources[columns[at].source or 0]
         nodes = np.flatnonzero((splits.left != LEAF) & (splits.column == at))

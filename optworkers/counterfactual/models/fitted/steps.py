@@ -34,6 +34,7 @@ from optworkers.counterfactual.models.fitted.numbers import (
     mix,
     on_named,
     scale,
+    select,
     table_column,
 )
 from optworkers.counterfactual.models.structure import Unreadable
@@ -95,7 +96,7 @@ def _reader_of(step: Any) -> Step:
     ):
         return encode_by_name
     if hasattr(step, "get_support"):
-        return lambda _, columns: [columns[at] for at in step.get_support(indices=True)]
+        return select
     return encode if hasattr(step, "categories_") else _unknown
 
 

@@ -14,7 +14,7 @@ from optworkers.counterfactual.models.boosters.booster import Hints
 from optworkers.counterfactual.models.column import Origin
 from optworkers.counterfactual.models.inputs import ModelInput, cells_of_table
 from optworkers.errors import InputError
-from optworkers.io.frames import labelled_columns
+from optworkers.io.frames import column_labels, labelled_columns
 
 DOUBLE = np.dtype(np.float64)
 BLANKS = ("", "?")
@@ -34,14 +34,21 @@ class Example:
         self._job: Mapping[str, Any] = {}  # the settings of each feature
         self._read_table = read_table
         self.table, self.rows = table, None if rows is table else rows
-        self._columns = labelled_columns(table, ()) or {}
-        self.names = list(self._columns) or None
+        self.names = column_labels(table) or None
         self.is_polars = hasattr(table if rows is None else rows, "get_column")
-        # LightGBM stores names with underscores for spaces.
-        self._labels = {n.replace(" ", "_"): n for n in self._columns} | {
-            n: n for n in self._columns
-        }
-        self._of_rows = labelled_columns(self.rows, ()) or {}
+
+    @cached_property
+    def _columns(self) -> dict[str, Any]:
+        return labelled_columns(self.table, ()) or {}
+
+    @cached_property
+    def _of_rows(self) -> dict[str, Any]:
+        return labelled_columns(self.rows, ()) or {}
+
+    @cached_property
+    def _labels(self) -> dict[str, str]:
+        """LightGBM stores names with underscores for spaces."""
+        return {x.replace(" ", "_"): x for x in self._columns} | {x: x for x in self._columns}
 
     @property
     def hints(self) -> Hints:
@@ -118,7 +125,8 @@ class Example:
                 cells, faults = cells_of_table(table, inputs)
             except (ValueError, TypeError):  # the job may encode some columns itself
                 continue
-            is_usable = np.isfinite(cells) | np.isnan(cells) & [x.accepts_empty for x in inputs]
+            is_usable = abs(cells) <= np.finfo(np.float32).max
+            is_usable |= np.isnan(cells) & [own.accepts_empty for own in inputs]
             is_usable[list(faults)] = False
             if table is not None and len(cells := cells[is_usable.all(axis=1)]):
                 filled = np.nan_to_num(cells)
@@ -138,7 +146,7 @@ class TableColumn(Origin):
     pandas_type: Any = None  # of those: "category", `object`, or None for what pandas infers
     level_type: Any = None  # of a pandas category's levels
     is_read: bool = True
-    is_mixed_in: bool = False  # by a step such as PCA
+    is_required: bool = False  # by a step that mixes or drops it, as PCA and selectors do
     is_imputed: bool = False
     refuses_empty: bool = False  # known without asking the model
     made_up: Any = None  # the level that an imputer gives to empty cells
@@ -156,6 +164,8 @@ class TableColumn(Origin):
         )
         first, last = edges[0] - 1 - abs(edges[0]), edges[-1] + 1 + abs(edges[-1])
         values = np.array([first, *inner, last])[-len(self.cuts) - 1 :]
+        if self.stored.kind == "b" and len(self.cuts) == 1 and 0 <= self.cuts[0] < 1:
+            return np.array([0.0, 1.0])
         return values.clip(max(self.lowest, self.ends[0]), self.ends[1])
 
     @property
