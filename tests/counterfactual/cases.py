@@ -49,7 +49,7 @@ def predictor_of(network, space):
 def hidden(predictor, space):
     """The same scores, with no structure to see."""
     return BlackBox(
-        lambda rows: predictor.measure(rows)[0], len(space.features), predictor.n_scores
+        lambda rows: predictor.measure(rows.copy())[0], len(space.features), predictor.n_scores
     )
 
 

@@ -24,7 +24,8 @@ def variations(folder: Path) -> Iterator[dict[str, Any]]:
     features = {"order": ["a", "b"], "min": 0, "max": 1}
     job = {"kind": "counterfactual", "input": rows, "features": features}
     smooth, *models = _write_models(folder)
-    yield job | {"model": smooth, "target": {"at_least": 0.5}}
+    rule = {"terms": {"a": 1, "b": 1}, "at_most": 2}
+    yield job | {"model": smooth, "target": {"at_least": 0.5}, "constraint": [rule]}
     yield job | {"model": models[-1], "target": {"at_most": 0.5}, "feature": {"a": {"step": 0.1}}}
     yield job | {"model": models[-1], "target": {"at_least": 0.5}, "derived": {"a": "b ** 2"}}
     for model in (*models, models):

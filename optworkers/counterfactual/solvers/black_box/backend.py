@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextvars import Context
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import repeat
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from optworkers._util.arrays import Floats, Ints
 from optworkers.counterfactual.models.black_box import BlackBox
-from optworkers.counterfactual.problem import ActionSpace, Feature, Instances, Problem
+from optworkers.counterfactual.problem import ActionSpace, Constraint, Feature, Instances, Problem
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.backend import Attempts, Backend, Reach
 
@@ -65,15 +66,11 @@ class PredictSearch(Backend):
         return min(SECONDS_PER_FEATURE * len(self.problem.space.features), self.problem.time_limit)
 
     def warm_up(self) -> None:
-        """On a problem of its own, which takes every kernel and never calls the user's model."""
-        space = ActionSpace((Feature("a", 0, 2), Feature("b", 0, 2, integer=True, weight=0.01)))
-        problem = Problem(space, (BlackBox(lambda rows: rows.sum(axis=1, keepdims=True), 2),))
-        ends = np.reshape([0, 3, np.inf, 0], (4, 1, 1))  # the score, its interval and tolerance
-        figures = np.reshape([9, 0, np.inf], (3, 1))  # the ceiling, bound and time
-        limits, excluded = space.limits(np.zeros((1, 2))), np.zeros((1, 0, 2), bool)
-        PredictSearch(problem).solve(Instances(limits, *ends, excluded, *figures), np.inf)
+        # A fresh context compiles at once: to interpret a few rows would take as long as that.
+        Context().run(_load_kernels, bool(self.problem.space.constraints))
 
     def solve(self, instances: Instances, deadline: float) -> Attempts:
+        self.warm_up()
         attempts, count = Attempts.blank(instances), 0
         for task in self._run(instances, deadline, lambda search: search.cheapest()):
             at, search, count = task.at, task.search, count + 1
@@ -150,11 +147,13 @@ class PredictSearch(Backend):
         started, ends = time.monotonic(), np.cumsum([len(task.points) for task in waiting])
         served = waiting[: np.searchsorted(ends, self._room) + 1]
         owners = np.repeat([task.at for task in served], [len(task.points) for task in served])
-        points = np.concatenate([task.points for task in served])
-        heights, seconds = (
-            self._heights(instances, scale, owners, points),
-            time.monotonic() - started,
-        )
+        # A data frame holds them by column, and small pieces are far quicker to transpose.
+        takes_frames = all(isinstance(each, BlackBox) for each in self.problem.predictors)
+        shape = len(owners), instances.limits.rows.shape[1]
+        points = np.empty(shape, order="F" if takes_frames else "C")
+        np.concatenate([task.points for task in served], out=points)
+        heights = self._heights(instances, scale, owners, points)
+        seconds = time.monotonic() - started
         for task, end in zip(served, ends.tolist(), strict=False):
             task.seconds += seconds * len(task.points) / len(points)
             task.advance(heights[end - len(task.points) : end])
@@ -191,6 +190,19 @@ class PredictSearch(Backend):
             obeys = space.allows(instances.limits.take(owners[hits]), points[hits])
             heights[hits[~obeys]] = -np.inf
         return heights
+
+
+@cache
+def _load_kernels(has_constraints: bool) -> None:
+    """On a problem that takes every kernel, so that no row's time and no call of a model pays."""
+    features = Feature("a", 0, 2), Feature("b", 0, 2, integer=True, weight=0.01)
+    space = ActionSpace(features, (Constraint(np.ones(2), 0, 9),) * has_constraints)
+    problem = Problem(space, (BlackBox(lambda rows: rows.sum(axis=1, keepdims=True), 2),))
+    ends = np.reshape([0, 3, np.inf, 0], (4, 1, 1))  # the score, its interval and tolerance
+    figures = np.reshape([9, 0, np.inf], (3, 1))  # the ceiling, bound and time
+    limits, excluded = space.limits(np.zeros((1, 2))), np.zeros((1, 0, 2), bool)
+    instances = Instances(limits, *ends, excluded, *figures)
+    list(PredictSearch(problem)._run(instances, np.inf, lambda search: search.cheapest()))
 
 
 class Heights:

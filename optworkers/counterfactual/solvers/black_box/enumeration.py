@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from optworkers._jit.arrays import copy_into
 from optworkers._jit.decorators import kernel
 from optworkers._util.arrays import Floats, Ints, Records, record_type
-from optworkers.counterfactual.solvers.black_box.row_space import RowSpace, cost_of, price, value_at
+from optworkers.counterfactual.solvers.black_box.row_space import RowSpace, cost_of, value_at
 
 # A point is its parent with one more change, to a later feature. The first is the row itself.
 NODE = record_type(parent=np.int64, feature=np.int64, value=float, cost=float, n_changes=np.int64)
@@ -22,12 +23,12 @@ def list_cheaper(space: RowSpace, limit: float, most: int) -> Records:
         start = nodes[parent]
         for at in range(space.first_move[start.feature + 1], len(space.moves)):
             move, amount, last = space.moves[at], space.moves[at].nearest, np.nan
-            n_changes = start.n_changes + space.counts[move.feature]
+            n_changes = start.n_changes + move.counts
             while (
                 n_changes <= space.max_changes
                 and start.cost + move.fee + move.price * amount < limit
             ):
-                value = value_at(move, amount, 0)
+                value = value_at(move, amount, 0.0)
                 if value == last:
                     if amount >= move.furthest:
                         break
@@ -43,14 +44,10 @@ def list_cheaper(space: RowSpace, limit: float, most: int) -> Records:
 
 
 @kernel
-def points_of(space: RowSpace, nodes: Records, chosen: Ints) -> tuple[Floats, Floats]:
-    """Those of the chosen points that obey the rules, and their costs."""
-    points, costs, size = np.empty((len(chosen), len(space.row))), np.empty(len(chosen)), 0
-    for at in chosen:
-        for feature in range(len(space.row)):
-            points[size, feature] = space.row[feature]
+def points_of(row: Floats, nodes: Records, chosen: Ints) -> Floats:
+    points = np.empty((len(chosen), len(row)))
+    for place, at in enumerate(chosen):
+        copy_into(points[place], row)
         while at:
-            points[size, nodes[at].feature], at = nodes[at].value, nodes[at].parent
-        costs[size] = price(space, points[size])
-        size += costs[size] < np.inf
-    return points[:size], costs[:size]
+            points[place, nodes[at].feature], at = nodes[at].value, nodes[at].parent
+    return points

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optworkers._jit.arrays import copy_into
 from optworkers._jit.decorators import inline, kernel, subroutine
-from optworkers._util.arrays import Floats, Ints
+from optworkers._util.arrays import Floats, Ints, Records, record_type
 from optworkers.counterfactual.solvers.black_box.pool import Points
 from optworkers.counterfactual.solvers.black_box.row_space import (
     NO_MOVE,
     RowSpace,
-    is_changed,
     move_to,
     uniform,
 )
@@ -20,7 +20,10 @@ BUCKETS = 192  # of cost; each keeps the combination that gains most
 KEEP = -1  # as the probe of a feature that stays as it is in the base
 # Gains do not quite add up, so these neighbours of the first sufficient combination are tried too.
 OFFSETS = (-34, -13, -5, -2, -1, 0, 1, 2, 3, 5, 8, 13, 21, 34, 55, BUCKETS)
-WIDE_RUNS = 4
+WIDE_RUNS = 3
+# A combination is an earlier one with a dearer option for one more feature. The first takes the
+# cheapest option of each, and costs count from there.
+NODE = record_type(parent=np.int64, option=np.int64, cost=float, gain=float, n_changes=np.int64)
 LEAST_PROMISE, PROMISE_DECAY = 0.08, 0.8
 
 
@@ -36,13 +39,7 @@ class Sweep(NamedTuple):
 
 @kernel
 def combine(
-    space: RowSpace,
-    plan: Round,
-    swept: Points,
-    features: Ints,
-    starts: Ints,
-    bar: float,
-    promise: Floats,
+    space: RowSpace, plan: Round, swept: Points, features: Ints, starts: Ints, bar: float
 ) -> Floats:
     """The points that a round's sweeps suggest. Wide sweeps also update each move's promise."""
     n_bases, n_features = plan.bases.cells.shape
@@ -55,49 +52,38 @@ def combine(
             gains[probe] = swept.heights[own.start + probe] - height
         sweep = Sweep(plan.bases.cells[at], swept.cells[own], features[own], extra_costs, gains)
         if at < plan.n_wide:
-            _update_promise(space, sweep, promise)
-        n_runs = WIDE_RUNS if at < plan.n_wide else 1
-        size += _combinations(space, sweep, bar - height, spare_of(plan, at), n_runs, points[size:])
+            _update_promise(space, sweep, np.empty(len(space.moves)))
+        n_runs, spare = WIDE_RUNS if at < plan.n_wide else 1, spare_of(plan, at)
+        firsts, options = _undominated(sweep)
+        for run in range(n_runs):  # each after the first blurs the gains
+            nodes, front = _solve(space, sweep, firsts, options, spare, run > 0)
+            first, last = 0, -1
+            while first < len(front) - 1 and nodes[front[first]].gain < bar - height:
+                first += 1
+            for offset in OFFSETS:
+                place = min(first + offset, len(front) - 1)
+                if place > last and (run == 0 or offset % 2 == 0):
+                    last = place
+                    size += _trace(sweep, firsts, options, nodes, front[place], points[size]) > 1
     return points[:size]
 
 
-@kernel
-def _combinations(
-    space: RowSpace, sweep: Sweep, needed: float, spare: float, n_runs: int, points: Floats
-) -> int:
-    """Write points that should gain about what is needed, and return how many.
-
-    They cost at most `spare` more than the base. Each run after the first blurs the gains.
-    """
-    starts, options = _undominated(sweep)
-    choices, size = np.empty((2, len(sweep.base), BUCKETS), np.int64), 0
-    probes, sources = choices[0], choices[1]
-    for run in range(n_runs):
-        front, gains = _fill_table(space, sweep, starts, options, spare, run > 0, probes, sources)
-        first, last = 0, -1
-        while first < len(front) - 1 and gains[front[first]] < needed:
-            first += 1
-        for offset in OFFSETS:
-            place = min(first + offset, len(front) - 1)
-            if place > last and (run == 0 or offset % 2 == 0):
-                last = place
-                size += _trace(sweep, probes, sources, front[place], points[size]) > 1
-    return size
-
-
-@kernel
-def _update_promise(space: RowSpace, sweep: Sweep, promise: Floats) -> None:
-    """Note how much each new move gained at best, beside the best of all. Above 1 is untried."""
-    best, overall = np.full(len(promise), -1.0), 0.0
+@subroutine
+def _update_promise(space: RowSpace, sweep: Sweep, best: Floats) -> None:
+    """Note how much each new move gained at best, beside the best of all."""
+    overall, is_graded = 0.0, False  # labels tell nothing of a move that falls short
+    for at in range(len(best)):
+        best[at] = -1.0
     for probe, feature in enumerate(sweep.features):
-        at = move_to(space, feature, sweep.points[probe, feature])
+        at, gain = move_to(space, feature, sweep.points[probe, feature]), sweep.gains[probe]
         if at != NO_MOVE and at != move_to(space, feature, sweep.base[feature]):
-            best[at] = max(best[at], sweep.gains[probe], 0.0)
+            best[at] = max(best[at], max(gain, 0.0))
+            is_graded |= gain > 0 and overall > 0 and gain != overall
             overall = max(overall, best[at])
-    for at in range(len(promise)):
-        if best[at] >= 0 and overall > 0:
+    for at, move in enumerate(space.moves):
+        if best[at] >= 0 and overall > 0 and is_graded:
             seen = max(np.sqrt(best[at] / overall), LEAST_PROMISE)
-            promise[at] = seen if promise[at] > 1 else max(seen, PROMISE_DECAY * promise[at])
+            move.promise = seen if move.promise > 1 else max(seen, PROMISE_DECAY * move.promise)
 
 
 @kernel
@@ -105,7 +91,9 @@ def _undominated(sweep: Sweep) -> tuple[Ints, Ints]:
     """For each feature, by rising cost, the probes that gain more than any cheaper; `KEEP` too."""
     n_features, n_probes = len(sweep.base), len(sweep.features)
     starts, options = np.zeros(n_features + 1, np.int64), np.empty(n_probes + n_features, np.int64)
-    latest, earlier = np.full(n_features, KEEP), np.empty(n_probes, np.int64)
+    latest, earlier = np.empty(n_features, np.int64), np.empty(n_probes, np.int64)
+    for feature in range(n_features):
+        latest[feature] = KEEP
     for probe, feature in enumerate(sweep.features):
         earlier[probe], latest[feature] = latest[feature], probe
     for feature in range(n_features):
@@ -132,81 +120,79 @@ def _undominated(sweep: Sweep) -> tuple[Ints, Ints]:
 
 
 @kernel
-def _fill_table(
-    space: RowSpace,
-    sweep: Sweep,
-    starts: Ints,
-    options: Ints,
-    spare: float,
-    is_blurred: bool,
-    probes: Ints,
-    sources: Ints,
-) -> tuple[Ints, Floats]:
-    """The buckets of the undominated combinations by rising cost, and each bucket's gain.
-
-    For each feature and bucket, it notes the probe that was taken and the bucket before that.
-    Costs count from each feature's cheapest option.
-    """
-    width = 0.0
+def _solve(
+    space: RowSpace, sweep: Sweep, firsts: Ints, options: Ints, spare: float, is_blurred: bool
+) -> tuple[Records, Ints]:
+    """Combinations within `spare` of the base's cost, and the undominated ones by rising cost."""
+    nodes, size = np.empty(1 + BUCKETS * len(sweep.base), NODE), 1
+    root, width = nodes[0], 0.0
+    root.cost, root.gain, root.n_changes = 0.0, 0.0, 0
     for feature in range(len(sweep.base)):
-        cheapest = _of(sweep.extra_costs, options[starts[feature]])
-        spare -= cheapest
-        width += _of(sweep.extra_costs, options[starts[feature + 1] - 1]) - cheapest
+        cheapest, dearest = options[firsts[feature]], options[firsts[feature + 1] - 1]
+        spare -= _of(sweep.extra_costs, cheapest)
+        width += _of(sweep.extra_costs, dearest) - _of(sweep.extra_costs, cheapest)
+        root.gain += _of(sweep.gains, cheapest)
+        root.n_changes += _counts(space, sweep, feature, cheapest)
     per_cost = (BUCKETS - 1) / max(min(width, spare), 1e-300)
-    # Each is (before and after a feature, buckets).
-    costs, gains = np.zeros((2, BUCKETS)), np.zeros((2, BUCKETS))
-    changes, front = np.zeros((2, BUCKETS), np.int64), np.zeros(BUCKETS, np.int64)
-    size, old = 1, 0
+    # Of each bucket: its node or -1, and the most that it or a cheaper one gains.
+    held, to_beat = np.empty(BUCKETS, np.int64), np.empty(BUCKETS)
+    for bucket in range(BUCKETS):
+        held[bucket], to_beat[bucket] = -1 if bucket else 0, root.gain
+    front, n_front = np.zeros(BUCKETS, np.int64), 1
     for feature in range(len(sweep.base)):
-        has_choice = starts[feature + 1] - starts[feature] > 1 or options[starts[feature]] != KEEP
-        if not has_choice and not is_changed(space, sweep.base, feature):
-            for bucket in front[:size]:
-                probes[feature, bucket], sources[feature, bucket] = KEEP, bucket
-            continue
-        new, cheapest = 1 - old, _of(sweep.extra_costs, options[starts[feature]])
+        cheapest, n_earlier = options[firsts[feature]], size
         trust = 2 * uniform(space) if is_blurred else 1.0
-        gains[new] = -np.inf
-        for probe in options[starts[feature] : starts[feature + 1]]:
-            extra, gain = _of(sweep.extra_costs, probe) - cheapest, trust * _of(sweep.gains, probe)
-            is_change = space.counts[feature] and is_changed(
-                space, sweep.base if probe == KEEP else sweep.points[probe], feature
-            )
-            for source in front[:size]:
-                cost = costs[old, source] + extra
-                if cost > spare:
+        for option in range(firsts[feature] + 1, firsts[feature + 1]):
+            probe = options[option]
+            extra = _of(sweep.extra_costs, probe) - _of(sweep.extra_costs, cheapest)
+            gain = trust * (_of(sweep.gains, probe) - _of(sweep.gains, cheapest))
+            more = _counts(space, sweep, feature, probe) - _counts(space, sweep, feature, cheapest)
+            for source in front[:n_front]:
+                parent = nodes[source]
+                if parent.cost + extra > spare:
                     break
-                bucket, n_changes = (
-                    min(int(cost * per_cost + 0.999), BUCKETS - 1),
-                    changes[old, source] + is_change,
-                )
-                if (
-                    gains[old, source] + gain > gains[new, bucket]
-                    and n_changes <= space.max_changes
-                ):
-                    costs[new, bucket], gains[new, bucket] = cost, gains[old, source] + gain
-                    changes[new, bucket] = n_changes
-                    probes[feature, bucket], sources[feature, bucket] = probe, source
-        size, old, highest = 0, new, -np.inf
-        for bucket in range(BUCKETS):
-            if gains[new, bucket] > highest:
-                front[size], size, highest = bucket, size + 1, gains[new, bucket]
-    return front[:size], gains[old]
+                bucket = min(int((parent.cost + extra) * per_cost + 0.999), BUCKETS - 1)
+                is_allowed = parent.n_changes + more <= space.max_changes
+                if is_allowed and parent.gain + gain > to_beat[bucket]:
+                    if held[bucket] < n_earlier:
+                        held[bucket], size = size, size + 1
+                    node, to_beat[bucket] = nodes[held[bucket]], parent.gain + gain
+                    node.parent, node.option, node.cost = source, option, parent.cost + extra
+                    node.gain, node.n_changes = parent.gain + gain, parent.n_changes + more
+        if size > n_earlier:
+            n_front, highest = 0, -np.inf
+            for bucket in range(BUCKETS):
+                if to_beat[bucket] > highest:
+                    front[n_front], n_front, highest = held[bucket], n_front + 1, to_beat[bucket]
+                to_beat[bucket] = highest
+    return nodes, front[:n_front]
 
 
 @subroutine
-def _trace(sweep: Sweep, probes: Ints, sources: Ints, bucket: int, point: Floats) -> int:
-    """Write the combination of a bucket as a point, and return how many probes it takes."""
-    for feature in range(len(point)):
-        point[feature] = sweep.base[feature]
+def _trace(
+    sweep: Sweep, firsts: Ints, options: Ints, nodes: Records, at: int, point: Floats
+) -> int:
+    """Write a combination as a point, and return how many probes it takes."""
+    copy_into(point, sweep.base)
     n_probes = 0
     for feature in range(len(point) - 1, -1, -1):
-        probe, bucket = probes[feature, bucket], sources[feature, bucket]
+        probe = options[firsts[feature]]
+        if at and nodes[at].option >= firsts[feature]:
+            probe, at = options[nodes[at].option], nodes[at].parent
         if probe != KEEP:
             n_probes += 1
             for moved in range(len(point)):
                 if sweep.points[probe, moved] != sweep.base[moved]:
                     point[moved] = sweep.points[probe, moved]
     return n_probes
+
+
+@inline
+def _counts(space: RowSpace, sweep: Sweep, feature: int, probe: int) -> int:
+    """1 if the feature then has a change that counts towards `max_changes`."""
+    value = sweep.base[feature] if probe == KEEP else sweep.points[probe, feature]
+    is_changed = abs(value - space.row[feature]) > 0
+    return space.moves[space.first_move[feature]].counts if is_changed else 0
 
 
 @inline

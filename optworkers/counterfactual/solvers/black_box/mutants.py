@@ -35,8 +35,8 @@ def mutants(space: RowSpace, pool: Points, limit: float, n_changes: int, n_stale
         count = WITHOUT_ANSWER + PER_STALE_ROUND * n_stale
         base, most_new = BEST if n_stale % 2 else ROW, 2 * len(space.row)
     points = np.empty((count, len(space.row)))
-    for point in points:
-        other = int(uniform(space) * len(pool.heights))
+    for at in range(count):
+        point, other = points[at], int(uniform(space) * len(pool.heights))
         is_answer = is_flat and pool.heights[other] == pool.heights[BEST]
         _mutate(space, pool.cells[other if is_answer else base], most_new, point)
         _fit_within(space, point, limit * (1 - 0.1 * uniform(space) ** 2))
@@ -52,11 +52,11 @@ def _mutate(space: RowSpace, base: Floats, most_new: int, point: Floats) -> None
         if at != NO_MOVE and uniform(space) > dropped:
             factor = np.exp(3 * spread * (uniform(space) - uniform(space)))
             amount = factor * amount_of(space.moves[at], base[feature])
-            point[feature] = value_at(space.moves[at], amount, 0)
+            point[feature] = value_at(space.moves[at], amount, 0.0)
     power = 3 * uniform(space)
     for _ in range(int((most_new + 2) ** uniform(space)) - 1):
         move = space.moves[int(uniform(space) * len(space.moves))]
-        point[move.feature] = value_at(move, move.furthest * uniform(space) ** power, 0)
+        point[move.feature] = value_at(move, move.furthest * uniform(space) ** power, 0.0)
 
 
 @subroutine
@@ -74,4 +74,4 @@ def _fit_within(space: RowSpace, point: Floats, limit: float) -> None:
             at = move_to(space, feature, point[feature])
             if at != NO_MOVE:
                 amount = amount_of(space.moves[at], point[feature]) * (limit - fees) / for_distance
-                point[feature] = value_at(space.moves[at], amount, -1)
+                point[feature] = value_at(space.moves[at], amount, -1.0)

@@ -8,16 +8,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optworkers._jit.decorators import kernel, noalloc_kernel, subroutine
-from optworkers._util.arrays import Floats, Ints
-from optworkers.counterfactual.solvers.black_box.row_space import RowSpace, move_to, uniform
+from optworkers._jit.arrays import copy_into
+from optworkers._jit.decorators import inline, kernel, noalloc_kernel, subroutine
+from optworkers._util.arrays import Floats, Ints, Records, record_type
+from optworkers.counterfactual.solvers.black_box.row_space import (
+    RowSpace,
+    is_changed,
+    move_to,
+    price,
+    uniform,
+)
 
 ROW, BEST = 0, 1
 # Where each band ends, as a share of the cost to beat. A dearer point may yet be shortened.
 BANDS = np.array([0, 0.3, 0.45, 0.6, 0.7, 0.8, 0.88, 0.94, 0.98, 1, 1.02, 1.06, 1.12, 1.25])
 PER_BAND = 16
-N_KEYS = 4093  # sets of moves are told apart by a hash below this
+N_KEYS = 1021  # sets of moves are told apart by a hash below this
 WIDE_BASES, NARROW_BASES = 5, 3  # in a round, at most
+SEEN, MEMORY_SIZE = record_type(digest=np.int64, height=float), 2_048
 
 
 class Points(NamedTuple):
@@ -26,28 +34,62 @@ class Points(NamedTuple):
     heights: Floats
 
     def take(self, which: Ints) -> "Points":
-        return Points(self.cells[which], self.costs[which], self.heights[which])
+        return Points(self.cells.take(which, 0), self.costs[which], self.heights[which])
+
+
+@kernel
+def screen(space: RowSpace, cells: Floats, memory: Records) -> tuple[Points, Ints, Floats]:
+    """The points, their digests, and those that the model must score, whose height is NaN.
+
+    It never sees one that breaks a rule, whose height is minus infinity, nor one in the memory.
+    """
+    points = Points(cells, np.empty(len(cells)), np.empty(len(cells)))
+    digests, unknown, size = np.empty(len(cells), np.int64), np.empty(cells.shape), 0
+    for at in range(len(cells)):
+        point = cells[at]
+        points.costs[at], digests[at] = price(space, point), _digest(space, point)
+        seen = memory[digests[at] & (MEMORY_SIZE - 1)]
+        points.heights[at] = seen.height if seen.digest == digests[at] else np.nan
+        if points.costs[at] == np.inf:
+            points.heights[at] = -np.inf
+        elif seen.digest != digests[at]:
+            copy_into(unknown[size], point)
+            size += 1
+    return points, digests, unknown[:size]
+
+
+@noalloc_kernel
+def fill_in(points: Points, digests: Ints, heights: Floats, memory: Records) -> None:
+    """The heights that were unknown, which the memory keeps until others take their place."""
+    size = 0
+    for at, digest in enumerate(digests):
+        if np.isnan(points.heights[at]):
+            seen = memory[digest & (MEMORY_SIZE - 1)]
+            seen.digest, seen.height, points.heights[at] = digest, heights[size], heights[size]
+            size += 1
 
 
 @noalloc_kernel
 def note_best(pool: Points, points: Points, bar: float, limit: float) -> float:
     """Update the pool's best point, and return the new limit. An answer is as high as `bar`."""
     for at in range(len(points.costs)):
-        cost, height = points.costs[at], points.heights[at]
-        is_higher = (height, -cost) > (pool.heights[BEST], -pool.costs[BEST])
-        if cost < limit and (height >= bar or (is_higher and pool.heights[BEST] < bar)):
+        cost, height, highest = points.costs[at], points.heights[at], pool.heights[BEST]
+        is_higher = height > highest or (height == highest and cost < pool.costs[BEST])
+        if cost < limit and (height >= bar or (is_higher and highest < bar)):
             pool.costs[BEST], pool.heights[BEST] = cost, height
             limit = cost if height >= bar else limit
-            for feature in range(pool.cells.shape[1]):
-                pool.cells[BEST, feature] = points.cells[at, feature]
+            copy_into(pool.cells[BEST], points.cells[at])
     return limit
 
 
 @kernel
 def survivors(space: RowSpace, points: Points, to_beat: float) -> Ints:
     """The places of the points to keep, among a pool followed by new points."""
-    kept, keys = np.full(len(BANDS) * PER_BAND + 2, -1), np.full(len(BANDS) * PER_BAND + 2, -1)
-    lowest = np.arange(len(BANDS)) * PER_BAND + 2  # the slot of each band to give up next
+    n_slots = len(BANDS) * PER_BAND + 2
+    kept, keys = np.empty(n_slots, np.int64), np.empty(n_slots, np.int64)
+    lowest = np.empty(len(BANDS), np.int64)  # the slot of each band to give up next
+    for slot in range(2, n_slots):
+        kept[slot], keys[slot], lowest[(slot - 2) // PER_BAND] = -1, -1, slot
     for at in range(len(points.costs)):
         band = 0
         while band < len(BANDS) and points.costs[at] > BANDS[band] * to_beat:
@@ -114,7 +156,7 @@ def _choose(space: RowSpace, pool: Points, visits: Ints, most_cost: float) -> in
             return chosen
 
 
-@subroutine
+@inline
 def _is_better(points: Points, one: int, other: int) -> bool:
     """Higher, or as high and cheaper. Any point that has a height is better than none, -1."""
     if other < 0:
@@ -124,7 +166,19 @@ def _is_better(points: Points, one: int, other: int) -> bool:
     return points.heights[one] > points.heights[other]
 
 
-@subroutine
+@inline
+def _digest(space: RowSpace, point: Floats) -> int:
+    """63 bits that tell a point from any other; never 0, which an empty memory holds."""
+    digest = 0
+    for feature in range(len(point)):
+        if is_changed(space, point, feature):
+            for word in (feature + 1, np.float64(point[feature]).view(np.int64)):
+                digest = (digest ^ word) * 0x2545F4914F6CDD1D
+                digest ^= (digest >> 32) & 0xFFFFFFFF
+    return digest | 1 << 62
+
+
+@inline
 def _key(space: RowSpace, point: Floats) -> int:
     key = 0
     for feature in range(len(point)):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optworkers._jit.decorators import inline, noalloc_kernel, subroutine
+from optworkers._jit.decorators import inline, subroutine
 from optworkers._util.arrays import Flags, Floats, Ints, Record, Records, record_type
 from optworkers.counterfactual.problem import ActionSpace, Instances
 from optworkers.counterfactual.problem.moves import (
@@ -32,7 +32,15 @@ MOVE = record_type(
     step=float,
     numerator=float,
     denominator=float,
+    counts=np.int64,  # 1 if it counts towards `max_changes`
+    unit=float,  # an amount that is modest for a value like the row's
+    phase=float,  # where its last probes lay between two points of their grid
+    promise=float,  # how much it has gained beside the best move, from 0 to 1; or `UNTRIED`
 )
+# `slack` is what rounding can leave on it, and `total` what the point last checked adds to it.
+CONSTRAINT = record_type(least=float, most=float, slack=float, total=float)
+UNTRIED = 1.001
+ZERO_AS_SHARE = 4e-3  # of its range: the size that a feature counts as having on its lower bound
 NO_MOVE = -1
 # Of the terms that change. It lets pass all that the action space allows, which has the last word.
 RULE_TOLERANCE = 1e-12
@@ -45,46 +53,37 @@ class RowSpace(NamedTuple):
     moves: Records  # those that this row can make
     first_move: Ints  # of each feature, and last the number of moves
     max_changes: int
-    counts: Flags  # whether each feature's change counts towards that
     excluded: Flags  # (sets, features)
-    terms: Floats  # (constraints, features), which mean nothing for a category
+    constraints: Records
     effects: Floats  # (moves, constraints): of one unit of the amount
-    least: Floats
-    most: Floats
-    slack: Floats  # what rounding can leave on each constraint
-    totals: Floats  # what the point that was last priced adds to each constraint
     random_state: Ints
 
 
 def row_spaces(space: ActionSpace, moves: Moves, instances: Instances) -> Iterator[RowSpace]:
-    limits, n_features = instances.limits, len(space.features)
-    table, max_changes = _table(moves, instances), space.max_changes
-    for at, row in enumerate(limits.rows):
-        is_possible = table[at]["furthest"] > 0
-        own, terms = table[at][is_possible], space.terms
+    limits, features = instances.limits, np.arange(len(space.features) + 1)
+    table, constraints = _table(space, moves, instances), np.zeros(limits.least.shape, CONSTRAINT)
+    constraints["least"], constraints["most"] = limits.least, limits.most
+    sizes = np.fmax(abs(limits.rows), 0)
+    constraints["slack"] = 4 * ROUNDOFF * np.einsum("rf,cf->rc", sizes, abs(space.terms))
+    for at, is_possible in enumerate(table["furthest"] > 0):
+        row, own = limits.rows[at].copy(), table[at][is_possible]
         on_constraints = np.empty((len(own), 0))
         if space.constraints:
             input_terms = space.input_terms_of(limits, at)
             on_constraints = effects(moves, row, input_terms).T[is_possible].copy()
-            terms = input_terms.take(space.first_inputs[:-1], axis=1)
         yield RowSpace(
-            row.copy(),
+            row,
             own,
-            np.searchsorted(own["feature"], np.arange(n_features + 1)),
-            n_features if max_changes is None else max_changes,
-            space.counts,
+            own["feature"].searchsorted(features),
+            len(row) if space.max_changes is None else space.max_changes,
             instances.excluded[at].copy(),
-            terms,
+            constraints[at],
             on_constraints,
-            limits.least[at].copy(),
-            limits.most[at].copy(),
-            4 * ROUNDOFF * (abs(space.terms) @ np.fmax(abs(row), 0)),
-            np.zeros(len(space.constraints)),
             np.array([SEED]),
         )
 
 
-def _table(moves: Moves, instances: Instances) -> Records:
+def _table(space: ActionSpace, moves: Moves, instances: Instances) -> Records:
     limits, is_switch = instances.limits, moves.sense == SWITCH
     table, offered = np.empty((len(limits.rows), len(moves.feature)), MOVE), offers(moves, limits)
     for name in ("feature", "step", "numerator", "denominator"):
@@ -97,6 +96,12 @@ def _table(moves: Moves, instances: Instances) -> Records:
     low = np.where(moves.sense > 0, own, limits.low[:, moves.feature])
     high = np.where(moves.sense < 0, own, limits.high[:, moves.feature])
     table["low"], table["high"] = np.maximum(low, moves.lowest), np.minimum(high, moves.highest)
+    table["counts"], table["promise"] = space.counts[moves.feature], UNTRIED
+    table["phase"] = 0
+    # A value near 0 or its lower bound is likely one of a skewed column, where small moves matter.
+    size = np.minimum(abs(own), own - limits.low[:, moves.feature])
+    at_zero = np.minimum(ZERO_AS_SHARE * table["furthest"], np.fmax(abs(own), 1))
+    table["unit"] = np.maximum(0.7 * np.where(size > 0, size, at_zero), moves.step)
     return table
 
 
@@ -132,7 +137,7 @@ def cost_of(move: Record, value: float) -> float:
 
 
 @subroutine
-def value_at(move: Record, amount: float, rounding: int) -> float:
+def value_at(move: Record, amount: float, rounding: float) -> float:
     """Where a move of about this amount ends: a step further (1), shorter (-1) or nearest (0)."""
     value = move.origin + move.sense * min(max(amount, move.nearest), move.furthest)
     if move.step:
@@ -147,31 +152,31 @@ def value_at(move: Record, amount: float, rounding: int) -> float:
 
 
 @inline
-def violation(space: RowSpace, constraint: int, total: float) -> float:
+def violation(rule: Record, total: float) -> float:
     """What must be added to a total to meet the constraint."""
-    return min(max(total, space.least[constraint]), space.most[constraint]) - total
+    return min(max(total, rule.least), rule.most) - total
 
 
 @subroutine
 def broken_constraint(space: RowSpace, point: Floats) -> int:
-    """One that the point breaks, or -1. Leaves the totals of all in `space.totals`."""
-    space.totals[:] = 0
-    size = 0.0
+    """One that the point breaks, or -1. Leaves the `total` of each."""
+    rules, size = space.constraints, 0.0
+    for rule in rules:
+        rule.total = 0.0
     for feature in range(len(point)):
         at = move_to(space, feature, point[feature])
         if at != NO_MOVE:
             amount = amount_of(space.moves[at], point[feature])
-            for constraint in range(len(space.totals)):
-                space.totals[constraint] += space.effects[at, constraint] * amount
+            for constraint in range(len(rules)):
+                rules[constraint].total += space.effects[at, constraint] * amount
                 size = max(size, abs(space.effects[at, constraint]) * amount)
-    for constraint in range(len(space.totals)):
-        miss = abs(violation(space, constraint, space.totals[constraint]))
-        if miss > space.slack[constraint] + RULE_TOLERANCE * size:
+    for constraint, rule in enumerate(rules):
+        if abs(violation(rule, rule.total)) > rule.slack + RULE_TOLERANCE * size:
             return constraint
     return -1
 
 
-@noalloc_kernel
+@inline
 def price(space: RowSpace, point: Floats) -> float:
     """The cost of a point, which is infinite if it breaks a rule."""
     cost, n_changes = 0.0, 0
@@ -181,16 +186,16 @@ def price(space: RowSpace, point: Floats) -> float:
             if at == NO_MOVE:
                 return np.inf
             cost += cost_of(space.moves[at], point[feature])
-            n_changes += space.counts[feature]
+            n_changes += space.moves[at].counts
     if n_changes > space.max_changes:
         return np.inf
-    for members in space.excluded:
+    for members in range(len(space.excluded)):
         changes_all = True
         for feature in range(len(point)):
-            changes_all &= is_changed(space, point, feature) or not members[feature]
+            changes_all &= is_changed(space, point, feature) or not space.excluded[members, feature]
         if changes_all:
             return np.inf
-    return np.inf if len(space.totals) and broken_constraint(space, point) >= 0 else cost
+    return np.inf if len(space.constraints) and broken_constraint(space, point) >= 0 else cost
 
 
 @subroutine

@@ -10,15 +10,19 @@ from optworkers.counterfactual.solvers.black_box.knapsack import combine
 from optworkers.counterfactual.solvers.black_box.mutants import mutants
 from optworkers.counterfactual.solvers.black_box.pool import (
     BEST,
+    MEMORY_SIZE,
     N_KEYS,
     ROW,
+    SEEN,
     Points,
     choose_bases,
+    fill_in,
     note_best,
+    screen,
     survivors,
 )
-from optworkers.counterfactual.solvers.black_box.repair import repair_and_price
-from optworkers.counterfactual.solvers.black_box.row_space import RowSpace, price
+from optworkers.counterfactual.solvers.black_box.repair import repair
+from optworkers.counterfactual.solvers.black_box.row_space import RowSpace
 from optworkers.counterfactual.solvers.black_box.sweeps import Round, sweep
 
 Steps = Generator[Floats, Floats, None]
@@ -32,7 +36,6 @@ FIRST_BATCH, LARGEST_BATCH = 32, 4_096
 PROGRESS = (1e-3, 0.1, 0.02, 2e-3, 1e-3)
 PATIENCE = (10, 2, 3, 10, 16)
 FIRST_ZOOM, ZOOM_STEP, LEAST_ZOOM, MOST_POLISHES = 0.1, 10.0, 1e-9, 16
-UNTRIED = 1.001  # as the promise of a move
 
 
 class RowSearch:
@@ -48,8 +51,8 @@ class RowSearch:
         self._continuous_from = entry_costs[moves["step"] == 0].min(initial=np.inf)
         self._bar = 0.0  # the height of an answer
         self._pool = Points(np.array([space.row] * 2), np.zeros(2), np.array([height, -np.inf]))
-        self._promise, self._n_predictions = np.full(len(moves), UNTRIED), 0
-        if price(space, space.row) == 0:
+        self._memory, self._n_predictions = np.zeros(MEMORY_SIZE, SEEN), 0
+        if screen(space, self._pool.cells, self._memory)[0].costs[ROW] == 0:
             self._note(self._pool)
 
     @property
@@ -89,7 +92,7 @@ class RowSearch:
         order, size = np.argsort(nodes["cost"], kind="stable")[1:], FIRST_BATCH
         while len(order) and nodes["cost"][order[0]] < self.limit:
             self.lower_bound = max(self.lower_bound, nodes["cost"][order[0]])
-            yield from self._score(*points_of(self.space, nodes, order[:size]))
+            yield from self._score(points_of(self.space.row, nodes, order[:size]))
             order, size = order[size:], min(2 * size, LARGEST_BATCH)
         self.lower_bound = min(limit, self.limit)
         self.has_tried_all = self.limit <= limit and not self.has_answer
@@ -107,16 +110,21 @@ class RowSearch:
             return
         space, visits = self.space, np.zeros((2, N_KEYS), np.int64)
         bases, n_wide, n_changes, n_stale = np.array([ROW]), 1, 0, 0
+        changed = np.zeros(len(space.row), bool)
         while True:
             pool, limit, height = self._pool, self.limit, self._pool.heights[BEST]
             strays = mutants(space, pool, limit, n_changes, n_stale) if n_changes != 1 else None
             tried = yield from self._round(Round(pool.take(bases), n_wide, limit, 1.0), strays)
-            n_changes = self._n_changes()
+            n_changes, former, changed = self._n_changes(), changed, pool.cells[BEST] != space.row
             effort = min(n_changes, len(PATIENCE) - 1)
             before, after = (limit, self.limit) if n_changes else (-height, -pool.heights[BEST])
-            n_stale = 0 if after < (1 - PROGRESS[effort]) * before else n_stale + 1
+            is_new = n_changes == 1 and (changed != former).any()
+            n_stale = 0 if is_new or after < (1 - PROGRESS[effort]) * before else n_stale + 1
             if n_stale >= PATIENCE[effort] or self.is_proved or self._n_predictions > BUDGET:
                 return
+            if n_changes == 1:  # no point of the pool could afford another change
+                bases, n_wide = np.array([ROW, BEST]), 1
+                continue
             to_beat = self.limit if self.limit < np.inf else pool.costs[BEST] or 1e300
             points = Points(*map(np.concatenate, zip(pool, *tried, strict=True)))
             self._pool = points.take(survivors(space, points, to_beat))
@@ -147,21 +155,22 @@ class RowSearch:
     ) -> Generator[Floats, Floats, tuple[Points, Points]]:
         """Sweep each base, and then try the combinations that the sweeps suggest."""
         space = self.space
-        cells, features, starts = sweep(space, plan, self._pool, self._promise)
+        cells, features, starts = sweep(space, plan, self._pool)
         cells = cells if strays is None else np.concatenate([cells, strays])
-        swept = yield from self._score(cells, repair_and_price(space, cells, features))
-        cells = combine(space, plan, swept, features, starts, self._bar, self._promise)
-        costs = repair_and_price(space, cells, features[:0]) if len(cells) else np.empty(0)
-        return swept, (yield from self._score(cells, costs))
+        if len(space.constraints):
+            repair(space, cells, features)
+        swept = yield from self._score(cells)
+        cells = combine(space, plan, swept, features, starts, self._bar)
+        if len(space.constraints):
+            repair(space, cells, features[:0])
+        return swept, (yield from self._score(cells))
 
-    def _score(self, cells: Floats, costs: Floats) -> Generator[Floats, Floats, Points]:
-        """The model never sees a point that breaks a rule. That has a height of minus infinity."""
-        heights, obeys = np.full(len(costs), -np.inf), costs < np.inf
-        points = Points(cells, costs, heights)
-        if count := np.count_nonzero(obeys):
-            heights[obeys] = yield (cells if count == len(costs) else cells[obeys])
-            self._n_predictions += int(count)
-            self._note(points)
+    def _score(self, cells: Floats) -> Generator[Floats, Floats, Points]:
+        points, digests, unknown = screen(self.space, cells, self._memory)
+        if len(unknown):
+            fill_in(points, digests, (yield unknown), self._memory)
+        self._n_predictions += len(cells)
+        self._note(points)
         return points
 
     def _note(self, points: Points) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optworkers._jit.arrays import copy_into
 from optworkers._jit.decorators import inline, kernel, subroutine
 from optworkers._util.arrays import Floats, Ints, Record
 from optworkers.counterfactual.solvers.black_box.pool import Points
@@ -22,10 +23,13 @@ from optworkers.counterfactual.solvers.black_box.row_space import (
 )
 
 # These were chosen beside proved optima; see benchmarks/counterfactual_black_box.py.
-NEARBY_PROBES, PROBES_OF_ONE_CHANGE = 10, 32  # each way, for each change
-PROBES_PER_MOVE, FEWEST_PROBES, MOST_PROBES = 2, 48, 2_000  # for the moves that a base lacks
-ROW_PROBES = 4  # times as many from the row itself, where each may be an answer
+NEARBY_PROBES, PROBES_OF_ONE_CHANGE = 8, 20  # each way, for each change
+# For a move that a base lacks, at full promise. The row gets more, since each may be an answer.
+PROBES_PER_MOVE, PROBES_FROM_ROW, MOST_PROBES = 5, 20, 2_000
+FEW_MOVES = 24  # fewer share the probes of this many
+UNTRIED_SHARE = 0.4  # of those probes
 DONORS = 12
+SHORT = 0.9995  # of the limit, so that a single change which is enough takes the lead
 STRETCH = 1.02  # a probe overshoots its threshold, so a wide sweep may be this much too dear
 # A range this many times a feature's own size is vast, and gets a probe in each decade besides.
 VAST, MOST_DECADES = 1e3, 16
@@ -45,83 +49,113 @@ class Probes(NamedTuple):
 
 
 @kernel
-def sweep(space: RowSpace, plan: Round, pool: Points, promise: Floats) -> tuple[Floats, Ints, Ints]:
+def sweep(space: RowSpace, plan: Round, pool: Points) -> tuple[Floats, Ints, Ints]:
     """The points of all sweeps, the feature that each changes, and where each sweep starts."""
-    bases, n_features = plan.bases.cells, len(space.row)
+    bases, n_features, n_moves = plan.bases.cells, len(space.row), len(space.moves)
     room = len(bases) * (2 * PROBES_OF_ONE_CHANGE + n_features * (2 * NEARBY_PROBES + 2))
-    room += plan.n_wide * (MOST_PROBES + len(promise) * (2 + MOST_DECADES) + DONORS * n_features)
+    room += plan.n_wide * (MOST_PROBES + n_moves * (2 + MOST_DECADES) + DONORS * n_features)
     probes = Probes(np.empty(room, np.int64), np.empty(room), np.zeros(1, np.int64))
+    rooms = np.empty(n_moves)
     starts = np.zeros(len(bases) + 1, np.int64)
-    for at, base in enumerate(bases):
-        _add_nearby(space, base, spare_of(plan, at) if plan.zoom >= 1 else 0.0, plan.zoom, probes)
+    for at in range(len(bases)):
+        base, spare, is_row = bases[at], spare_of(plan, at), plan.bases.costs[at] == 0
+        _add_nearby(space, base, spare, plan.zoom, probes)
         if at < plan.n_wide:
-            rooms = _affordable_amounts(space, base, spare_of(plan, at))
-            _add_new(space, base, rooms, promise, plan.bases.costs[at] == 0, probes)
-            _add_donated(space, base, rooms, pool, probes)
+            _find_rooms(space, base, spare, rooms)
+            _add_new(space, base, rooms, is_row, probes)
+            if not is_row:
+                _add_donated(space, base, rooms, pool, probes)
         starts[at + 1] = probes.size[0]
     points = np.empty((starts[-1], n_features))
-    for at, base in enumerate(bases):
+    for at in range(len(bases)):
+        base, given_up = bases[at], _change_to_give_up(space, bases[at])
         for probe in range(starts[at], starts[at + 1]):
-            for feature in range(n_features):
-                points[probe, feature] = base[feature]
-            points[probe, probes.features[probe]] = probes.values[probe]
+            feature = probes.features[probe]
+            copy_into(points[probe], base)
+            points[probe, feature] = probes.values[probe]
+            if given_up >= 0 and base[feature] == space.row[feature]:
+                points[probe, given_up] = space.row[given_up]
     return points, probes.features[: starts[-1]], starts
+
+
+@inline
+def _change_to_give_up(space: RowSpace, base: Floats) -> int:
+    """A random one, if `max_changes` leaves no room for another; else -1."""
+    n_changes, chosen = 0, -1
+    for feature in range(len(base)):
+        at = move_to(space, feature, base[feature])
+        if at != NO_MOVE and space.moves[at].counts:
+            n_changes += 1
+            chosen = feature if uniform(space) * n_changes < 1 else chosen
+    return chosen if n_changes == space.max_changes else -1
 
 
 @inline
 def spare_of(plan: Round, at: int) -> float:
     """How much more than a base a point of its sweep may cost."""
     cost = plan.bases.costs[at]
-    return max((STRETCH if at < plan.n_wide and cost else 1) * plan.limit - cost, 0.0)
+    share = (STRETCH if cost else SHORT) if at < plan.n_wide else 1.0
+    return max(share * plan.limit - cost, 0.0)
 
 
 @subroutine
 def _add_nearby(space: RowSpace, base: Floats, spare: float, zoom: float, probes: Probes) -> None:
     for_distance, _, _, n_changes = bill(space, base)
     window = zoom * for_distance
+    reach = window + spare if zoom >= 1 else window
     for feature in range(len(base)):
         at = move_to(space, feature, base[feature])
         if at == NO_MOVE:
             continue
         move, amount = space.moves[at], amount_of(space.moves[at], base[feature])
-        _add(probes, feature, space.row[feature], base)
+        if zoom >= 1:
+            _add(probes, feature, space.row[feature], base)
         back = min(amount, window / move.price if move.price else zoom * amount)
-        on = min(move.furthest - amount, (window + spare) / move.price if move.price else np.inf)
+        on = min(move.furthest - amount, reach / move.price if move.price else np.inf)
         # One change that uses up the limit has no other to trade with, and can only get shorter.
-        is_alone = n_changes == 1 and spare == 0 and zoom >= 1
-        count = PROBES_OF_ONE_CHANGE if n_changes == 1 and spare == 0 else NEARBY_PROBES
+        is_alone = n_changes == 1 and spare == 0
+        count = PROBES_OF_ONE_CHANGE // (1 + (zoom < 1)) if is_alone else NEARBY_PROBES
+        phase = _next_phase(move)
         for k in range(count):
-            share = (k + uniform(space)) / count
-            if zoom >= 1:  # crowd both ends: a threshold is often just behind, or far behind
+            share = (k + phase) / count
+            if zoom >= 1 and not is_alone:  # a threshold is often just behind, or far behind
                 share = share**2 / (share**2 + (1 - share) ** 2)
-            _add(probes, feature, value_at(move, amount - back * share, -1), base)
-        for k in range(0 if is_alone else NEARBY_PROBES + 1):
-            share = min((k + uniform(space)) / NEARBY_PROBES, 1.0) ** (2.5 if zoom >= 1 else 1.0)
-            _add(probes, feature, value_at(move, amount + on * share, 1), base)
+            _add(probes, feature, value_at(move, amount - back * share, -1.0), base)
+        for k in range(0 if is_alone else count + 1):
+            share = min((k + phase) / count, 1.0)
+            further = _spread(0.3 * max(move.unit, amount), on, share) if zoom >= 1 else on * share
+            _add(probes, feature, value_at(move, amount + further, 1.0), base)
 
 
 @subroutine
-def _add_new(
-    space: RowSpace, base: Floats, rooms: Floats, promise: Floats, is_row: bool, probes: Probes
-) -> None:
-    """The affordable moves share the probes by their promise; more evenly from the row itself."""
-    count = max(PROBES_PER_MOVE * len(rooms), FEWEST_PROBES) * (ROW_PROBES if is_row else 1)
-    count, power, total = min(count, MOST_PROBES), 0.3 if is_row else 1.0, 0.0
-    for at in range(len(rooms)):
-        total += promise[at] ** power if rooms[at] else 0.0
-    for at in range(len(rooms)):
-        move, room = space.moves[at], rooms[at]
-        n_probes = int(count * promise[at] ** power / total + uniform(space)) if room else 0
-        unit = max(abs(move.origin), move.step) or 1.0
-        if n_probes and room > VAST * unit:
-            n_decades = min(int(np.log10(room / unit)) - 1, MOST_DECADES)
-            for k in range(n_decades):
-                amount = 0.1 * unit * (0.1 * room / unit) ** ((k + uniform(space)) / n_decades)
-                _add(probes, move.feature, value_at(move, amount, 0), base)
-        for k in range(n_probes):
-            share = 1.0 if k == n_probes - 1 else (k + uniform(space)) / (n_probes - 1)
-            amount = room * share**2 * np.sqrt(share)
-            _add(probes, move.feature, value_at(move, amount, -1 if share == 1 else 0), base)
+def _add_new(space: RowSpace, base: Floats, rooms: Floats, is_row: bool, probes: Probes) -> None:
+    """Each affordable move gets probes by its promise, the last of them as far as it may go."""
+    usual = PROBES_FROM_ROW if is_row else PROBES_PER_MOVE
+    most = min(usual * max(FEW_MOVES / len(rooms), 1.0), MOST_PROBES / len(rooms))
+    for at, room in enumerate(rooms):
+        move = space.moves[at]
+        share = UNTRIED_SHARE if move.promise > 1 else move.promise ** (1.6 if is_row else 1.0)
+        count = max(int(most * share + uniform(space)), int(is_row)) if room else 0
+        phase = _next_phase(move)
+        if count and room > VAST * move.unit:
+            count += min(int(np.log10(room / (VAST * move.unit))), MOST_DECADES)
+        for k in range(count):
+            share = (k + phase) / (count - 1) if k < count - 1 else 1.0
+            amount = _spread(move.unit, room, share**0.75)
+            _add(probes, move.feature, value_at(move, amount, -1.0 if share >= 1 else 0.0), base)
+
+
+@inline
+def _next_phase(move: Record) -> float:
+    """By the golden ratio, so that each sweep probes the widest gaps that the others left."""
+    move.phase = (move.phase + 0.618034) % 1
+    return move.phase
+
+
+@inline
+def _spread(unit: float, room: float, share: float) -> float:
+    """An amount up to `room`: in proportion below the unit, and on a logarithmic scale above it."""
+    return room if share == 1 else unit * np.expm1(share * np.log1p(room / unit))
 
 
 @subroutine
@@ -136,13 +170,12 @@ def _add_donated(
                 _add(probes, feature, value, base)
 
 
-@kernel
-def _affordable_amounts(space: RowSpace, base: Floats, spare: float) -> Floats:
+@subroutine
+def _find_rooms(space: RowSpace, base: Floats, spare: float, rooms: Floats) -> None:
     """How far each new move may go: beside the base's changes or, failing that, in place of one."""
     for_distance, _, dearest, n_changes = bill(space, base)
-    rooms = np.zeros(len(space.moves))
     for at in range(len(rooms)):
-        move = space.moves[at]
+        move, rooms[at] = space.moves[at], 0.0
         current = move_to(space, move.feature, base[move.feature])
         if current == at:
             continue
@@ -155,7 +188,6 @@ def _affordable_amounts(space: RowSpace, base: Floats, spare: float) -> Floats:
             rooms[at] = min(
                 move.furthest, (funds - move.fee) / move.price if move.price else np.inf
             )
-    return rooms
 
 
 @inline
