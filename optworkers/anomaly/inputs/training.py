@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -135,7 +136,7 @@ def read_training_set(job: AnomalyJob) -> TrainingSet:
     header = column_names(job.input, job.csv, [*named, *job.time_keys])
     names = candidate_columns(job, header, job.input, set_aside)
     uses = {name: ColumnType.LEVEL if name in job.categorical else ColumnType.ANY for name in names}
-    unscored = [name for name in set_aside if name not in (*uses, job.label)] * (
+    unscored = [name for name in dict.fromkeys(set_aside) if name not in (*uses, job.label)] * (
         job.values == "raw"
     )
     uses |= dict.fromkeys(job.time_keys, ColumnType.COPY)
@@ -147,10 +148,11 @@ def read_training_set(job: AnomalyJob) -> TrainingSet:
         taken_out = (name for name in unscored if name not in (job.id, *job.ignore, *job.time_keys))
         training.left_out = dict.fromkeys(taken_out, "named in `keep`") | training.left_out
     if unscored and job.time is None:  # either key may be among them
-        others = open_table(job.input, dict.fromkeys(unscored, ColumnType.COPY), job.csv)
-        head, more = table.slice(0, ROWS_FOR_HINT), others.read(0, ROWS_FOR_HINT)
-        columns = {name: head[name] for name in names} | {name: more[name] for name in unscored}
-        training.hint = hint_of_time(pa.table(columns), list(columns))
+        with suppress(InputError):  # a column that is only copied need not be readable
+            more = open_table(job.input, dict.fromkeys(unscored, ColumnType.ANY), job.csv)
+            head, others = table.slice(0, ROWS_FOR_HINT), more.read(0, ROWS_FOR_HINT)
+            columns = [*head.select(names).columns, *others.select(unscored).columns]
+            training.hint = hint_of_time(pa.table(columns, names + unscored), names + unscored)
     return training
 
 

@@ -15,7 +15,7 @@ from optworkers.anomaly.optimizers.space import towards_equal
 FEWEST_LABELS = 3  # of each class, to tune on them at all
 FEWEST_LABELS_FOR_TAU = 20
 MOST_FOLDS = 5
-_GAPS_IN_INCIDENT = 0.02  # of the widest gap between anomalies; a narrower one lies in an incident
+_GAPS_IN_INCIDENT = 0.02  # of the widest gap between anomalies; wider ones part incidents
 _HIGHEST_TAU = 99.0
 _HALF_TRUST_LABELS = 2  # with this many, the tuned weights and equal weights count alike
 
@@ -42,12 +42,19 @@ class Labels:
         """
         anomalies, normals = np.sort(self.anomalies), np.sort(self.normals)
         gaps, count = np.diff(anomalies), min(MOST_FOLDS, self.scarcer)
-        is_wide = (gaps > gaps.min()) & (gaps > _GAPS_IN_INCIDENT * gaps.max())
-        ends = np.flatnonzero(is_wide if is_wide.any() else gaps)
-        wanted = np.arange(1, count) * len(anomalies) / count - 1
-        ends = np.unique(ends[np.abs(ends[:, None] - wanted).argmin(axis=0)])
+        if anomalies[0] > normals[-1] or normals[0] > anomalies[-1]:  # sorted by label, not in time
+            folds = np.zeros(self.rows, np.int64)
+            for rows in (self.anomalies, self.normals):
+                folds[rows] = np.arange(len(rows)) % count
+            return folds
+        # Each stretch ends at the widest gap near its share of the anomalies, if that is wide enough.
+        nearest = np.round(np.arange(1, len(anomalies)) * count / len(anomalies)).clip(1, count - 1)
+        ends = np.unique([np.argmax(gaps * (nearest == end)) for end in range(1, count)])
+        is_wide = gaps[ends] > min(_GAPS_IN_INCIDENT * gaps.max(), 1.5 * np.median(gaps))
+        is_wide &= gaps[ends] > gaps.min()
+        ends = ends[is_wide] if is_wide.any() else np.arange(1, count) * len(anomalies) // count - 1
         folds = np.searchsorted(anomalies[ends] + gaps[ends] / 2, np.arange(self.rows))
-        if not np.bincount(folds[normals], minlength=len(ends) + 1).all():  # sorted by label
+        if not np.bincount(folds[normals], minlength=len(ends) + 1).all():
             folds[normals] = np.arange(len(normals)) * (len(ends) + 1) // len(normals)
         return folds
 

@@ -103,7 +103,9 @@ def hint_of_time(table: pa.Table, names: Sequence[str]) -> str | None:
     """The keys to set, if some of these columns place the rows at a steady pace."""
     head = table.slice(0, ROWS_FOR_HINT)
     could_be_time = [name for name in names if not pa.types.is_nested(head[name].type)]
-    time = next((name for name in could_be_time if role_of(head, name, False) == Role.TIME), None)
+    time = next(
+        (name for name in could_be_time if role_of(head[:2000], name, False) == Role.TIME), None
+    )
     if time is None:
         return None
     others = (name for name in could_be_time if not pa.types.is_floating(head[name].type))
