@@ -212,7 +212,8 @@ def _measure(
     state: np.record, value: float, common: float, pace: Pace, found: Evidence, row: int
 ) -> None:
     cycle = cycle_of(state)
-    trust = math.sqrt(min(1.0, state.count / (_WARM_UP_DAYS * min(pace.day, 288))))
+    maturity = min(1.0, state.count / (_WARM_UP_DAYS * min(pace.day, 288)))
+    trust = math.sqrt(maturity)
     if not np.isnan(common):
         found.expected[row] += _slope(state.on_peers) * common * math.sqrt(state.errors[cycle])
     elif state.errors[cycle] > state.variances[0]:  # the scales count on the others' help
@@ -226,10 +227,12 @@ def _measure(
         trust *= 0.6
     # Both are capped by the deviation, so that the return to normal is no anomaly.
     jump, short_mean = _clip(jump, 1.5 * abs(deviation)), _clip(short_mean, abs(deviation))
-    found.deviation[row] = trust * _standardised(deviation, state.variances[0])
-    # A series with no cycle is often a bursty one, whose jumps say less.
-    found.jump[row] = trust * _standardised(jump, state.variances[1]) * (1.0 if cycle else 0.5)
-    found.shift[row] = trust * _standardised(short_mean, state.variances[2])
+    # A sample of n holds nothing beyond root n deviations, so young scales can tell no more.
+    most = math.sqrt(state.count) if maturity < 1 else 1e6
+    found.deviation[row] = trust * _standardised(deviation, state.variances[0], most)
+    found.shift[row] = trust * _standardised(short_mean, state.variances[2], most)
+    trust *= 1.0 if cycle else 0.5  # a series with no cycle is often bursty, and its jumps say less
+    found.jump[row] = trust * _standardised(jump, state.variances[1], most)
     if value == state.value:
         found.frozen[row] = min(5 * _doublings(state.usual, state.repeats + 1), 24.0)
     if found.frozen[row]:  # that is the reason, and nothing has moved
@@ -316,9 +319,9 @@ def _reach(state: np.record, pace: Pace) -> float:
 
 
 @inline_ir
-def _standardised(value: float, variance: float) -> float:
+def _standardised(value: float, variance: float, most: float) -> float:
     """The first move of a series that never moved is clearly odd, but has no size to go by."""
-    return _clip(value / math.sqrt(variance), 1e6) if variance > 0 else 5.0 * np.sign(value)
+    return _clip(value / math.sqrt(variance), most) if variance > 0 else 5.0 * np.sign(value)
 
 
 @inline_ir
@@ -344,7 +347,9 @@ def _note_length(usual: Floats, length: float) -> None:
 def _doublings(usual: Floats, length: float) -> float:
     """From the longest usual run or gap to this one, with a margin while few have been seen."""
     longest, seen = usual[0], usual[1]
-    return math.log2(max(1.0, length / (longest * (1 + 50 / seen)))) if seen else 0.0
+    if seen < _FEWEST_READINGS:  # a flag that changed once or twice is not frozen ever after
+        return 0.0
+    return math.log2(max(1.0, length / (longest * (1 + 50 / seen))))
 
 
 @inline_ir
