@@ -60,7 +60,7 @@ class Invariant(Record):
 
 
 class Detector(Weighting):
-    """Format 1 lacks the fields from `means` on, and format 2 lacks `history`."""
+    """Format 1 lacks the fields from `means` on, and format 2 lacks the last two."""
 
     format_version: int = FORMAT_VERSION
     groups: list[str]  # the name of each weight
@@ -79,6 +79,7 @@ class Detector(Weighting):
     invariants: list[Invariant] = Field(default_factory=list)
     breach_penalty: NonNegativeFloat = 0.0  # a broken invariant adds this to a score
     history: History | None = None  # of readings in time
+    ceilings: dict[str, float] = Field(default_factory=dict)  # evidence above these is a breach
 
     @model_validator(mode="after")
     def _one_of_each_for_a_group(self) -> Self:
@@ -88,7 +89,8 @@ class Detector(Weighting):
         if len(self.means) not in (0, len(names)):
             raise ValueError("its means and groups do not match")
         evidence = self.models.evidence if self.models else []
-        if evidence != (self.history.groups if self.history else []):
+        of_history = self.history.groups if self.history else []
+        if evidence != of_history or self.ceilings.keys() - evidence:
             raise ValueError("its history and models do not match")
         return self
 

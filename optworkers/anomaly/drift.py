@@ -54,6 +54,7 @@ def compare(scorer: Scorer, table: InputTable, unscored: Sequence[str]) -> dict[
         f"{reason} in {100 * rows.mean():.3g}% of the rows. That never happened in tuning, so they "
         "score as odd."
         for reason, rows in scored.breaches.items()
+        if reason not in scorer.detector.ceilings  # the incidents tell of those
     ]
     faults += [
         f"{name} holds no usable value. This detector does not score that as odd, so its rows may "

@@ -128,7 +128,8 @@ def _on_rate(detector: Detector) -> list[str]:
     surplus = detector.flagged - wanted * detector.rows / 100
     if abs(surplus) <= max(2, 0.01 * detector.flagged):
         return []
-    cause = "rows with minus infinity are always flagged" if surplus > 0 else "scores tie"
+    extra = "of frozen or silent series" if detector.history else "with minus infinity"
+    cause = f"rows {extra} are always flagged" if surplus > 0 else "scores tie"
     return [
         f"{100 * detector.flagged / detector.rows:.3g}% of the rows are flagged, not "
         f"{wanted:.3g}%, because {cause}."

@@ -12,17 +12,19 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 from pydantic import ValidationError
 
-from optworkers._util.arrays import Flags, Floats, Ints
+from optworkers._util.arrays import Floats, Ints
 from optworkers.anomaly.detector import Detector, Weighting
 from optworkers.anomaly.inputs.roles import require_log_likelihood_looks
 from optworkers.anomaly.inputs.training import (
+    TrainingSet,
     candidate_columns,
     load_detector,
+    require_rows,
     training_set,
 )
 from optworkers.anomaly.job import TuningOptions
 from optworkers.anomaly.objectives.custom import ScoreFunction
-from optworkers.anomaly.objectives.fitness import require_log_likelihoods
+from optworkers.anomaly.objectives.fitness import checked_matrix, require_log_likelihoods
 from optworkers.anomaly.optimizers.restart import Runner, run_here
 from optworkers.anomaly.results import PLOT
 from optworkers.anomaly.scorer import Scorer
@@ -30,7 +32,7 @@ from optworkers.anomaly.scoring import standard_scores
 from optworkers.anomaly.series.incidents import find_incidents
 from optworkers.anomaly.series.timeline import Timeline, continued
 from optworkers.anomaly.settings import Settings, Values
-from optworkers.anomaly.tuning import Tuning, checked_labels, tune_matrix
+from optworkers.anomaly.tuning import Tuning, tune_detector
 from optworkers.errors import InputError
 from optworkers.io.frames import as_batch, as_doubles, column_labels
 from optworkers.jobs.faults import explain_invalid
@@ -60,15 +62,11 @@ def tune(
     if values == "raw":
         keys = {key: getattr(settings, key) for key in Settings.model_fields}
         options = TuningOptions(**keys, values="raw")
-        return _tune_table(data, "log_likelihood", options, labels, groups, run, objective)
-    try:
-        matrix = as_doubles(data, "log_likelihood")
-    except InputError as error:
-        raise InputError(f'{error}. For a table of readings, pass values="raw".') from None
-    if values is None and matrix.ndim == 2:
-        require_log_likelihood_looks(matrix, column_labels(data))
-    names = column_labels(data) if groups is None else groups
-    return tune_matrix(matrix, settings, labels=labels, groups=names, run=run, objective=objective)
+        training = _of_table(data, "log_likelihood", options, labels, groups)
+    else:
+        training = _of_matrix(data, values, labels, groups)
+    function = objective and partial(_of_all_rows, objective, training)
+    return tune_detector(training, settings, run, function)
 
 
 def score(weighting: Weighting, log_likelihood: Any) -> Floats:
@@ -131,7 +129,7 @@ class AnomalyDetector:
             raise InputError("\n".join(explain_invalid(error, TuningOptions, keys))) from None
         if y is not None and self.label is not None:
             raise InputError("Give the labels as `y` or name their column in `label`, not both.")
-        self.detector_ = _tune_table(X, "X", options, y, None, run_here).detector
+        self.detector_ = tune_detector(_of_table(X, "X", options, y), options, run_here).detector
         self.feature_names_in_ = np.array(_header(X, "X"), object)
         return self
 
@@ -237,15 +235,32 @@ def _header(data: Any, argument: str) -> list[str]:
     return [f"x{position}" for position in range(shape[1])]
 
 
-def _tune_table(
+def _of_matrix(
+    data: Any, values: Values | None, labels: ArrayLike | None, groups: Sequence[str] | None
+) -> TrainingSet:
+    header = column_labels(data)  # a sparse or lazy input is refused here, with its own remedy
+    try:
+        matrix = as_doubles(data, "log_likelihood")
+    except InputError as error:
+        raise InputError(f'{error}. For a table of readings, pass values="raw".') from None
+    if values is None and matrix.ndim == 2:
+        require_log_likelihood_looks(matrix, header)
+    rows, columns = checked_matrix(matrix).shape
+    require_rows(rows, "The matrix")
+    names = list(map(str, header if groups is None else groups)) or list(map(str, range(columns)))
+    if len(names) != columns:
+        raise InputError(f"groups must name each of the {columns} columns, not {len(names)}.")
+    known = None if labels is None else _checked_labels(labels, rows)
+    return TrainingSet([], names, np.arange(rows), rows, matrix, labels=known)
+
+
+def _of_table(
     data: Any,
     argument: str,
     options: TuningOptions,
     labels: ArrayLike | None,
-    names: Sequence[str] | None,
-    run: Runner,
-    objective: ScoreFunction | None = None,
-) -> Tuning:
+    names: Sequence[str] | None = None,
+) -> TrainingSet:
     header = _header(data, argument) if names is None else [str(name) for name in names]
     chosen = candidate_columns(options, header, f"`{argument}`")
     wanted = [*chosen, *options.time_keys] + ([] if options.label is None else [options.label])
@@ -253,16 +268,22 @@ def _tune_table(
     table = pa.table(as_batch(data, argument, wanted, features))
     training = training_set(table, chosen, options, f"`{argument}`")
     if labels is not None:
-        training.set_labels(checked_labels(labels, table.num_rows))
-    return training.tune(
-        options, run, objective and partial(_of_all_rows, objective, training.usable)
-    )
+        training.labels = _checked_labels(labels, table.num_rows)[training.rows]
+    training.look_for_time(lambda stop: pa.table(as_batch(data, argument, header, features))[:stop])
+    return training
 
 
-def _of_all_rows(objective: ScoreFunction, usable: Flags, scores: Floats) -> float:
+def _checked_labels(labels: ArrayLike, rows: int) -> Floats:
+    values = as_doubles(labels, "labels")
+    if values.shape != (rows,) or not (np.isnan(values) | (values == 0) | (values == 1)).all():
+        raise InputError(f"labels must hold 1, 0 or NaN for each of the {rows} rows.")
+    return values
+
+
+def _of_all_rows(objective: ScoreFunction, training: TrainingSet, scores: Floats) -> float:
     """An unusable row keeps its place, as NaN."""
-    of_all = np.full(len(usable), np.nan)
-    of_all[usable] = scores
+    of_all = np.full(training.input_rows, np.nan)
+    of_all[training.rows] = scores
     return objective(of_all)
 
 

@@ -12,6 +12,7 @@ from optworkers.anomaly.explainer import Explainer
 from optworkers.anomaly.inputs.cells import (
     PAST,
     breaches,
+    messages,
     read_labels,
     read_log_likelihood,
     read_raw,
@@ -65,6 +66,8 @@ class Scorer:
                 faults = find_unreadable(rows, PAST) | faults
             terms = detector.models.evaluate(cells)
         broken = breaches(self.invariants, rows, cells)
+        broken |= {group: cells[group] > most for group, most in detector.ceilings.items()}
+        broken = {reason: its_rows for reason, its_rows in broken.items() if its_rows.any()}
         scores = standard_scores(detector, terms.matrix)
         scores += detector.breach_penalty * sum(broken.values())
         scores[list(faults)] = np.nan
@@ -85,7 +88,7 @@ class Scorer:
         invalid = ~usable_rows(rows.num_rows, scored.faults)
         columns = {
             "status": pa.array([SCORED, INVALID_INPUT]).take(invalid.view(np.int8)),
-            "message": _messages(rows.num_rows, scored.faults),
+            "message": messages(rows.num_rows, scored.faults),
             "score": pa.array(scored.scores, mask=invalid),
             "flagged": pa.array(scored.scores > self.detector.threshold, mask=invalid),
             **self._reasons(rows, scored, invalid),
@@ -100,13 +103,16 @@ class Scorer:
 
     def _reasons(self, rows: Rows, scored: Scored, invalid: Flags) -> dict[str, pa.Array]:
         risen = rises(self.detector, scored.terms)
+        names = self.detector.groups
+        names = names + [reason for reason in scored.breaches if reason not in names]
         if scored.breaches:
-            penalties = (self.detector.breach_penalty * each for each in scored.breaches.values())
-            risen = np.column_stack([risen, *penalties])
+            risen = np.pad(risen, [(0, 0), (0, len(names) - risen.shape[1])])
+        for reason, its_rows in scored.breaches.items():
+            risen[its_rows, names.index(reason)] += self.detector.breach_penalty
         found = reasons(risen, MOST_REASONS)
         listed = (found.groups >= 0) & ~invalid[:, None]
         offsets = np.append(0, listed.cumsum()[MOST_REASONS - 1 :: MOST_REASONS]).astype(np.int32)
-        names, groups = [*self.detector.groups, *scored.breaches], found.groups[listed]
+        groups = found.groups[listed]
         named = pa.array(names).take(groups)
         fields = [named, found.shares[listed]]
         positions = np.flatnonzero(listed) // MOST_REASONS
@@ -123,9 +129,3 @@ class Scorer:
             "top_values": pa.ListArray.from_arrays(offsets, values, mask=mask),
             "top_reason": sentences.take(pa.array(is_worded.cumsum() - 1, mask=~is_worded)),
         }
-
-
-def _messages(rows: int, faults: Faults) -> pa.Array:
-    if not faults:
-        return pa.nulls(rows, pa.string())
-    return pa.array(map(faults.get, range(rows)), pa.string())

@@ -1,16 +1,15 @@
-"""From a matrix of log-likelihoods to a detector."""
+"""From a training set to a detector: fit the models, search, and note what was found."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from optworkers._util.arrays import Floats, Ints
+from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.anomaly.detector import Detector, HeldOut, Weighting
 from optworkers.anomaly.findings import diagnose
+from optworkers.anomaly.inputs.training import LEFT_OUT, TrainingSet, in_words
 from optworkers.anomaly.likelihood import boosting
-from optworkers.anomaly.likelihood.columns import Cells
 from optworkers.anomaly.likelihood.fitting import fit_table_model
 from optworkers.anomaly.likelihood.table_model import TableModel, Terms
 from optworkers.anomaly.objectives.custom import CustomObjective, ScoreFunction
@@ -25,15 +24,12 @@ from optworkers.anomaly.objectives.labels import (
 from optworkers.anomaly.objectives.precision import precision_seconds
 from optworkers.anomaly.objectives.tail import SD_GUARD
 from optworkers.anomaly.objectives.tiles import is_impossible, pass_seconds, scores_of
-from optworkers.anomaly.optimizers.restart import Plan, Restart, Runner, run_here
+from optworkers.anomaly.optimizers.restart import Plan, Restart, Runner
 from optworkers.anomaly.optimizers.space import TAU_RANGE, Objective, towards_equal
-from optworkers.anomaly.scoring import standard_scores, threshold_for
-from optworkers.anomaly.series.history import History
+from optworkers.anomaly.scoring import threshold_for
 from optworkers.anomaly.settings import Settings
-from optworkers.errors import InputError
-from optworkers.io.frames import as_doubles
+from optworkers.anomaly.tail_breaks import count_standing_out
 
-FEWEST_ROWS = 20
 _MOST_TIE_BONUS = 0.5  # of F that a few repeated rows bring by landing on a percentile
 _BLENDS = np.linspace(0, 1, 65)[:, None]
 _ROWS_FOR_MEDIANS = 20_000
@@ -51,107 +47,93 @@ class _Choice(NamedTuple):
     held_out: HeldOut | None = None
 
 
-class OutOfFold(NamedTuple):
-    """The last term of the rows that it was fitted to, as it would be without their labels."""
-
-    rows: Ints
-    values: Floats
-
-
-class RawColumns(NamedTuple):
-    """What a matrix was made from."""
-
-    cells: Cells
-    models: TableModel
-    out_of_fold: OutOfFold | None
-    history: History | None
-
-
-def fit_models(
-    cells: Cells,
-    levels: Mapping[str, list[str]],
-    labels: Floats | None,
-    evidence: Sequence[str] = (),
-) -> tuple[TableModel, OutOfFold | None]:
-    """The models of raw columns, with risk curves if there are labels enough."""
-    columns = {name: values for name, values in cells.items() if name not in evidence}
-    models = fit_table_model(columns, levels).model_copy(update={"evidence": list(evidence)})
-    if labels is None or (known := Labels(labels)).scarcer < FEWEST_LABELS:
-        return models, None
-    classes = known.anomalies[: boosting.MOST_ANOMALIES], known.normals[: boosting.MOST_NORMALS]
-    rows = np.concatenate(classes)
-    sample = {name: values[rows] for name, values in cells.items()}
-    models, risks = boosting.with_risk(models, sample, labels[rows] == 1, known.fold_of[rows])
-    return models, OutOfFold(rows, -risks) if models.risk else None
-
-
-def tune_matrix(
-    matrix: Floats,
-    settings: Settings,
-    *,
-    labels: ArrayLike | None = None,
-    groups: Sequence[object] = (),
-    run: Runner = run_here,
-    raw: RawColumns | None = None,
-    objective: ScoreFunction | None = None,
+def tune_detector(
+    training: TrainingSet, settings: Settings, run: Runner, objective: ScoreFunction | None = None
 ) -> Tuning:
+    # Left out of the search, or one dead meter among twenty would use up all the alerts.
+    is_rate_free = training.labels is None and settings.alert_rate is None
+    searched = training.live_rows() if is_rate_free else slice(None)
+    labels = None
+    if training.labels is not None:  # no weights can move an impossible row
+        labels = Labels(training.labels, training.matrix is None or ~is_impossible(training.matrix))
+    teacher = labels if labels and labels.scarcer >= FEWEST_LABELS else None
+    whole, models, unseen_risks = training.matrix, None, list[Floats]()
+    if whole is None:
+        models, unseen_risks = _fit_models(training, searched, teacher)
+        whole = models.log_likelihood(training.cells)
+    matrix = whole[searched]
     fitness = Fitness(matrix)
-    require_rows(fitness.rows)
-    models = raw.models if raw else None
-    names = models.term_names() if models else _group_names(groups, fitness.groups)
-    known = None
-    if labels is not None:  # no weights can move an impossible row
-        known = Labels(checked_labels(labels, fitness.rows), rankable=~is_impossible(matrix))
     equal = np.ones(fitness.groups)
-    equal[-1] = not (models and models.risk)  # the baseline owes nothing to labels
+    equal[-1] = not unseen_risks  # the baseline owes nothing to labels
     equal /= equal.sum()
     equal_tau = best_tau(fitness, equal)
     if objective:
         choice = _by_function(CustomObjective(matrix, objective), fitness, equal, settings, run)
-    elif known and known.scarcer >= FEWEST_LABELS:
-        choice = _by_labels(matrix, fitness, known, equal, settings, run, raw and raw.out_of_fold)
+    elif teacher:
+        choice = _by_labels(matrix, fitness, teacher, equal, settings, run, unseen_risks)
     else:
         restarts = _search([fitness], settings, run)
         choice = _Choice(*nearest_to_equal(fitness, restarts, equal_tau), restarts)
-    tuned = _weighting(matrix, fitness, choice.weights, choice.tau, settings)
-    baseline = _weighting(matrix, fitness, equal, equal_tau, settings)
-    scores = standard_scores(tuned, matrix)
-    alerts = np.flatnonzero(scores > tuned.threshold)
-    possible = np.flatnonzero(scores < np.inf)
+    tuned, scores = _weighting(whole, searched, fitness, choice.weights, choice.tau, settings)
+    baseline, equal_scores = _weighting(whole, searched, fitness, equal, equal_tau, settings)
+    flagged, possible = scores > tuned.threshold, np.flatnonzero(scores[searched] < np.inf)
     spread_out = matrix[possible[:: 1 + len(possible) // _ROWS_FOR_MEDIANS]]
     detector = Detector(
         **dict(tuned),
-        groups=names,
+        groups=models.term_names() if models else training.names,
         usual=np.median(spread_out, axis=0).tolist(),
         means=spread_out.mean(axis=0).tolist(),
-        objective="custom" if objective else "average_precision" if choice.held_out else "fitness",
+        objective="custom" if objective else "average_precision" if teacher else "fitness",
         alert_rate=settings.alert_rate,
-        rows=fitness.rows,
+        rows=len(whole),
         equal_weights=baseline,
-        shared_alerts=int((standard_scores(baseline, matrix[alerts]) > baseline.threshold).sum()),
+        shared_alerts=int((equal_scores[flagged] > baseline.threshold).sum()),
         held_out=choice.held_out,
         models=models,
-        history=raw.history if raw else None,
+        standing_out=count_standing_out(whole, scores, flagged, models)
+        if training.inputs
+        else None,
+        inputs=training.inputs,
+        invariants=training.invariants,
+        ceilings=training.timeline.ceilings() if training.timeline else {},
+        # Even the most ordinary row must pass the threshold with it.
+        breach_penalty=tuned.threshold - scores.min() + 1 if models else 0.0,
+        history=training.timeline.history if training.timeline else None,
     )
-    tie_bonus = fitness.tie_bonus(choice.weights, choice.tau)
-    terms = Terms(matrix[alerts])
-    if raw:
-        terms = raw.models.evaluate({name: values[alerts] for name, values in raw.cells.items()})
-    findings = diagnose(detector, terms, tie_bonus, known)
+    alerts = Terms(whole[flagged])
+    if models:
+        alerts = models.evaluate({name: values[flagged] for name, values in training.cells.items()})
+    findings = diagnose(detector, alerts, fitness.tie_bonus(choice.weights, choice.tau), labels)
+    findings = [*filter(None, [training.hint]), *findings]
+    findings += [f"{LEFT_OUT}{in_words(training.left_out)}."] if training.left_out else []
     return Tuning(detector.model_copy(update={"findings": findings}), choice.restarts)
 
 
-def recounted(detector: Detector, matrix: Floats) -> Detector:
-    """With its alerts counted in a matrix that has more rows than the search saw."""
-    baseline = detector.equal_weights
-    tuned, equal = (standard_scores(each, matrix) > each.threshold for each in (detector, baseline))
-    counts = {
-        "rows": len(matrix),
-        "flagged": int(tuned.sum()),
-        "shared_alerts": int(equal[tuned].sum()),
-    }
-    baseline = baseline.model_copy(update={"flagged": int(equal.sum())})
-    return detector.model_copy(update=counts | {"equal_weights": baseline})
+def _fit_models(
+    training: TrainingSet, rows: Flags | slice, labels: Labels | None
+) -> tuple[TableModel, list[Floats]]:
+    """With labels, also the sample's risks as they would be without each row's fold.
+
+    In a table sorted by label, a stretch is often one kind of anomaly, and the risks would seem
+    worthless. A second set, from random folds, then serves the search that is not held out.
+    """
+    columns = {name: training.cells[name][rows] for name in training.names}
+    evidence = training.timeline.history.groups if training.timeline else []
+    models = fit_table_model(columns, training.levels).model_copy(update={"evidence": evidence})
+    if not labels:
+        return models, []
+    sample = _risk_sample(labels)
+    cells = {name: values[sample] for name, values in training.cells.items()}
+    is_anomaly = np.isin(sample, labels.anomalies)
+    dealings = [labels.fold_of[sample], *[np.arange(len(sample)) % MOST_FOLDS] * labels.are_sorted]
+    fits = [boosting.with_risk(models, cells, is_anomaly, folds) for folds in dealings]
+    return fits[0][0], [risks for its_models, risks in fits if its_models.risk]
+
+
+def _risk_sample(labels: Labels) -> Ints:
+    return np.append(
+        labels.anomalies[: boosting.MOST_ANOMALIES], labels.normals[: boosting.MOST_NORMALS]
+    )
 
 
 def search_seconds(rows: int, groups: int, settings: Settings, is_labelled: bool) -> float:
@@ -165,28 +147,6 @@ def search_seconds(rows: int, groups: int, settings: Settings, is_labelled: bool
     if is_labelled:
         total += MOST_FOLDS * candidates[settings.optimizers[0]]
     return total * (precision_seconds if is_labelled else pass_seconds)(rows, groups)
-
-
-def require_rows(rows: int, source: str = "The matrix", example: str = "") -> None:
-    if rows < FEWEST_ROWS:
-        raise InputError(
-            f"{source} has {rows} usable rows{example}, and tuning needs at least {FEWEST_ROWS}. "
-            "Add rows, or score these with the `detector` of an earlier run."
-        )
-
-
-def _group_names(labels: Sequence[object], groups: int) -> list[str]:
-    names = [str(label) for label in (labels if len(labels) else range(groups))]
-    if len(names) != groups:
-        raise InputError(f"groups must name each of the {groups} columns, not {len(names)}.")
-    return names
-
-
-def checked_labels(labels: ArrayLike, rows: int) -> Floats:
-    values = as_doubles(labels, "labels")
-    if values.shape != (rows,) or not (np.isnan(values) | (values == 0) | (values == 1)).all():
-        raise InputError(f"labels must hold 1, 0 or NaN for each of the {rows} rows.")
-    return values
 
 
 def _search(objectives: Sequence[Objective], settings: Settings, run: Runner) -> list[Restart]:
@@ -214,15 +174,23 @@ def _by_labels(
     equal: Floats,
     settings: Settings,
     run: Runner,
-    out_of_fold: OutOfFold | None,
+    unseen_risks: list[Floats],
 ) -> _Choice:
-    if out_of_fold:  # on the rows that it has seen, the risk would look better than it is
-        seen = matrix[out_of_fold.rows, -1]
-        matrix[out_of_fold.rows, -1] = out_of_fold.values
-    restarts = _search(labels.objectives(matrix), settings, run)
+    sample = _risk_sample(labels)
+
+    def with_risks(place: int) -> Floats:
+        """On the rows that it has seen, the risk would look better than it is."""
+        if unseen_risks:
+            matrix[sample, -1] = -unseen_risks[place]
+        return matrix
+
+    seen = matrix[sample, -1]
+    objectives = labels.objectives(with_risks(-1), [None])
+    objectives += labels.objectives(with_risks(0), range(labels.folds))
+    restarts = _search(objectives, settings, run)
     validation = CrossValidation(matrix, labels, restarts, equal)
-    if out_of_fold:
-        matrix[out_of_fold.rows, -1] = seen
+    if unseen_risks:
+        matrix[sample, -1] = seen
     weights = labels.weights(restarts)
     enough = labels.scarcer >= FEWEST_LABELS_FOR_TAU
     tau = validation.best_tau() if enough else best_tau(fitness, weights)
@@ -230,16 +198,22 @@ def _by_labels(
 
 
 def _weighting(
-    matrix: Floats, fitness: Fitness, weights: Floats, tau: float, settings: Settings
-) -> Weighting:
+    matrix: Floats,
+    searched: Flags | slice,
+    fitness: Fitness,
+    weights: Floats,
+    tau: float,
+    settings: Settings,
+) -> tuple[Weighting, Floats]:
+    """With the scores of all rows. Those that were searched set the scale and the threshold."""
     parts = {name: part[0] for name, part in fitness.components(weights, tau)._asdict().items()}
     weighted = scores_of(matrix, weights / weights.sum())
-    finite = weighted[weighted < np.inf]
+    finite = weighted[searched][weighted[searched] < np.inf]
     mean, scale = finite.mean(), finite.std() + SD_GUARD
     scores = (weighted - mean) / scale
-    threshold = threshold_for(scores, settings.alert_rate or tau)
+    threshold = threshold_for(scores[searched], settings.alert_rate or tau)
     del parts["flagged"]  # `alert_rate` may move the threshold away from tau
-    return Weighting(
+    weighting = Weighting(
         weights=(weights / weights.sum()).tolist(),
         tau=tau,
         fitness=parts.pop("fitness"),
@@ -249,6 +223,7 @@ def _weighting(
         threshold=threshold,
         flagged=int((scores > threshold).sum()),
     )
+    return weighting, scores
 
 
 def best_tau(fitness: Fitness, weights: Floats) -> float:

@@ -14,7 +14,6 @@ from optworkers.anomaly.inputs.cells import read_labels
 from optworkers.anomaly.inputs.training import (
     LEFT_OUT,
     MOST_COLUMNS_LISTED,
-    TrainingSet,
     in_words,
     label_use,
     load_detector,
@@ -27,7 +26,7 @@ from optworkers.anomaly.scorer import Scorer
 from optworkers.anomaly.scoring import threshold_for
 from optworkers.anomaly.series.incidents import find_incidents
 from optworkers.anomaly.series.timeline import WithPast, continued
-from optworkers.anomaly.tuning import search_seconds
+from optworkers.anomaly.tuning import search_seconds, tune_detector
 from optworkers.engine.protocol import Preparation, Workload
 from optworkers.errors import InputError
 from optworkers.io.tables import ColumnType, InputTable, column_names, open_table
@@ -97,7 +96,7 @@ class NewDetector:
 
     def __init__(self, job: AnomalyJob) -> None:
         self._job = job
-        self._training: TrainingSet = read_training_set(job)
+        self._training = read_training_set(job)
         self.names, self.levels = self._training.names, self._training.levels
         self.watched: dict[str, ColumnType] = {}
         self.timeline = self._training.timeline
@@ -107,7 +106,7 @@ class NewDetector:
         lines = {"Left out": in_words(training.left_out)} if training.left_out else {}
         if training.hint:
             lines["Time"] = training.hint
-        if invalid := np.count_nonzero(~training.usable):
+        if invalid := training.input_rows - len(training.rows):
             lines["Invalid rows"] = f"{invalid:,}"
         if training.labels is not None:
             anomalies, normals = (np.count_nonzero(training.labels == label) for label in (1, 0))
@@ -116,10 +115,9 @@ class NewDetector:
         return lines | {"Search": f"{optimizers}, restarts = {job.restarts}, seed = {job.seed}"}
 
     def detector(self, table: InputTable, preparation: Preparation) -> Detector:
-        tuning = self._training.tune(self._job, partial(run_on_workers, preparation))
-        self._training.data = {}  # the cells are no longer needed, and scoring wants the room
-        if self.timeline:
-            self.timeline.cells = {}
+        tuning = tune_detector(self._training, self._job, partial(run_on_workers, preparation))
+        self._training.matrix = None  # these are no longer needed, and scoring wants the room
+        self._training.cells.clear()
         write_trials(preparation, tuning.restarts)
         return tuning.detector
 

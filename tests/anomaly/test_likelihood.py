@@ -6,12 +6,11 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from optworkers.anomaly.likelihood.boosting import fit_curves
+from optworkers.anomaly.likelihood.boosting import fit_curves, with_risk
 from optworkers.anomaly.likelihood.fitting import fit_table_model
 from optworkers.anomaly.likelihood.neighbours import nearest
 from optworkers.anomaly.likelihood.structure import correlations, group_columns
 from optworkers.anomaly.likelihood.table_model import TableModel
-from optworkers.anomaly.tuning import fit_models
 
 
 def scores(cells, levels=None):
@@ -160,7 +159,7 @@ def test_neighbour_distances_equal_those_of_a_plain_search(axes, rows, size, ext
 def test_a_row_gets_the_same_terms_alone_as_in_a_table():
     cells = linked(12) | {"amount": np.random.default_rng(12).lognormal(size=4000)}
     cells["a"][::7] = np.nan
-    models, _ = fit_models(cells, {}, labels=(cells["c"] > 1.5) * 1.0)
+    models, _ = with_risk(fit_table_model(cells, {}), cells, cells["c"] > 1.5, np.arange(4000) % 2)
     whole = models.log_likelihood(cells)
     for row in range(15):
         alone = models.log_likelihood({name: its[row : row + 1] for name, its in cells.items()})
@@ -214,8 +213,8 @@ def test_any_table_gets_finite_terms_and_a_model_that_can_be_stored(rows, scale,
     for values in cells.values():
         values[random.random(rows) < gaps] = np.nan
         values[:2] = 0, 1
-    labels = (np.arange(rows) % 5 == 0) * 1.0
-    models, _ = fit_models(cells, {"kind": list("abc"), "twin": list("ab")}, labels)
+    models = fit_table_model(cells, {"kind": list("abc"), "twin": list("ab")})
+    models, _ = with_risk(models, cells, np.arange(rows) % 5 == 0, np.arange(rows) % 2)
     stored = TableModel.model_validate_json(models.model_dump_json())
     extreme = {name: np.array([9e99, 0, np.nan]) for name in cells}
     assert np.isfinite(stored.log_likelihood(extreme)).all()

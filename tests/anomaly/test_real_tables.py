@@ -193,11 +193,13 @@ def test_misspelt_levels_are_flagged_beside_correlated_amounts(levels):
     assert (fitted(table).predict(table)[PLANTED] == -1).all()
 
 
-def test_one_incident_on_both_sides_of_a_fold_does_not_flatter_the_held_out_figure():
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_one_incident_on_both_sides_of_a_fold_does_not_flatter_the_held_out_figure(is_sorted):
     """Each incident is a stretch of alike rows that tells nothing of the next."""
     random = np.random.default_rng(31)
     table = {name: each.repeat(25) for name, each in noise(random, 3, ROWS // 25).items()}
     labels = np.isin(np.arange(ROWS) // 25, random.choice(ROWS // 25, 10))
+    labels = np.sort(labels) if is_sorted else labels
     assert fitted(table, labels).detector_.held_out.average_precision < 0.1
 
 

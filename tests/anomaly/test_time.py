@@ -195,6 +195,51 @@ def test_a_wild_reading_does_not_blind_its_series(hour, wild):
     assert fitted(frame, alert_rate=1).predict(frame)[spike] == -1
 
 
+def test_columns_of_the_calendar_change_nothing(detector, later):
+    def dated(frame):
+        hour, day = frame.time.dt.hour, frame.time.dt.day_of_week
+        return frame.assign(hour=hour, month=frame.time.dt.month, peak=(day < 5) & (hour > 7))
+
+    with_calendar = fitted(dated(split(meters())[0]))
+    assert "month (set by the day)" in with_calendar.detector_.findings[-1]
+    assert (with_calendar.score_samples(dated(later)) == detector.score_samples(later)).all()
+
+
+def test_a_flag_that_was_raised_once_is_not_frozen():
+    frame = meters(weeks=3).assign(tampered=lambda rows: rows.index == 3)
+    assert "tampered is frozen" not in fitted(frame).incidents(frame)["group"].to_pylist()
+
+
+def test_a_young_series_does_not_outrank_a_real_fault():
+    frame = meters(weeks=3)
+    frame.loc[:9, "kw"] = 50 + np.arange(10) * 1e-3  # its first readings happen to be alike
+    frame.loc[400, "kw"] *= 1.5
+    assert np.argmin(fitted(frame).score_samples(frame)) == 400
+
+
+def test_labels_of_other_faults_leave_a_dead_meter_flagged():
+    tuning, later = split(meters())
+    is_spike = np.random.default_rng(0).random(len(tuning)) < 0.01
+    tuning.loc[is_spike, "kw"] *= 1.5
+    later.loc[during(later, "m1", 1000), "kw"] = later.kw[during(later, "m1", 1000)].iloc[0]
+    found = fitted(tuning, is_spike, cma={}).explain(later)
+    found = found.filter(during(later, "m1", 1003).to_numpy())
+    assert found["flagged"].to_numpy().all()
+    assert all("kw is frozen" in str(groups) for groups in found["top_groups"].to_pylist())
+
+
+@pytest.mark.parametrize("pace", ["steady", "irregular"])
+def test_held_out_keeps_incidents_whole_in_shuffled_rows_without_the_keys(pace):
+    """Each incident is a stretch of alike rows that tells nothing of the next."""
+    random, hours = np.random.default_rng(2), np.arange(4000)
+    frame = pd.DataFrame(random.normal(size=(160, 3)).repeat(25, axis=0)).add_prefix("x")
+    frame["time"] = START + pd.to_timedelta(hours + (pace != "steady") * random.random(4000), "h")
+    frame["bad"] = np.isin(hours // 25, random.choice(160, 10))
+    detector = AnomalyDetector(**QUICK, label="bad", ignore=["time"])
+    held_out = detector.fit(frame.sample(frac=1, random_state=0)).detector_.held_out
+    assert held_out.average_precision < 0.15
+
+
 def test_a_broken_relation_between_columns_is_found():
     frame, random = meters(), np.random.default_rng(1)
     frame["kw"] *= random.normal(1, 0.1, len(frame))
@@ -231,6 +276,12 @@ def test_cycles_follow_summer_time():
         "March 25th, 2024, 6:30pm",
         "25-Mar-24 18:30",
         "25MAR2024 18:30",
+        "20240325T183000Z",
+        "Mon Mar 25 18:30:00 2024",
+        "2024-03-25T18:30:00+00:00[Europe/London]",
+        "2024-03-25 18:30:00 +0000 UTC",
+        "202403251830",
+        20240325183000,
         "1711391400",
         1711391400,
         1711391400000,
@@ -242,6 +293,12 @@ def test_spellings_of_a_time(cell):
     local = read_times(pa.table({"t": [cell, None]}), "t", None).local
     assert local[0] == datetime(2024, 3, 25, 18, 30, tzinfo=UTC).timestamp()
     assert np.isnan(local[1])
+
+
+@pytest.mark.parametrize("cell", ["3/25/2024 6 PM", 2024032518, pd.Period("2024-03-25 18:00", "h")])
+def test_spellings_of_an_hour(cell):
+    (local,) = read_times(pa.table(pd.DataFrame({"t": [cell]})), "t", None).local
+    assert local == datetime(2024, 3, 25, 18, tzinfo=UTC).timestamp()
 
 
 def test_dates_that_could_be_read_in_two_ways_need_a_key():
@@ -314,13 +371,13 @@ def test_a_bad_row_spoils_no_other(run):
     assert table[:-2].equals(run(frame, "good.csv", **KEYS).table())
 
 
-@pytest.mark.parametrize("keys", [{}, {"keep": ["meter"]}, {"keep": ["meter"], "id": "time"}])
+@pytest.mark.parametrize("keys", [{}, {"keep": ["meter"], "id": "time"}, {"columns": ["kw"]}])
 def test_the_keys_are_suggested_where_they_are_unset(job, run, keys):
     frame = meters(weeks=2).assign(shift=lambda rows: rows.time.dt.hour // 8)
     described = " ".join(plan_run(job(frame, **keys)).workload.describe().values())
     for text in (described, " ".join(run(frame, **keys).highlights())):
         assert '`time = "time"` and `series = "meter"`' in text
-        assert ("meter (named in `keep`)" in text) == bool(keys)
+        assert ("meter (named in `keep`)" in text) == ("keep" in keys)
 
 
 def test_events_at_random_times_get_no_such_hint(job):

@@ -52,7 +52,7 @@ def read_raw(
 
 
 def breaches(invariants: Sequence[Invariant], rows: Rows, cells: Cells) -> dict[str, Flags]:
-    """Each reason for which some row breaks an invariant, and those rows."""
+    """Each way to break an invariant, and the rows that do."""
     found = {}
     for each in invariants:
         if isinstance(each.constant, str):
@@ -67,7 +67,7 @@ def breaches(invariants: Sequence[Invariant], rows: Rows, cells: Cells) -> dict[
             found[each.changed] = np.abs(values - constant) > 1e-7 * abs(constant)
         if each.is_filled:
             found[each.emptied] = np.isnan(values)
-    return {reason: its_rows for reason, its_rows in found.items() if its_rows.any()}
+    return found
 
 
 def read_labels(rows: Rows, name: str, source: str = "The input") -> Floats:
@@ -145,3 +145,9 @@ def complain(faults: Faults, rows: Rows, name: str, where: Flags, fault: str) ->
     for row in np.flatnonzero(where).tolist():
         if row not in faults:
             faults[row] = complaint(name, column[row].as_py(), fault)
+
+
+def messages(rows: int, faults: Faults) -> pa.Array:
+    if not faults:
+        return pa.nulls(rows, pa.string())
+    return pa.array(map(faults.get, range(rows)), pa.string())

@@ -19,7 +19,17 @@ _DATE_AND_CLOCK = (
     r"\s*(?:(?P<half>[ap])\.?m\.?)?\s*(?P<zone>[a-z]{1,5})?"
     r"\s*(?:(?P<sign>[-+])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?)?\s*$"
 )
+# Rewrites rarer spellings into those that the pattern above takes.
+_RESPELLINGS = {
+    r"^\s*(\d{8})T?(\d\d)(\d\d)(\d\d)": r"\1 \2:\3:\4",  # 20240131T180000
+    r"^\s*(\d{8})T?(\d\d)(\d\d)": r"\1 \2:\3",
+    r"^\s*(\d{8})T?(\d\d)\s*$": r"\1 \2:00",
+    r"(?i)(\s\d\d?)\s*([ap]\.?m\b)": r"\1:00 \2",  # 6 PM
+    r"(\d\d?:\d\d.*)\s(\d{4})\s*$": r"\2 \1",  # Wed Jan 31 18:00:00 2024
+    r"([-+]\d\d:?\d\d)\s*(\[.*\]|[A-Z][\w/]+)\s*$": r"\1",  # a zone's name after its offset
+}
 _DATES = ("%Y %m %d", "%Y%m%d", "%Y %m", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y", "%Y %b %d")
+_PACKED_DATE = r"^(19[7-9]|20[0-9])\d(0[1-9]|1[0-2])[0-3]\d([0-2]\d([0-5]\d){0,2})?$"  # 2024013118
 _MOST_DATES = 200_000  # more different ones are some other text
 
 
@@ -34,21 +44,28 @@ def read_times(
 ) -> Times:
     """`usual` stands in for `day_first` only where the dates could be read in both ways."""
     column = table[name].combine_chunks()
+    if getattr(column.type, "extension_name", None) == "pandas.period":
+        column = pa.array(column.type.to_pandas_dtype().__from_arrow__(column).to_timestamp())
     kind = column.type
     if pa.types.is_timestamp(kind) and kind.tz:
         local = _seconds(pc.local_timestamp(column))
         return Times(local, (local - _seconds(column)).round())
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind):
         return Times(_seconds(column))
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        return Times(_of_numbers(read_matrix(table, [name])[:, 0]))
-    text = column.cast(pa.large_string())
-    with suppress(pa.ArrowInvalid):  # ISO 8601 with no zone, far sooner
-        return Times(_seconds(text.cast(pa.timestamp("us"))))
-    encoded = text.dictionary_encode(null_encoding="encode")
-    local, offsets, day_first = _of_text(encoded.dictionary, name, day_first, usual)
-    if np.isnan(local).all():
-        local = _of_numbers(read_matrix(pa.table({name: encoded.dictionary}), [name])[:, 0])
+    if not pa.types.is_primitive(kind):
+        with suppress(pa.ArrowInvalid):  # ISO 8601 with no zone, far sooner
+            return Times(_seconds(column.cast(pa.large_string()).cast(pa.timestamp("us"))))
+    column = column.dictionary_decode() if pa.types.is_dictionary(kind) else column
+    encoded = column.dictionary_encode(null_encoding="encode")
+    text = encoded.dictionary
+    numbers = read_matrix(pa.table({name: encoded.dictionary}), [name])[:, 0]
+    is_number = np.isfinite(numbers)
+    if 2 * is_number.sum() > len(text) - text.null_count:
+        text = pa.array(np.where(is_number, numbers, 0).clip(0, 1e18).astype(int)).cast(pa.string())
+        is_packed = pc.match_substring_regex(text, _PACKED_DATE).to_numpy(False)
+        if np.mean(is_packed[is_number]) < 0.99:
+            return Times(_of_numbers(np.where(is_number, numbers, np.nan))[encoded.indices])
+    local, offsets, day_first = _of_text(text.cast(pa.large_string()), name, day_first, usual)
     indices = encoded.indices.to_numpy()
     return Times(local[indices], None if offsets is None else offsets[indices], day_first)
 
@@ -63,19 +80,16 @@ def _floats(values: pa.Array) -> Floats:
 
 
 def _of_numbers(values: Floats) -> Floats:
-    """Seconds, or their thousandths and so on; dates as 20240131; or a spreadsheet's days."""
-    values = np.where(np.isfinite(values), values, np.nan)
-    if not len(present := values[~np.isnan(values)]):
-        return values
-    if 19_000_101 <= (middle := np.median(present)) <= 21_000_101:
-        distinct, indices = np.unique(values, return_inverse=True)
-        return np.array([_date(f"{each:.0f}", True) for each in distinct])[indices]
-    if 30_000 < middle < 70_000 and np.ptp(present) < middle:
+    """Seconds, or their thousandths and so on; or a spreadsheet's days."""
+    middle = np.nanmedian(values)
+    if 30_000 < middle < 70_000 and np.nanmax(values) - np.nanmin(values) < middle:
         return ((values - 25_569) * 86_400).round()
     return values / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], middle)
 
 
 def _of_text(text: pa.Array, name: str, day_first: bool | None, usual: bool | None) -> Times:
+    for pattern, replacement in _RESPELLINGS.items():
+        text = pc.replace_substring_regex(text, pattern, replacement)
     matched = pc.extract_regex(text, _DATE_AND_CLOCK)
     parts = dict(zip(matched.type.names, matched.flatten(), strict=True))
 

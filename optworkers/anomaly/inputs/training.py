@@ -1,14 +1,14 @@
 """Reads and checks the rows that a detector is tuned on."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
-from optworkers._util.arrays import Flags, Floats
+from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers._util.machine import node_memory
 from optworkers._util.wording import listed
 from optworkers.anomaly.detector import Detector, Invariant
@@ -20,36 +20,19 @@ from optworkers.anomaly.inputs.cells import (
     usable_rows,
 )
 from optworkers.anomaly.inputs.roles import Role, role_of
+from optworkers.anomaly.inputs.times import read_times
 from optworkers.anomaly.job import AnomalyJob, TuningOptions
-from optworkers.anomaly.objectives.custom import ScoreFunction
 from optworkers.anomaly.objectives.tiles import is_impossible
-from optworkers.anomaly.optimizers.restart import Runner
-from optworkers.anomaly.scoring import standard_scores
-from optworkers.anomaly.series.stamps import (
-    ROWS_FOR_HINT,
-    Stamps,
-    fixed_in_series,
-    hint_of_time,
-    read_stamps,
-)
+from optworkers.anomaly.series.hints import ROWS_FOR_HINT, hint_of_time, time_columns
+from optworkers.anomaly.series.stamps import Stamps, read_stamps, set_by_stamps
 from optworkers.anomaly.series.timeline import Timeline, begun
-from optworkers.anomaly.settings import Settings
-from optworkers.anomaly.tail_breaks import count_standing_out
-from optworkers.anomaly.tuning import (
-    FEWEST_ROWS,
-    RawColumns,
-    Tuning,
-    fit_models,
-    recounted,
-    require_rows,
-    tune_matrix,
-)
 from optworkers.errors import InputError, did_you_mean
 from optworkers.io.storage import read_bytes
 from optworkers.io.tables import ColumnType, column_names, open_table
 from optworkers.io.tables.cells import Faults
 from optworkers.io.tables.columns import fold
 
+FEWEST_ROWS = 20
 LEFT_OUT = "Columns left out: "
 LABEL_NAMES = {"label", "class", "target", "y"}
 MOST_COLUMNS_LISTED = 30
@@ -66,68 +49,49 @@ _FEWEST_TELLING_CELLS = 10
 class TrainingSet:
     """The usable rows of the columns that are worth scoring."""
 
-    inputs: list[str]  # the columns that were offered
+    inputs: list[str]  # the columns that were offered; none for a bare matrix
     names: list[str]
-    usable: Flags
-    data: Floats | dict[str, Floats]  # log-likelihoods, or raw cells by column
+    rows: Ints  # the position of each in the input
+    input_rows: int
+    matrix: Floats | None = None  # log-likelihoods,
+    cells: dict[str, Floats] = field(default_factory=dict)  # or else raw columns
     levels: dict[str, list[str]] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # column -> why
     invariants: list[Invariant] = field(default_factory=list)
     labels: Floats | None = None
-    timeline: Timeline | None = None  # if set, `data` and `labels` are in its order
+    timeline: Timeline | None = None
     hint: str | None = None  # that the rows look like readings in time
 
-    def set_labels(self, labels: Floats) -> None:
-        """Given one for each row of the input."""
-        self.labels = labels[self.timeline.rows if self.timeline else self.usable]
+    def live_rows(self) -> Flags | slice:
+        """All but those of a frozen or silent series, if enough remain."""
+        is_live = ~self.timeline.is_dead() if self.timeline else np.zeros(0, bool)
+        return is_live if FEWEST_ROWS <= is_live.sum() < len(is_live) else slice(None)
 
-    def tune(
-        self, settings: Settings, run: Runner, objective: ScoreFunction | None = None
-    ) -> Tuning:
-        """Fit the models if the columns are raw, search, and add what the summary reports."""
-        history = self.timeline.history if self.timeline else None
-        is_dead = self._dead_rows(settings)
-        if isinstance(self.data, dict):
-            cells = self.data
-            if is_dead.any():
-                cells = {name: values[~is_dead] for name, values in cells.items()}
-            evidence = history.groups if history else []
-            models, out_of_fold = fit_models(cells, self.levels, self.labels, evidence)
-            matrix = models.log_likelihood(cells)
-            raw = RawColumns(cells, models, out_of_fold, history)
-        else:
-            matrix, raw = self.data, None
-        detector, restarts = tune_matrix(
-            matrix,
-            settings,
-            labels=self.labels,
-            groups=self.names,
-            run=run,
-            raw=raw,
-            objective=objective,
-        )
-        if raw and isinstance(self.data, dict) and is_dead.any():
-            matrix = raw.models.log_likelihood(self.data)
-            detector = recounted(detector, matrix)
-        scores = standard_scores(detector, matrix)
-        flagged = scores > detector.threshold
-        left_out = [f"{LEFT_OUT}{in_words(self.left_out)}."] if self.left_out else []
-        changes = {
-            "standing_out": count_standing_out(matrix, scores, flagged, detector.models),
-            "findings": [*filter(None, [self.hint]), *detector.findings, *left_out],
-            "inputs": self.inputs,
-            "invariants": self.invariants,
-            # Even the most ordinary row must pass the threshold with it.
-            "breach_penalty": float(detector.threshold - scores.min() + 1) if raw else 0.0,
-        }
-        return Tuning(detector.model_copy(update=changes), restarts)
+    def look_for_time(self, read: Callable[[int | None], pa.Table]) -> None:
+        """Where `time` is unset. `read` gives so many leading rows, with every column.
 
-    def _dead_rows(self, settings: Settings) -> Flags:
-        """Left out of the search, or one dead meter among twenty would use up all the alerts."""
-        if self.timeline and self.labels is None and settings.alert_rate is None:
-            is_dead = self.timeline.is_dead()
-            return is_dead & (np.count_nonzero(~is_dead) >= FEWEST_ROWS)
-        return np.zeros(0, bool)
+        Labelled rows are put in time order if incidents show in it, so that folds keep them whole.
+        """
+        if self.timeline or not self.cells:
+            return
+        with suppress(InputError, pa.ArrowException):  # an unscored column need not be readable
+            head = read(ROWS_FOR_HINT)
+            for time in time_columns(head):
+                self.hint = hint_of_time(head, time)
+                if self.labels is not None:
+                    times = read_times(read(None), time, None).local[self.rows]
+                    order = np.argsort(times, stable=True)
+                    if self.hint or _come_in_bursts(self.labels[order] == 1):
+                        self.rows, self.labels = self.rows[order], self.labels[order]
+                        self.cells = {name: values[order] for name, values in self.cells.items()}
+                if self.hint:
+                    return
+
+
+def _come_in_bursts(is_anomaly: Flags) -> bool:
+    """By chance, the median gap would be 0.7 of the mean one."""
+    gaps = np.diff(np.flatnonzero(is_anomaly))
+    return len(gaps) > 0 and bool(np.median(gaps) < 0.25 * gaps.mean())
 
 
 def read_training_set(job: AnomalyJob) -> TrainingSet:
@@ -136,23 +100,23 @@ def read_training_set(job: AnomalyJob) -> TrainingSet:
     header = column_names(job.input, job.csv, [*named, *job.time_keys])
     names = candidate_columns(job, header, job.input, set_aside)
     uses = {name: ColumnType.LEVEL if name in job.categorical else ColumnType.ANY for name in names}
-    unscored = [name for name in dict.fromkeys(set_aside) if name not in (*uses, job.label)] * (
-        job.values == "raw"
-    )
     uses |= dict.fromkeys(job.time_keys, ColumnType.COPY)
     source = open_table(job.input, uses | label_use(job), job.csv)
     require_room(job.input, source.count_rows(), len(names), job)
     table = source.read()
     training = training_set(table, names, job, job.input)
-    if not job.columns:
-        taken_out = (name for name in unscored if name not in (job.id, *job.ignore, *job.time_keys))
+    if job.values == "raw" and not job.columns:
+        named_elsewhere = (job.id, job.label, *job.ignore, *job.time_keys)
+        taken_out = (name for name in job.keep if name not in named_elsewhere)
         training.left_out = dict.fromkeys(taken_out, "named in `keep`") | training.left_out
-    if unscored and job.time is None:  # either key may be among them
-        with suppress(InputError):  # a column that is only copied need not be readable
-            more = open_table(job.input, dict.fromkeys(unscored, ColumnType.ANY), job.csv)
-            head, others = table.slice(0, ROWS_FOR_HINT), more.read(0, ROWS_FOR_HINT)
-            columns = [*head.select(names).columns, *others.select(unscored).columns]
-            training.hint = hint_of_time(pa.table(columns, names + unscored), names + unscored)
+    others = {name: ColumnType.ANY for name in header if name not in table.column_names}
+
+    def read(stop: int | None) -> pa.Table:
+        more = open_table(job.input, others, job.csv).read(0, stop) if others else pa.table({})
+        columns = {name: each[name] for each in (table[:stop], more) for name in each.column_names}
+        return pa.table({name: columns[name] for name in header})
+
+    training.look_for_time(read)
     return training
 
 
@@ -172,14 +136,12 @@ def training_set(
         training = _of_log_likelihoods(source, table, roles)
     elif options.time is None:
         training = _of_raw_columns(source, table, roles)
-        training.hint = hint_of_time(table, names) if Role.TIME in roles.values() else None
     else:
         stamps = read_stamps(table, options.time, options.series, options.day_first)
         training = _of_raw_columns(source, table, roles, stamps)
         timeline = begun(table, stamps, training.names, training.levels, source)
-        training.timeline, training.data = timeline, timeline.cells
-    if labels is not None:
-        training.set_labels(labels)
+        training.timeline, training.rows, training.cells = timeline, timeline.rows, timeline.cells
+    training.labels = None if labels is None else labels[training.rows]
     return training
 
 
@@ -262,7 +224,7 @@ def _of_log_likelihoods(source: str, table: pa.Table, roles: dict[str, Role]) ->
         )
     if not any((column != column[0]).any() for column in matrix.T):
         raise InputError(f"{source} has no usable column: each holds one value throughout.")
-    return TrainingSet(list(roles), list(roles), usable, matrix)
+    return TrainingSet(list(roles), list(roles), np.flatnonzero(usable), len(table), matrix)
 
 
 def _of_raw_columns(
@@ -276,9 +238,8 @@ def _of_raw_columns(
     usable = usable_rows(table.num_rows, faults)
     redundant = _redundant(cells, usable)
     if stamps:
-        redundant = (
-            dict.fromkeys(fixed_in_series(cells, stamps), "constant in each series") | redundant
-        )
+        varying = {name: values for name, values in cells.items() if name not in redundant}
+        redundant |= set_by_stamps(varying, stamps)
     constants = [
         _constant(name, cells[name][usable], levels.get(name))
         for name, why in redundant.items()
@@ -301,7 +262,8 @@ def _of_raw_columns(
     filled = [
         Invariant(column=name, is_filled=True) for name in names if not np.isnan(cells[name]).any()
     ]
-    return TrainingSet(list(roles), names, usable, cells, levels, left_out, filled + constants)
+    rows = np.flatnonzero(usable), len(table)
+    return TrainingSet(list(roles), names, *rows, None, cells, levels, left_out, filled + constants)
 
 
 def _constant(name: str, values: Floats, levels: list[str] | None) -> Invariant:
@@ -338,6 +300,14 @@ def _enough_usable(source: str, table: pa.Table, faults: Faults) -> Flags:
     return usable_rows(table.num_rows, faults)
 
 
+def require_rows(rows: int, source: str = "The matrix", example: str = "") -> None:
+    if rows < FEWEST_ROWS:
+        raise InputError(
+            f"{source} has {rows} usable rows{example}, and tuning needs at least {FEWEST_ROWS}. "
+            "Add rows, or score these with the `detector` of an earlier run."
+        )
+
+
 def require_room(source: str, rows: int, columns: int, options: TuningOptions) -> None:
     if columns > MOST_COLUMNS:
         raise InputError(
@@ -345,9 +315,8 @@ def require_room(source: str, rows: int, columns: int, options: TuningOptions) -
             "Choose among them with `columns` or `ignore`."
         )
     memory = node_memory()
-    most_rows = memory // (
-        8 * COPIES["time" if options.time else str(options.values)] * (columns + 1)
-    )
+    copies = COPIES["time" if options.time else str(options.values)]
+    most_rows = memory // (8 * copies * (columns + 1))
     if rows > most_rows:
         remedy = "Tune on a sample, then score everything with `detector`, which has no limit."
         if options.time:

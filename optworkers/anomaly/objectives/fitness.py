@@ -36,7 +36,7 @@ class Fitness:
     outcome_names: tuple[str, ...] = Components._fields
 
     def __init__(self, log_likelihood: ArrayLike) -> None:
-        matrix = _checked_matrix(log_likelihood)
+        matrix = checked_matrix(log_likelihood)
         self.rows, self.groups = matrix.shape
         self.space = Space(self.groups, has_tau=True)
         self.seconds_per_candidate = pass_seconds(self.rows, self.groups)
@@ -111,7 +111,7 @@ def percentile_ranks(rows: int, tau: Floats) -> Ranks:
     return Ranks(rows - 1 - lower.astype(np.int64), position - lower)
 
 
-def _checked_matrix(log_likelihood: ArrayLike) -> Floats:
+def checked_matrix(log_likelihood: ArrayLike) -> Floats:
     matrix = as_doubles(log_likelihood, "log_likelihood")
     if matrix.ndim != 2 or 0 in matrix.shape:
         raise InputError(f"The log-likelihoods must be an N x K matrix, not {matrix.shape}.")

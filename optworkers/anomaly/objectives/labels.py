@@ -1,5 +1,6 @@
 """Tunes on known anomalies, and measures the result on labels that the search did not see."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +16,7 @@ from optworkers.anomaly.optimizers.space import towards_equal
 FEWEST_LABELS = 3  # of each class, to tune on them at all
 FEWEST_LABELS_FOR_TAU = 20
 MOST_FOLDS = 5
-_GAPS_IN_INCIDENT = 0.02  # of the widest gap between anomalies; wider ones part incidents
+_INCIDENTS_APART = 1.5  # times the lower quartile of the gaps between anomalies
 _HIGHEST_TAU = 99.0
 _HALF_TRUST_LABELS = 2  # with this many, the tuned weights and equal weights count alike
 
@@ -42,36 +43,35 @@ class Labels:
         """
         anomalies, normals = np.sort(self.anomalies), np.sort(self.normals)
         gaps, count = np.diff(anomalies), min(MOST_FOLDS, self.scarcer)
-        if anomalies[0] > normals[-1] or normals[0] > anomalies[-1]:  # sorted by label, not in time
-            folds = np.zeros(self.rows, np.int64)
-            for rows in (self.anomalies, self.normals):
-                folds[rows] = np.arange(len(rows)) % count
-            return folds
-        # Each stretch ends at the widest gap near its share of the anomalies, if that is wide enough.
-        nearest = np.round(np.arange(1, len(anomalies)) * count / len(anomalies)).clip(1, count - 1)
-        ends = np.unique([np.argmax(gaps * (nearest == end)) for end in range(1, count)])
-        is_wide = gaps[ends] > min(_GAPS_IN_INCIDENT * gaps.max(), 1.5 * np.median(gaps))
-        is_wide &= gaps[ends] > gaps.min()
-        ends = ends[is_wide] if is_wide.any() else np.arange(1, count) * len(anomalies) // count - 1
-        folds = np.searchsorted(anomalies[ends] + gaps[ends] / 2, np.arange(self.rows))
-        if not np.bincount(folds[normals], minlength=len(ends) + 1).all():
-            folds[normals] = np.arange(len(normals)) * (len(ends) + 1) // len(normals)
+        # Folds would ideally hold as many anomalies each. Each cut moves to the widest gap nearby.
+        ranks = np.arange(1, len(anomalies))
+        nearest_cut = np.round(ranks * count / len(anomalies)).clip(1, count - 1)
+        cuts = np.array([np.argmax(gaps * (nearest_cut == cut)) for cut in range(1, count)])
+        cuts = cuts[gaps[cuts] > _INCIDENTS_APART * np.quantile(gaps, 0.25)]
+        if not len(cuts):  # one incident, or rows that are sorted by label
+            cuts = np.arange(1, count) * len(anomalies) // count - 1
+        folds = np.searchsorted(anomalies[cuts] + gaps[cuts] / 2, np.arange(self.rows))
+        if not np.bincount(folds[normals], minlength=len(cuts) + 1).all():  # each needs normal rows
+            folds[normals] = np.arange(len(normals)) * (len(cuts) + 1) // len(normals)
         return folds
+
+    @property
+    def are_sorted(self) -> bool:
+        """Whether all anomalies come before all normal rows, or after them."""
+        anomalies, normals = self.anomalies, self.normals
+        return bool(anomalies.min() > normals.max() or normals.min() > anomalies.max())
 
     @property
     def folds(self) -> int:
         return int(self.fold_of[self.anomalies].max()) + 1
 
-    def objectives(self, log_likelihood: Floats) -> list[AveragePrecision]:
-        """One on all labels, then one without each fold."""
-        classes = (self.anomalies, self.normals)
-        subsets = [
-            [rows[self.fold_of[rows] != fold] for rows in classes] for fold in range(self.folds)
-        ]
-        suspicion = suspicion_of(log_likelihood, self.normals)
+    def objectives(self, matrix: Floats, left_out: Iterable[int | None]) -> list[AveragePrecision]:
+        """One without each of these folds."""
+        suspicion, classes = suspicion_of(matrix, self.normals), (self.anomalies, self.normals)
+        subsets = ([rows[self.fold_of[rows] != fold] for rows in classes] for fold in left_out)
         return [
-            AveragePrecision(log_likelihood, anomalies, normals, suspicion)
-            for anomalies, normals in [classes, *subsets]
+            AveragePrecision(matrix, anomalies, normals, suspicion)
+            for anomalies, normals in subsets
         ]
 
     def weights(self, restarts: list[Restart], objective: int = 0) -> Floats:

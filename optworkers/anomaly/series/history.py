@@ -48,6 +48,11 @@ class History(Record):
     def groups(self) -> list[str]:
         return [*(name for column in self.columns for name in groups_of(column)), SILENCE]
 
+    @property
+    def stillness(self) -> list[str]:
+        """The groups that tell of a frozen or silent series."""
+        return [*(groups_of(column)[-1] for column in self.columns), SILENCE]
+
     def blank(self, series: int) -> States:
         from optworkers.anomaly.series import tracking  # numba is slow to import
 

@@ -1,7 +1,5 @@
-"""Reads when each row was taken and by which series, and spots a table that has such columns."""
+"""Reads when each row was taken and by which series, and finds the columns that say no more."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +7,6 @@ import pyarrow as pa
 
 from optworkers._util.arrays import Floats, Ints
 from optworkers.anomaly.inputs.cells import complain, distinct_cells
-from optworkers.anomaly.inputs.roles import Role, role_of
 from optworkers.anomaly.inputs.times import read_times
 from optworkers.anomaly.likelihood.columns import Cells
 from optworkers.anomaly.series.history import History
@@ -17,10 +14,10 @@ from optworkers.errors import InputError
 from optworkers.io.tables.cells import Faults
 from optworkers.io.tables.columns import fold
 
-ROWS_FOR_HINT = 300_000
-_MOST_SERIES_TRIED = 5
-_LEAST_REGULAR_SHARE = 0.7
 _SUMMER_TIME = 3600
+# The seconds in a unit of the calendar, and the units after which it comes round.
+_CALENDAR = {"day": (86_400, np.inf), "time of day": (60, 1440), "hour of the week": (3600, 168)}
+_FEWEST_TIMES_IN_UNIT = 3
 
 
 class Stamps(NamedTuple):
@@ -78,14 +75,38 @@ def _series_codes(table: pa.Table, column: str, known: list[str]) -> tuple[Ints,
     return codes[indices], list(names.values())
 
 
-def fixed_in_series(cells: Cells, stamps: Stamps) -> Iterator[str]:
-    """Such a column describes the device, and would make a new one odd on every row."""
-    for name, values in cells.items():
-        filled = ~np.isnan(values) & (stamps.series >= 0)
-        series, one_of_each = stamps.series[filled], np.empty(len(stamps.names))
-        one_of_each[series] = values[filled]
-        if (one_of_each[series] == values[filled]).all():
-            yield name
+def set_by_stamps(cells: Cells, stamps: Stamps) -> dict[str, str]:
+    """The columns that describe the device or the calendar, each with the reason to leave it out.
+
+    They would make a new device odd on every row, and a new month on every device.
+    """
+    found = {
+        name: "constant in each series"
+        for name, values in cells.items()
+        if _is_constant_within(stamps.series, values)
+    }
+    encoded = pa.array(stamps.local_times, from_pandas=True).dictionary_encode()
+    times, time_of_row = encoded.dictionary.to_numpy(), encoded.indices.fill_null(-1).to_numpy()
+    of_calendar: dict[str, str] = {}
+    for unit, (seconds, period) in _CALENDAR.items():
+        units, codes = np.unique(np.fmod(times // seconds, period), return_inverse=True)
+        if 0 < _FEWEST_TIMES_IN_UNIT * len(units) <= len(times):
+            codes = np.append(codes, -1)[time_of_row]
+            fixed = (name for name in cells if _is_constant_within(codes, cells[name]))
+            of_calendar |= dict.fromkeys(fixed, f"set by the {unit}")
+    return of_calendar | found if len(of_calendar | found) < len(cells) else found
+
+
+def _is_constant_within(codes: Ints, values: Floats) -> bool:
+    """Among the rows of each code. Negative codes and empty cells do not count."""
+    for rows in (slice(10_000), slice(None)):  # the first rows settle most columns
+        filled = ~np.isnan(values[rows]) & (codes[rows] >= 0)
+        its_codes, its_values = codes[rows][filled], values[rows][filled]
+        one_of_each = np.empty(its_codes.max(initial=0) + 1)
+        one_of_each[its_codes] = its_values
+        if (one_of_each[its_codes] != its_values).any():
+            return False
+    return True
 
 
 def by_series(series: Ints) -> Ints:
@@ -97,32 +118,3 @@ def steps_in_time(series: Ints, times: Floats) -> Floats:
     """From each reading to the next of its series, given rows in time order."""
     order = by_series(series)
     return np.diff(times[order])[np.diff(series[order]) == 0]
-
-
-def hint_of_time(table: pa.Table, names: Sequence[str]) -> str | None:
-    """The keys to set, if some of these columns place the rows at a steady pace."""
-    head = table.slice(0, ROWS_FOR_HINT)
-    could_be_time = [name for name in names if not pa.types.is_nested(head[name].type)]
-    time = next(
-        (name for name in could_be_time if role_of(head[:2000], name, False) == Role.TIME), None
-    )
-    if time is None:
-        return None
-    others = (name for name in could_be_time if not pa.types.is_floating(head[name].type))
-    sizes = {name: len(head[name].unique()) for name in others if name != time}
-    rivals = sorted(
-        (name for name in sizes if 1 < sizes[name] < len(head) / 2), key=sizes.__getitem__
-    )
-    for series in [None, *rivals[::-1][:_MOST_SERIES_TRIED]]:
-        with suppress(InputError, pa.ArrowException):
-            stamps = read_stamps(head, time, series, None)
-            order = np.argsort(stamps.times, stable=True)
-            steps = steps_in_time(stamps.series[order] + 1, stamps.times[order])
-            usual = np.nanmedian(steps)
-            if np.mean(np.abs(steps - usual) < usual / 5) > _LEAST_REGULAR_SHARE:
-                keys = f'`time = "{time}"`' + (f' and `series = "{series}"`' if series else "")
-                return (
-                    f"The rows look like readings in time. Set {keys} to judge each against the "
-                    "readings before it, and to get incidents."
-                )
-    return None

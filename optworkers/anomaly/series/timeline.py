@@ -10,7 +10,7 @@ import pyarrow as pa
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers._util.wording import span_in_words
 from optworkers.anomaly.detector import Detector
-from optworkers.anomaly.inputs.cells import PAST, read_raw, usable_rows
+from optworkers.anomaly.inputs.cells import PAST, messages, read_raw, usable_rows
 from optworkers.anomaly.series import tracking
 from optworkers.anomaly.series.history import SILENCE, History, States, groups_of
 from optworkers.anomaly.series.stamps import Stamps, by_series, read_stamps, steps_in_time
@@ -36,8 +36,13 @@ class Timeline:
 
     def is_dead(self) -> Flags:
         """Which rows are clearly those of a frozen or silent series."""
-        groups = [SILENCE, *(groups_of(name)[-1] for name in self.history.columns)]
-        return np.any([self.cells[name] > _CLEARLY_DEAD for name in groups], axis=0)
+        return np.any([self.cells[name] > _CLEARLY_DEAD for name in self.history.stillness], axis=0)
+
+    def ceilings(self) -> dict[str, float]:
+        """Labels give no weight to a fault that these rows lack, so it is flagged without."""
+        return {
+            name: self.cells[name].max(initial=_CLEARLY_DEAD) for name in self.history.stillness
+        }
 
     def in_words(self) -> str:
         history = self.history
@@ -107,14 +112,10 @@ def _follow(
         column = np.zeros(len(table))
         column[rows] = values
         table = table.append_column(PAST + name, pa.array(column))
-    problems = pa.nulls(len(table), pa.string())
-    if stamps.faults:
-        problems = pa.array(map(stamps.faults.get, range(len(table))), pa.string())
+    table = table.append_column(PAST, messages(len(table), stamps.faults))
     cells |= {name: past[name] for name in (*history.columns, *history.groups)}
     after = history.holding(stamps.names, states)
-    return Timeline(
-        table.append_column(PAST, problems), rows, readings, cells, after, last_silences
-    )
+    return Timeline(table, rows, readings, cells, after, last_silences)
 
 
 def _in_time_order(stamps: Stamps, rows: Ints, cells: Mapping[str, Floats]) -> Ints:
