@@ -239,6 +239,28 @@ def test_a_faulty_function_is_named_with_its_fault(model, cause, rows, train):
         ask(model, rows, train)
 
 
+@pytest.mark.parametrize(("fault", "cause"), [(raising, "KeyError"), (empty, "NaN")])
+def test_a_function_that_breaks_down_is_named_and_proves_nothing(fault, cause, rows, train):
+    is_broken = []
+
+    def scorer(frame):
+        return fault(frame) if is_broken else approval(frame)
+
+    model = load_model(scorer, example=train)
+    is_broken.append(True)
+    with pytest.raises(InputError, match=f"`scorer`.*{cause}"):
+        ask(model, rows, train, feature={"income": {"step": 20}})
+
+
+def test_a_function_that_takes_an_answer_back_is_named(rows, train):
+    def fickle(frame):
+        return approval(frame) + 3e-4 * (len(frame) > 3)
+
+    record = ask(fickle, rows[:1], train)[0]
+    assert record["status"] == "unknown"
+    assert record["message"].startswith("`fickle` accepted an answer, and rejected it")
+
+
 @pytest.mark.parametrize("with_reference", [True, False])
 def test_one_bad_row_spoils_no_other(with_reference, rows, train):
     def picky(frame):

@@ -20,6 +20,10 @@ WITHIN_MARGIN = (
     "Loosen the target, a rule or `max_cost` a little."
 )
 UNPROVED = "This is the cheapest answer that the search found; a cheaper one may exist."
+UNSTEADY = (
+    "{} accepted an answer, and rejected it when asked again. Its predictions must not be random, "
+    "nor depend on the other rows of a batch."
+)
 # What stopped the work, and what to try.
 CAUSES = {
     Stop.TIME_LIMIT: ("The time limit", "Retry with a longer `time_limit`."),
@@ -53,6 +57,7 @@ def by_record(
         definition, limits, targets, ends, solutions.take(is_infeasible), nearest[is_infeasible]
     )
     messages = dict(zip(np.flatnonzero(is_infeasible).tolist(), reasons, strict=True))
+    unread = [model.judge.name for model in definition.models if model.structure is None]
     has_message = (solutions.stop != Stop.FINISHED) | (solutions.cost == np.inf)
     for record in np.flatnonzero(has_message & ~is_infeasible).tolist():
         status, stop = solutions.status[record], Stop(solutions.stop[record])
@@ -60,6 +65,8 @@ def by_record(
             messages[record] = WITHIN_MARGIN
         elif status == Status.UNKNOWN and stop == Stop.NO_PROOFS:
             messages[record] = _none_found(definition, nearest[record])
+        elif status == Status.UNKNOWN and stop == Stop.NUMERICAL and unread:
+            messages[record] = UNSTEADY.format(" or ".join(unread))
         elif status == Status.UNKNOWN:
             messages[record] = "{} came before an answer or a proof. {}".format(*CAUSES[stop])
         elif status == Status.OPTIMAL:

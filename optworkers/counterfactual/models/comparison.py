@@ -32,8 +32,8 @@ def compared(model: Model, examples: Floats) -> Model:
     """The model, less its structure if the judge contradicts that on any row."""
     if model.structure is None:
         cells = (examples if len(examples) else plain_rows(model.inputs))[:N_PROBES]
-        _check_judge(model, cells, model.numbers(cells))
-        return model
+        _check_judge(model, cells, numbers := model.numbers(cells))
+        return replace(model, answered=cells[np.isfinite(numbers).all(axis=1)][:1])
     is_undefined = examples < [own.lowest for own in model.inputs]
     undefined = np.flatnonzero(is_undefined.any(axis=1))[:ROWS_TRIED_ALONE]
     for row in undefined[np.isfinite(model.numbers(examples[undefined])).all(axis=1)]:

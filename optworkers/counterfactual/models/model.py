@@ -1,6 +1,7 @@
 """A loaded model: its own `predict`, which is the judge, and a structure if one could be read."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -37,6 +38,7 @@ class Model:
     choice: Choice
     structure: Structure | None  # of the scores: the chosen number, or the class's leads
     why_no_proofs: str = ""  # a clause that names the step, if there is no structure
+    answered: Floats | None = None  # the cells of one row for which the judge gave numbers
     # Slow things that were last made for it. They live as long as it does.
     last_predictor: Last = field(default_factory=Last, init=False, repr=False)
     last_explainer: Last = field(default_factory=Last, init=False, repr=False)
@@ -130,7 +132,16 @@ class Model:
 
     def numbers(self, cells: Floats) -> Floats:
         """All that the judge gives for each row; NaN for a row on which it fails."""
-        return _row_by_row_if_needed(self.judge.predict, cells, self.choice.output.width)
+        judge, width = self.judge, self.choice.output.width
+        if len(cells) == 0:
+            return np.empty((0, width))
+        with suppress(JudgeError):
+            if np.isfinite(numbers := judge.predict(cells)).any():
+                return numbers.reshape(-1, width)
+        # A model that has broken down must not pass for one that accepts no change.
+        if self.answered is not None and not np.isfinite(judge.predict(self.answered)).all():
+            raise JudgeError(f"{judge.name} now gives NaN or infinity for a row that it answered.")
+        return _row_by_row_if_needed(judge.predict, cells, width)
 
     def verdicts(self, cells: Floats) -> Floats:
         """The judge's prediction; for a class, 1 where it predicts that class and 0 elsewhere."""
