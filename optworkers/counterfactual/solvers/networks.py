@@ -8,6 +8,7 @@ from optworkers.counterfactual.models.network_model import NetworkPredictor
 from optworkers.counterfactual.problem import ActionSpace, Problem
 
 REACH_SHARE = 0.25  # of a row's time, since a reach only words a message
+REACH_GAP = 1e-4  # it is wanted to four digits
 
 
 def has_only_networks(problem: Problem) -> bool:

@@ -41,7 +41,7 @@ class SimplicialSearch(RowByRow):
 
     @classmethod
     def supports(cls, problem: Problem) -> bool:
-        """It could take convex and concave scores too, but branch and cut is faster on those."""
+        """It could take convex and concave scores too, but branch and cut is far faster there."""
         return has_only_networks(problem) and not are_convex_or_concave(problem)
 
     def describe(self, has_lower: bool, has_upper: bool) -> str:

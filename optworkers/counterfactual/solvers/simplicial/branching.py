@@ -11,7 +11,7 @@ from optworkers.counterfactual.solvers.simplicial.moves import (
     next_above,
     round_down,
 )
-from optworkers.counterfactual.solvers.simplicial.node import FEWEST_NEW, MOST_NEW, Region
+from optworkers.counterfactual.solvers.simplicial.node import FEWEST_NEW, MOST_NEW, Node
 from optworkers.counterfactual.solvers.simplicial.points import NO_MOVE
 from optworkers.counterfactual.solvers.simplicial.relaxed_network import (
     OUTPUT_VALUE,
@@ -25,9 +25,9 @@ LEAST_AMOUNT = 1e-100  # the least amount of a continuous move that has been mad
 # The count of new moves is split first, once a fee is this share of the budget. Sooner, that gains
 # little; later, the fees that the master problem avoids are most of its excess.
 COUNT_SHARE = 0.15
-# A neuron is split if its slack is at least the node's excess divided by its worth. That mends one
-# neuron for good, where splitting a move helps all of them a little: the less, the more moves the
-# solution is spread over.
+# A neuron is split if what its relaxation adds, times its worth, is more than the node's excess.
+# That mends one neuron for good. Splitting a move helps all neurons a little, and it helps less
+# when the solution is spread over many moves, so the worth of a neuron grows with their number.
 LEAST_NEURON_WORTH, WORTH_PER_MOVE = 2.0, 0.4
 # A move is cut at this share of its amount in the solution, kept within these shares of its room.
 CUT_SHARE, SMALLEST_CUT, LARGEST_CUT = 0.6, 0.2, 0.5
@@ -41,8 +41,8 @@ def split(
     step: Step,
     excess: float,
     is_exact: bool,
-    node: Region,
-    twin: Region,
+    node: Node,
+    twin: Node,
 ) -> bool:
     """Narrow a node and its copy to a part each. Returns False if doubles are too coarse for that.
 
@@ -65,9 +65,8 @@ def split(
             return True
         move = _widest_move(moves, master, step.amounts)
         share = CUT_SHARE * step.amounts[move] / master.room[move]
-        cut = master.room[move] * (
-            min(share, LARGEST_CUT) if share > SMALLEST_CUT else SMALLEST_CUT
-        )
+        share = min(share, LARGEST_CUT) if share > SMALLEST_CUT else SMALLEST_CUT
+        cut = share * master.room[move]
 
     low, room = node.low[move], master.room[move]
     high = round_down(moves, move, low + cut)
@@ -80,7 +79,7 @@ def split(
 
 
 @inline
-def _broken_rule(moves: RowMoves, node: Region, master: Master) -> tuple[int, float]:
+def _broken_rule(moves: RowMoves, node: Node, master: Master) -> tuple[int, float]:
     """A new move that the master makes without its fee or slot, or else one between two steps."""
     is_capped = moves.max_changes < len(moves.state) or len(moves.excluded) > 0
     chosen, cut, highest = NO_MOVE, 0.0, 0.0

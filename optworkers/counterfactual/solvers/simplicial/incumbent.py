@@ -8,6 +8,7 @@ from optworkers._jit.arrays import clear, copy_into
 from optworkers._jit.decorators import inline, inline_ir
 from optworkers._util.arrays import Floats, Ints, Record, new_record
 from optworkers.counterfactual.models.packed_network import PackedNetworks, count_networks
+from optworkers.counterfactual.solvers.networks import REACH_GAP
 from optworkers.counterfactual.solvers.primal_simplex import (
     NO_ROW,
     Dictionary,
@@ -30,15 +31,14 @@ from optworkers.counterfactual.solvers.simplicial.points import (
     Point,
     evaluate,
     is_missed,
+    linearize,
+    load_amounts,
     new_point,
-    place,
     score_after,
-    settle,
 )
 
 MOST_TRIM_STEPS = 40
 MOST_POLISH_ROUNDS, MOST_POLISH_ROWS = 30, 128
-REACH_GAP = 1e-4  # a reach is wanted to four digits
 
 
 class Incumbent(NamedTuple):
@@ -64,7 +64,9 @@ def new_incumbent(networks: PackedNetworks, n_moves: int, n_requirements: int) -
 
 
 @inline_ir
-def offer(networks: PackedNetworks, moves: RowMoves, incumbent: Incumbent, mends: bool) -> None:
+def update_incumbent(
+    networks: PackedNetworks, moves: RowMoves, incumbent: Incumbent, mends: bool
+) -> None:
     """Keep the point if it is, or leads to, a better answer. This changes the point.
 
     A valid one is always polished, and one that misses a requirement only if `mends` is set.
@@ -98,7 +100,7 @@ def _raise_goal(networks: PackedNetworks, moves: RowMoves, incumbent: Incumbent)
 
 @inline
 def rank_donors(moves: RowMoves, point: Point, merit: Floats, most: int, ranked: Ints) -> int:
-    """The moves that a settled point makes, those that do least for their price first."""
+    """The moves that a linearized point makes, those that do least for their price first."""
     for move in range(len(point.amounts)):
         efficiency = point.slopes[move] / (moves.price[move] + 1e-100)
         merit[move] = -efficiency if point.amounts[move] > 0 else -np.inf
@@ -109,12 +111,12 @@ def rank_donors(moves: RowMoves, point: Point, merit: Floats, most: int, ranked:
 def _trim(networks: PackedNetworks, moves: RowMoves, incumbent: Incumbent) -> None:
     """Take back as much of each move as the point can spare, by regula falsi and bisection."""
     point, amounts = incumbent.point, incumbent.point.amounts
-    settle(networks, moves, point)
+    linearize(networks, moves, point)
     high_score, has_slack = point.state.score, True
     for rank in range(rank_donors(moves, point, incumbent.merit, len(amounts), incumbent.ranked)):
         move = incumbent.ranked[rank]
         high, low, low_score, amount, amounts[move] = amounts[move], 0.0, 0.0, 0.0, 0.0
-        place(networks, moves, point)  # afresh, since taking away a huge amount would lose digits
+        load_amounts(networks, moves, point)  # afresh, as subtracting a huge amount loses digits
         for turn in range(MOST_TRIM_STEPS if has_slack else 1):
             score = score_after(networks, moves, point, (move, amount), NO_CHANGE)
             if score >= 0:
@@ -148,7 +150,7 @@ def _polish(networks: PackedNetworks, moves: RowMoves, incumbent: Incumbent) -> 
             low, high = moves.first[move] / amounts[move], moves.room[move] / amounts[move]
             add_column(program, low, 1.0, max(high, 1.0), -moves.price[move] * amounts[move] / cost)
     for turn in range(MOST_POLISH_ROUNDS):
-        settle(networks, moves, point)
+        linearize(networks, moves, point)
         is_valid = point.state.score >= 0
         for at in range(len(point.slacks)):
             if is_missed(point, at) or (turn == 0 and at < count_networks(networks)):

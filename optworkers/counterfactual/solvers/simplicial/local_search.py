@@ -13,7 +13,11 @@ from optworkers._jit.clock import now
 from optworkers._jit.decorators import inline, inline_ir, noalloc_kernel
 from optworkers._util.arrays import Floats, Ints, Record, new_record
 from optworkers.counterfactual.models.packed_network import PackedNetworks
-from optworkers.counterfactual.solvers.simplicial.incumbent import Incumbent, offer, rank_donors
+from optworkers.counterfactual.solvers.simplicial.incumbent import (
+    Incumbent,
+    rank_donors,
+    update_incumbent,
+)
 from optworkers.counterfactual.solvers.simplicial.moves import (
     RowMoves,
     add_move,
@@ -23,7 +27,7 @@ from optworkers.counterfactual.solvers.simplicial.moves import (
     round_down,
     tally,
 )
-from optworkers.counterfactual.solvers.simplicial.points import NO_MOVE, score_after, settle
+from optworkers.counterfactual.solvers.simplicial.points import NO_MOVE, linearize, score_after
 
 # A transfer is a share of the point's spending, which halves when none helps, down to this. Finer
 # shares find a few more answers for each start, and leave time for fewer starts.
@@ -69,7 +73,7 @@ def search_locally(
             copy_into(climber.amounts, point.amounts)
             mends = was_climbing and state.share == 0
         if mends or not was_climbing or point.state.score >= 0:
-            offer(networks, moves, incumbent, mends)
+            update_incumbent(networks, moves, incumbent, mends)
         if best.cost < cost:
             copy_into(climber.amounts, incumbent.best)
         state.work += 0 if best.has_candidate else point.state.evaluations - evaluations + 1
@@ -105,14 +109,13 @@ def _best_transfer(
     """Make the best of the transfers that the slopes suggest. Returns whether one helped."""
     point, merit = incumbent.point, incumbent.merit
     amounts, slopes = point.amounts, point.slopes
-    settle(networks, moves, point)
+    linearize(networks, moves, point)
     best_score = point.state.score + 1e-6 * abs(point.state.score)
     best = (NO_MOVE, 0.0), (NO_MOVE, 0.0)
     cost, slots = tally(moves, amounts)
     spare, spending = incumbent.state.cost - cost, dot(amounts, moves.price)
-    for rank in range(
-        NO_MOVE, rank_donors(moves, point, merit, min(MOST_DONORS, len(merit)), climber.donors)
-    ):
+    n_donors = rank_donors(moves, point, merit, min(MOST_DONORS, len(merit)), climber.donors)
+    for rank in range(NO_MOVE, n_donors):  # the first transfer is of the spare budget alone
         donor, kept = NO_MOVE, 0.0
         if rank != NO_MOVE:
             donor = climber.donors[rank]
@@ -158,21 +161,15 @@ def _restart(
     """Each move alone is offered first. Then climbs begin at the row, and after that by turns at
     one move, near the best answer, and at a few random moves.
     """
-    state, point, starts, budget = (
-        climber.state,
-        incumbent.point,
-        climber.starts,
-        incumbent.state.cost,
-    )
+    state, starts = climber.state, climber.starts
+    point, budget = incumbent.point, incumbent.state.cost
     amounts, n_climbs = point.amounts, state.n_starts - len(starts)
     clear(amounts)
     if state.n_starts == 0:
-        settle(networks, moves, point)
+        linearize(networks, moves, point)
         for move in range(len(starts)):
-            incumbent.merit[move], starts[move] = (
-                point.slopes[move] / (moves.price[move] + 1e-100),
-                move,
-            )
+            incumbent.merit[move] = point.slopes[move] / (moves.price[move] + 1e-100)
+            starts[move] = move
         rank_largest(incumbent.merit, -np.inf, len(starts), starts)
     state.n_starts, state.share = state.n_starts + 1, 0.0 if n_climbs < 0 else 1.0
     turn, kind = divmod(n_climbs - 1, 3)

@@ -41,7 +41,7 @@ FEWEST_NEW, MOST_NEW, LEAST_COST = range(3)
 VERTICES_PER_LOOK = 32  # at the clock
 
 
-class Region(NamedTuple):
+class Node(NamedTuple):
     """Its points have amounts in [low, high]. A move is new in it if its `low` is 0."""
 
     low: Floats
@@ -58,11 +58,11 @@ def root_line(moves: RowMoves, least_cost: float) -> Floats:
 
 
 @inline_ir
-def node_in(line: Floats, moves: RowMoves) -> Region:
+def node_in(line: Floats, moves: RowMoves) -> Node:
     width, count = len(moves.origin), len(moves.price)
     relaxation = ReluRelaxation(line[:width], line[width : 2 * width], line[2 * width : 3 * width])
     amounts = line[3 * width :]
-    return Region(amounts[:count], amounts[count : 2 * count], amounts[2 * count :], relaxation)
+    return Node(amounts[:count], amounts[count : 2 * count], amounts[2 * count :], relaxation)
 
 
 class Simplex(NamedTuple):
@@ -94,7 +94,7 @@ def new_simplex(networks: PackedNetworks, n_moves: int, n_requirements: int) -> 
 
 
 @inline_ir
-def enclose(moves: RowMoves, node: Region, budget: float, simplex: Simplex) -> bool:
+def enclose(moves: RowMoves, node: Node, budget: float, simplex: Simplex) -> bool:
     """Fit the simplex around the node's points that cost no more. Returns whether there are any."""
     master, terms = simplex.master, simplex.master.terms
     cost, slots = tally(moves, node.low)
@@ -151,7 +151,7 @@ def _place_vertices(moves: RowMoves, simplex: Simplex, spread: float) -> None:
 
 @subroutine
 def score_vertices(
-    networks: PackedNetworks, moves: RowMoves, node: Region, simplex: Simplex, with_traces: np.bool_
+    networks: PackedNetworks, moves: RowMoves, node: Node, simplex: Simplex, with_traces: np.bool_
 ) -> bool:
     """Set the master problem's slacks and gains; or else the traces of the working set.
 
@@ -188,7 +188,7 @@ def score_vertices(
 
 
 @inline
-def fix_by_reduced_cost(moves: RowMoves, node: Region, master: Master, bound: float) -> None:
+def fix_by_reduced_cost(moves: RowMoves, node: Node, master: Master, bound: float) -> None:
     """Cut off the amounts with which the bound would be negative."""
     for position in range(master.terms.n_open):
         move = master.open_moves[position]

@@ -26,14 +26,14 @@ class Point(NamedTuple):
     """Its score is not negative if it meets every requirement, and rises as it gets nearer."""
 
     amounts: Floats
-    # As `place` leaves them, by place and by requirement:
+    # As `load_amounts` leaves them, by place and by requirement:
     direct: Floats
     direct_slacks: Floats
     leeway: Floats  # by how much a requirement may be missed
     # As the last evaluation leaves them:
     outputs: Floats
     slacks: Floats
-    # As `settle` leaves them:
+    # As `linearize` leaves them:
     sensitivity: Floats
     gradients: Floats  # (requirements, moves)
     slopes: Floats  # of the score, by move
@@ -41,29 +41,17 @@ class Point(NamedTuple):
 
 
 def new_point(networks: PackedNetworks, n_moves: int, n_requirements: int) -> Point:
-    direct, outputs, sensitivity = (
-        line[: len(networks.to_output)] for line in by_place(networks, 3)
-    )
+    direct, outputs, sensitivity = (x[: len(networks.to_output)] for x in by_place(networks, 3))
     direct_slacks, leeway, slacks = np.zeros((3, n_requirements))
-    (amounts, slopes), gradients = np.zeros((2, n_moves)), np.zeros((n_requirements, n_moves))
+    loaded, evaluated = (direct, direct_slacks, leeway), (outputs, slacks)
+    linearized = sensitivity, np.zeros((n_requirements, n_moves)), np.zeros(n_moves)
     state = new_record(score=float, evaluations=int)
-    return Point(
-        amounts,
-        direct,
-        direct_slacks,
-        leeway,
-        outputs,
-        slacks,
-        sensitivity,
-        gradients,
-        slopes,
-        state,
-    )
+    return Point(np.zeros(n_moves), *loaded, *evaluated, *linearized, state)
 
 
 @subroutine
-def place(networks: PackedNetworks, moves: RowMoves, point: Point) -> None:
-    """Take in the point's amounts."""
+def load_amounts(networks: PackedNetworks, moves: RowMoves, point: Point) -> None:
+    """Find what the point's amounts feed to the networks and to the constraints."""
     feed(moves, point.amounts, point.direct, point.direct_slacks)
     for at in range(len(point.leeway)):
         point.leeway[at] = moves.requirements[at].tolerance
@@ -78,7 +66,7 @@ def place(networks: PackedNetworks, moves: RowMoves, point: Point) -> None:
 def score_after(
     networks: PackedNetworks, moves: RowMoves, point: Point, one: Change, other: Change
 ) -> float:
-    """After two changes to the placed point: the networks' least slack, or all that is missed."""
+    """After two changes to the loaded point: the networks' least slack, or all that is missed."""
     slacks, n_networks = point.slacks, count_networks(networks)
     copy_into(point.outputs, point.direct)
     copy_into(slacks, point.direct_slacks)
@@ -100,8 +88,8 @@ def score_after(
 
 @subroutine
 def evaluate(networks: PackedNetworks, moves: RowMoves, point: Point) -> bool:
-    """Place and score the point. Returns whether it meets every requirement."""
-    place(networks, moves, point)
+    """Load and score the point. Returns whether it meets every requirement."""
+    load_amounts(networks, moves, point)
     point.state.score = score_after(networks, moves, point, NO_CHANGE, NO_CHANGE)
     return point.state.score >= 0
 
@@ -112,7 +100,7 @@ def is_missed(point: Point, at: int) -> bool:
 
 
 @subroutine
-def settle(networks: PackedNetworks, moves: RowMoves, point: Point) -> None:
+def linearize(networks: PackedNetworks, moves: RowMoves, point: Point) -> None:
     """Evaluate the point, and find its gradients and slopes."""
     evaluate(networks, moves, point)
     sensitivity, n_networks = point.sensitivity, count_networks(networks)

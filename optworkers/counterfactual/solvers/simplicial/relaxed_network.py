@@ -112,10 +112,8 @@ def _plane(
     lowers the score needs no such term: it takes its line.
     """
     preactivation, fall, rise = _input_range(sweeps, at)
-    fires, is_convex = (
-        preactivation > 0.0,
-        (effect > 0.0) & ~(abs(_at(relaxation.splits, at)) > 0.0),
-    )
+    fires = preactivation > 0.0
+    is_convex = (effect > 0.0) & ~(abs(_at(relaxation.splits, at)) > 0.0)
     longest = where(fires, fall, rise)
     share = where(
         is_convex & (longest > abs(preactivation)), 1.0 - abs(preactivation) / longest, 0.0
@@ -260,11 +258,8 @@ def _differentiate(
     by_top = where(inwards > 0.0, by_far_end, by_near_end)
     by_bottom = where(inwards > 0.0, by_near_end, by_far_end)
     by_slope = by_bottom * (preactivation - fall) + minimum(effect, 0.0) * optimum
-    store(
-        trace[GRADIENT],
-        at,
-        where(is_split, split * _at(networks.influence, at) * optimum, by_slope),
-    )
+    by_multiplier = split * _at(networks.influence, at) * optimum
+    store(trace[GRADIENT], at, where(is_split, by_multiplier, by_slope))
     store(trace[PREACTIVATION], at, optimum)
     store(trace[SENSITIVITY], at, where(is_split, 0.0, by_top + maximum(effect, 0.0)))
     store(trace[EFFECT], at, effect)

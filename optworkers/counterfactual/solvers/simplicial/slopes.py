@@ -172,10 +172,8 @@ def improve_parameters(
     for _ in range(SWEEPS):
         for vertex in range(size):
             move, usage = simplex.working_set[vertex], step.usage[vertex]
-            gradient, most = (
-                simplex.traces[vertex, GRADIENT],
-                master.room[move] / simplex.length[move],
-            )
+            gradient = simplex.traces[vertex, GRADIENT]
+            most = master.room[move] / simplex.length[move]
             slope = step.gain[vertex] + dot(gradient, step.change)
             slope -= usage * max(price + stiffness * overuse, 0.0)
             curvature = UNCLIPPED_SHARE * step.curvature[vertex] + stiffness * usage**2

@@ -22,7 +22,7 @@ from optworkers.counterfactual.solvers.simplicial.master import solve_master
 from optworkers.counterfactual.solvers.simplicial.moves import RowMoves, add_move, rank_largest
 from optworkers.counterfactual.solvers.simplicial.node import (
     LEAST_COST,
-    Region,
+    Node,
     Simplex,
     enclose,
     fix_by_reduced_cost,
@@ -127,7 +127,7 @@ def search_tree(
 
 
 @inline_ir
-def _branch(moves: RowMoves, tree: SearchTree, node: Region, excess: float, is_exact: bool) -> None:
+def _branch(moves: RowMoves, tree: SearchTree, node: Node, excess: float, is_exact: bool) -> None:
     """Replace the top node by its two parts."""
     frontier, least_cost = tree.frontier, node.known[LEAST_COST]
     priority = frontier.priority[frontier.heap[0]]
@@ -149,7 +149,7 @@ def _branch(moves: RowMoves, tree: SearchTree, node: Region, excess: float, is_e
 
 @inline_ir
 def _bound(
-    networks: PackedNetworks, moves: RowMoves, tree: SearchTree, node: Region, budget: float
+    networks: PackedNetworks, moves: RowMoves, tree: SearchTree, node: Node, budget: float
 ) -> float:
     """-inf if the node holds no answer. Else improve its relaxation, and guess its next bound.
 
@@ -190,7 +190,7 @@ def _round_solution(
     networks: PackedNetworks,
     moves: RowMoves,
     tree: SearchTree,
-    node: Region,
+    node: Node,
     point: Point,
     budget: float,
 ) -> bool:
