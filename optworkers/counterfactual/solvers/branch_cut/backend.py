@@ -15,15 +15,15 @@ from optworkers.counterfactual.solvers.branch_cut.secants import Raising, new_ra
 from optworkers.counterfactual.solvers.branch_cut.tree import SearchState, search_rows
 from optworkers.counterfactual.solvers.ceilings import RisingCeilings
 from optworkers.counterfactual.solvers.networks import (
+    REACH_GAP,
     REACH_SHARE,
     are_convex_or_concave,
     has_only_networks,
     score_networks,
 )
 
-# A reach only words a message, so it gets little work (rounds, times moves, times neurons), and is
-# wanted to four digits.
-REACH_WORK, REACH_GAP = 2_000_000, 1e-4
+# A reach only words a message, so it gets little work: rounds, times moves, times neurons.
+REACH_WORK = 2_000_000
 FEWEST_ROUNDS = 12
 FIRST_SHARE = 0.85  # of a row's time goes to the proof, and the rest to a mere bound
 # Rough times of a row. Downhill is to lower a convex network, or to raise a concave one.
@@ -63,12 +63,11 @@ class BranchAndCut(Backend):
         attempts, costs = self._run(hurried, deadline)
         for at in np.flatnonzero(attempts.stop != Stop.FINISHED).tolist():
             if at and time.monotonic() > deadline:
-                return Attempts._make(values[:at] for values in attempts)
-            own = Attempts._make(values[at : at + 1] for values in attempts)
-            cost = min(instances.ceiling[at], costs[at])
+                return attempts.take(slice(at))
+            own, cost = slice(at, at + 1), min(instances.ceiling[at], costs[at])
             # Numerical trouble may go away in the smaller box that an answer's cost leaves.
             if attempts.stop[at] != Stop.NUMERICAL or attempts.found[at]:
-                self._search_again(instances.take(slice(at, at + 1)), own, cost)
+                self._search_again(instances.take(own), attempts.take(own), cost)
         return attempts
 
     def reach(self, instances: Instances) -> Reach:
@@ -133,10 +132,8 @@ class BranchAndCut(Backend):
         orders = new_record(
             seeks_reach=bool, most_rounds=int, deadline=float, partials=int, began=float, stop=int
         )
-        affordable = REACH_WORK // (
-            len(search.template.moves) * len(search.scores.networks.to_output)
-        )
-        orders["most_rounds"] = max(affordable, FEWEST_ROUNDS) if seeks_reach else 2**62
+        work = len(search.template.moves) * len(search.scores.networks.to_output)  # of a round
+        orders["most_rounds"] = max(REACH_WORK // work, FEWEST_ROUNDS) if seeks_reach else 2**62
         orders["seeks_reach"], orders["deadline"] = seeks_reach, deadline
         # A vertex has an interior coordinate for each score, and for each constraint that it meets.
         orders["partials"] = len(self._signs) - seeks_reach + self._n_continuous_constraints
@@ -145,7 +142,7 @@ class BranchAndCut(Backend):
         for pause in pauses():
             if search_rows(*search._replace(row=row), self._raising, batch, pause):
                 break
-        return Attempts._make(values[: goal["row"]] for values in attempts), costs
+        return attempts.take(slice(goal["row"])), costs
 
     @cached_property
     def _n_continuous_constraints(self) -> int:

@@ -8,12 +8,13 @@ from optworkers._jit.arrays import LANES, vector_at
 from optworkers._jit.decorators import inline, inline_ir
 from optworkers._jit.simd import aligned_zeros, store
 from optworkers._util.arrays import Floats, Ints, Records, record_type
-from optworkers.counterfactual.solvers.branch_cut.cuts import Cuts, may_be_partial
+from optworkers.counterfactual.solvers.branch_cut.cuts import Cuts
 from optworkers.counterfactual.solvers.branch_cut.simplex import N_VECTORS, Tableau
 from optworkers.counterfactual.solvers.branch_cut.state import (
     COUNT,
     NO_VARIABLE,
     Node,
+    may_be_partial,
     round_down,
     round_up,
     used_moves,
@@ -129,11 +130,8 @@ def _split(node: Node, variable: int) -> tuple[float, float, bool]:
 @inline
 def _push_node(node: Node, cuts: Cuts, lp: Tableau, stack: Stack) -> bool:
     """False if the stack is full."""
-    at, (rows, columns), start = (
-        node.at,
-        (lp.state.rows, lp.state.columns),
-        stack.frames[node.at.depth].end,
-    )
+    at, rows, columns = node.at, lp.state.rows, lp.state.columns
+    start = stack.frames[at.depth].end
     end = start + (N_VECTORS + rows + 1) * columns
     if end > len(stack.lines) or at.depth + 1 == len(stack.frames):
         return False

@@ -41,12 +41,10 @@ from optworkers.counterfactual.solvers.branch_cut.state import (
 
 NO_CUT = -1
 MOST_CUTS, MOST_DOUBLES = 16_384, 16_000_000  # memory is taken only as it is used
-# Slack cuts are kept for reuse, though each costs little to derive again. The newest are checked at
-# every pivot, and the others only once no rule is broken. Set on the adult benchmark.
-REMEMBERED_CUTS, NEWEST_CUTS = 48, 6
+# Only the newest cuts are checked again, since an older one costs little to derive anew. The others
+# are forgotten once there are this many.
+MOST_SLACK_CUTS = 96
 SHARE_TOLERANCE = 1e-7
-# The vertex rule only speeds the search up, so a slight breach of it is not worth a pivot.
-VERTEX_TOLERANCE = 1e-3
 
 CUT = record_type(
     least=float,
@@ -65,12 +63,12 @@ class Cuts(NamedTuple):
 
 
 def new_cuts(n_variables: int, n_requirements: int) -> Cuts:
-    size = new_record(count=int, shared=int, most=int)
+    """The variables come in whole `LANES`."""
+    size = new_record(count=int, shared=int, most=int, newest=int)
+    size["newest"] = 4 + 2 * n_requirements
     size["most"] = min(MOST_CUTS, max(MOST_DOUBLES // n_variables, 2 * MOST_TIGHT_CUTS))
     n_cuts = size["most"] + 2 * n_requirements + 2  # with room for one more round
-    return Cuts(
-        aligned_zeros(n_cuts, n_variables + -n_variables % LANES), np.zeros(n_cuts, CUT), size
-    )
+    return Cuts(aligned_zeros(n_cuts, n_variables), np.zeros(n_cuts, CUT), size)
 
 
 @inline_ir
@@ -113,10 +111,10 @@ def violation_of(cuts: Cuts, node: Node, cut: int) -> float:
 def make_room(cuts: Cuts, lp: Tableau) -> bool:
     """Forget old slack cuts that no open node refers to. False if the stack is still full."""
     size, count = cuts.size, cuts.size.count
-    if count - size.shared > 2 * (lp.state.rows + REMEMBERED_CUTS) or count > size.most:
+    if count - size.shared > 2 * lp.state.rows + size.newest + MOST_SLACK_CUTS or count > size.most:
         kept = size.shared
         for cut in range(size.shared, count):
-            is_needed = cut >= count - REMEMBERED_CUTS // 2
+            is_needed = cut >= count - size.newest
             for row in range(lp.state.rows):
                 if lp.cuts[row] == cut:
                     lp.cuts[row], is_needed = kept, True
@@ -152,28 +150,24 @@ def tangent_cut(
 @inline_ir
 def find_violated_cut(row: RowState, node: Node, cuts: Cuts) -> int:
     """A known cut or a rule that the relaxed answer breaks, or else `NO_CUT`."""
-    count, cut = cuts.size.count, _fee_cut(node, cuts, COUNT, node.counts, node.at.count_on, 1.0)
+    cut = _fee_cut(node, cuts, COUNT, node.counts, node.at.count_on, 1.0)
     if cut == NO_CUT and node.high[SURCHARGES] > 0:
         unit = node.cost[SURCHARGES]
         cut = _fee_cut(node, cuts, SURCHARGES, node.surcharge, node.at.surcharge_on, unit)
     if cut == NO_CUT:
-        cut = _most_violated_cut(cuts, node, count - NEWEST_CUTS, count)
+        cut = _most_violated_cut(cuts, node)
     if cut == NO_CUT:
         find_support(node, node.value)
         least, tolerance, error = _broken_rule(row, node, cuts)
         if tolerance > 0:
             cut = push_cut(cuts, node, least, tolerance, error)
-    if cut == NO_CUT:
-        cut = _most_violated_cut(cuts, node, count - REMEMBERED_CUTS, count - NEWEST_CUTS)
-    if cut == NO_CUT and node.at.partials_left > 0:
-        cut = _vertex_cut(node, cuts)
     return cut
 
 
 @inline
-def _most_violated_cut(cuts: Cuts, node: Node, first: int, end: int) -> int:
+def _most_violated_cut(cuts: Cuts, node: Node) -> int:
     worst_cut, worst = NO_CUT, 1e-15
-    for cut in range(max(0, first), end):
+    for cut in range(max(0, cuts.size.count - cuts.size.newest), cuts.size.count):
         if not cuts.sides[cut].is_of_fees:
             violation = violation_of(cuts, node, cut)
             if violation > max(worst, cuts.sides[cut].tolerance):
@@ -230,28 +224,3 @@ def _broken_rule(row: RowState, node: Node, cuts: Cuts) -> tuple[float, float, f
                 coefficients[other] = -node.share[other] * (node.moves[other].feature == feature)
             return -1.0, SHARE_TOLERANCE, 0.0
     return 0.0, 0.0, 0.0
-
-
-@inline
-def may_be_partial(node: Node, move: int) -> bool:
-    """Whether a move leaves its natural bound only by becoming one of the few partial moves.
-
-    That bound is the end of the room for a move that is on, and zero for one that cannot get there.
-    """
-    if node.at.partials_left < 0 or node.first[move] or node.low[move] == node.high[move]:
-        return False
-    return (node.on[move] > 0) == (node.high[move] == 1)
-
-
-@inline
-def _vertex_cut(node: Node, cuts: Cuts) -> int:
-    """When raising, all but a few continuous moves are unused or run to the end of their room."""
-    coefficients, least = blank_cut(cuts, node), -float(node.at.partials_left)
-    for move in all_moves(node):
-        if may_be_partial(node, move):
-            width = node.high[move] - node.low[move]
-            coefficients[move] = (2 * node.on[move] - 1) / width
-            least += node.on[move] / width
-    if _at_relaxed_answer(node, coefficients) >= least - VERTEX_TOLERANCE:
-        return NO_CUT
-    return push_cut(cuts, node, least, VERTEX_TOLERANCE, 0.0)

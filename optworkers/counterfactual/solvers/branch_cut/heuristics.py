@@ -15,8 +15,8 @@ from optworkers.counterfactual.solvers.branch_cut.points import (
     evaluate,
     find_gains,
     find_surplus,
-    offer,
     term_of,
+    update_incumbent,
 )
 from optworkers.counterfactual.solvers.branch_cut.state import (
     COUNT,
@@ -96,7 +96,7 @@ def complete(scores: Scores, row: RowState, node: Node, trial: Trial) -> bool:
     goal, amounts, improved, has_several = row.goal, trial.amounts, False, len(scores.targets) > 1
     for turn in range(node.size.columns):
         deficit = _deficit_at(scores, node, amounts)
-        improved |= offer(scores.targets, row, node, amounts)
+        improved |= update_incumbent(scores.targets, row, node, amounts)
         cost, count = cost_of(node, amounts)
         if deficit <= goal.tolerance or cost >= goal.cutoff or is_overdue(row, turn):
             break
@@ -108,7 +108,7 @@ def complete(scores: Scores, row: RowState, node: Node, trial: Trial) -> bool:
         if last != NO_VARIABLE:
             before = amounts[last]
             left = _step_to_edge(scores, row, node, trial, last, last_limit, deficit)
-            improved |= offer(scores.targets, row, node, amounts)
+            improved |= update_incumbent(scores.targets, row, node, amounts)
             if best == NO_VARIABLE and has_several and left > goal.tolerance:
                 best, best_limit = last, last_limit
             amounts[last] = before
@@ -140,9 +140,9 @@ def _choose_moves(
     best, best_limit = NO_VARIABLE, 0.0
     best_efficiency = 0.0 if row.goal.shortfall_unit else deficit / budget  # less could not win
     for first in range(0, node.size.columns, LANES):
-        hopeful = _hopeful_moves(node, trial, first, best_efficiency, deficit)
-        while hopeful:
-            move, hopeful = first + lowest_bit(hopeful), hopeful & (hopeful - 1)
+        promising = _promising_moves(node, trial, first, best_efficiency, deficit)
+        while promising:
+            move, promising = first + lowest_bit(promising), promising & (promising - 1)
             own, gain, step = amounts[move], trial.gains[move], node.first[move]
             if own == 0 and (trial.taken[node.moves[move].feature] or node.counts[move] > slots):
                 continue
@@ -166,7 +166,7 @@ def _choose_moves(
 
 
 @inline
-def _hopeful_moves(node: Node, trial: Trial, at: int, efficiency: float, deficit: float) -> int:
+def _promising_moves(node: Node, trial: Trial, at: int, efficiency: float, deficit: float) -> int:
     """A bit for each of some moves that could be more efficient, or cover the deficit."""
     amounts = vector_at(trial.amounts, at)
     fees = node.cost[COUNT] * vector_at(node.counts, at) + vector_at(node.surcharge, at)

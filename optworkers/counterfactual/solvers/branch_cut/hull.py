@@ -13,8 +13,13 @@ import numpy as np
 from optworkers._jit.arrays import copy_into, padded_zeros
 from optworkers._jit.decorators import inline, inline_ir, subroutine
 from optworkers._util.arrays import Floats, Ints, Record, Records, new_record, record_type
-from optworkers.counterfactual.solvers.branch_cut.cuts import may_be_partial
-from optworkers.counterfactual.solvers.branch_cut.state import COUNT, Node, all_moves, fee_of
+from optworkers.counterfactual.solvers.branch_cut.state import (
+    COUNT,
+    Node,
+    all_moves,
+    fee_of,
+    may_be_partial,
+)
 
 N_BUDGETS = 3
 BY_REDUCED_COST, BY_COST, BY_COUNT = range(N_BUDGETS)

@@ -6,9 +6,9 @@ distances by which its scores miss their edges; where none does, it is minus the
 
 import numpy as np
 
-from optworkers._jit.arrays import LANES, clear, dot, vector_at
+from optworkers._jit.arrays import LANES, clear, vector_at
 from optworkers._jit.decorators import inline, inline_ir, subroutine
-from optworkers._jit.simd import multiply_add, store, zeros
+from optworkers._jit.simd import multiply_add, store, total, zeros
 from optworkers._util.arrays import Floats, Ints, Record, Records
 from optworkers.counterfactual.models.packed_network import backward, forward, places_of
 from optworkers.counterfactual.solvers.branch_cut.state import (
@@ -64,14 +64,23 @@ def miss_of(target: Record) -> float:
 
 @inline
 def find_deficit(targets: Records) -> float:
-    total, worst = 0.0, 0
+    deficit, worst = 0.0, 0
     for at in range(len(targets)):
         miss = miss_of(targets[at])
         targets[at].is_binding = miss > targets[at].tolerance
-        total += miss if targets[at].is_binding else 0.0
+        deficit += miss if targets[at].is_binding else 0.0
         worst = at if miss > miss_of(targets[worst]) else worst
     targets[worst].is_binding = True
-    return total or miss_of(targets[worst])
+    return deficit or miss_of(targets[worst])
+
+
+@inline
+def _slope(scores: Scores, column: int, start: int, end: int) -> float:
+    """Of a score by one input, through some places."""
+    weights, sums = scores.from_inputs[column], zeros(LANES)
+    for at in range(start, end, LANES):
+        sums = multiply_add(vector_at(weights, at), vector_at(scores.sensitivity, at), sums)
+    return total(sums)
 
 
 @subroutine
@@ -82,20 +91,16 @@ def add_gains(scores: Scores, at: int, moves: Records, wanted: Floats, gains: Fl
     """
     backward(scores.networks, at, scores.outputs, scores.sensitivity)
     start, end = places_of(scores.networks, at)
-    sensitivity = scores.sensitivity[start:end]
+    end = min(end, scores.from_inputs.shape[1])
     # A feature's two directions share their input, and its switches the one that they vacate.
     column, slope, vacated, vacated_slope, sense = -1, 0.0, -1, 0.0, scores.targets[at].sense
     for index in range(np.uint64(len(moves))):
         move = moves[index]
         if wanted[index] > 0:
             if move.column != column:
-                column, slope = (
-                    move.column,
-                    dot(sensitivity, scores.from_inputs[move.column][start:]),
-                )
+                column, slope = move.column, _slope(scores, move.column, start, end)
             if move.vacated != vacated:
-                vacated = move.vacated
-                vacated_slope = dot(sensitivity, scores.from_inputs[vacated][start:])
+                vacated, vacated_slope = move.vacated, _slope(scores, move.vacated, start, end)
             gains[index] += sense * move.unit * (slope - vacated_slope)
 
 
@@ -136,11 +141,11 @@ def term_of(row: RowState, side: Record, move: Record) -> float:
 @inline
 def find_surplus(row: RowState, node: Node, point: Floats, side: Record) -> float:
     """By how much the point clears one side of a constraint, with its slack for rounding."""
-    total = SLACK * side.magnitude - side.least
+    surplus = SLACK * side.magnitude - side.least
     for move in used_moves(node):
         term = term_of(row, side, node.moves[move]) * point[move]
-        total += term + abs(term) * (SLACK if node.first[move] else CONTINUOUS_SLACK)
-    return total
+        surplus += term + abs(term) * (SLACK if node.first[move] else CONTINUOUS_SLACK)
+    return surplus
 
 
 @inline
@@ -180,7 +185,7 @@ def _obeys_rules(row: RowState, node: Node, point: Floats) -> bool:
 
 
 @inline
-def offer(targets: Records, row: RowState, node: Node, point: Floats) -> bool:
+def update_incumbent(targets: Records, row: RowState, node: Node, point: Floats) -> bool:
     """Make the point just evaluated the incumbent, if it is valid and the cheapest so far."""
     goal, (cost, count) = row.goal, cost_of(node, point)
     for target in targets:

@@ -51,11 +51,8 @@ def _new_moves(space: ActionSpace, table: Moves, sizes: Floats, magnitudes: Floa
     variables[["number", "feature"]] = len(table.feature), -1
     variables["column"] = variables["vacated"] = space.n_inputs
     moves, is_switch = variables[state.FIRST_MOVE : count], table.sense == SWITCH
-    moves["number"], moves["feature"], moves["column"] = (
-        range(len(moves)),
-        table.feature,
-        table.column,
-    )
+    moves["number"] = range(len(moves))
+    moves["feature"], moves["column"] = table.feature, table.column
     # Inputs that no neuron reads still need a size to be stretched by.
     sizes = np.where(sizes > 0, sizes, 1e-6 * sizes[sizes > 0].min(initial=1.0))
     for name, values in (("size", sizes), ("magnitude", magnitudes)):
@@ -70,6 +67,7 @@ def _new_row(space: ActionSpace, n_variables: int) -> state.RowState:
     sides["constraint"], sides["sign"] = constraints, signs
     cap = np.inf if space.max_changes is None else space.max_changes
     goal["max_changes"], goal["is_capped"] = min(cap, len(space.features)), cap < space.counts.sum()
+    goal["has_steps"] = space.steps.any()
     terms, excluded = np.pad(space.input_terms, ((0, 0), (0, 1))), np.zeros((0, 0, 0), bool)
     return state.RowState(terms, sides, excluded, padded_zeros(n_variables), goal, np.zeros(2, int))
 

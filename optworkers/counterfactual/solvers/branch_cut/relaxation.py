@@ -24,6 +24,7 @@ from optworkers.counterfactual.solvers.branch_cut.cuts import (
     violation_of,
 )
 from optworkers.counterfactual.solvers.branch_cut.simplex import (
+    BOUND_TOLERANCE,
     N_VECTORS,
     NONE,
     Tableau,
@@ -54,8 +55,9 @@ WORTHWHILE_SHARE = 0.9
 SLIVER = 1e-7
 # The root drops its fixed variables once no more than this share is left.
 DROPPING_SHARE = 0.3
-# After this many pivots that gain nothing, costs are perturbed by this share of the relaxed one.
-STALLED_TURNS, PERTURBATION = 12, 1e-9
+# After this many pivots that gain nothing, costs are perturbed by a share of the relaxed one. The
+# share grows while the stall lasts, since too small a change is lost in the ratio test's ties.
+STALLED_TURNS, LEAST_PERTURBATION, MOST_PERTURBATION = 12, 1e-9, 1e-3
 
 
 @inline_ir
@@ -70,19 +72,21 @@ def relax(row: RowState, node: Node, cuts: Cuts, lp: Tableau) -> int:
     if node.at.depth == 0:
         _drop_fixed_moves(node, cuts, lp)
     at, ceiling, earlier_cost = node.at, row.goal.cutoff, lp.state.objective
+    perturbation, takes_cuts = LEAST_PERTURBATION, True
     for turn in range(2000 + 50 * lp.state.columns):
         if lp.state.rows == len(lp.basic) or not make_room(cuts, lp) or is_overdue(row, turn):
             break
         if turn % STALLED_TURNS == STALLED_TURNS - 1:
             if lp.state.objective <= (1 + 1e-12) * earlier_cost:
-                perturb(lp, PERTURBATION * max(earlier_cost, 1e-3 * row.goal.cutoff))
+                perturb(lp, perturbation * max(earlier_cost, 1e-3 * row.goal.cutoff))
+                perturbation = min(10 * perturbation, MOST_PERTURBATION)
             earlier_cost = lp.state.objective
         is_beaten, leaving, violation = lp.state.objective > ceiling, NONE, 0.0
         if not is_beaten:
             leaving, violation = most_violated_bound(lp)
         if not is_beaten and leaving == NONE:
             snap_to_bounds(lp)
-            cut = find_violated_cut(row, node, cuts)
+            cut = find_violated_cut(row, node, cuts) if takes_cuts else NO_CUT
             if cut != NO_CUT:
                 violation = violation_of(cuts, node, cut)
                 leaving = add_cut(lp, cuts.coefficients[cut], cut)
@@ -92,7 +96,11 @@ def relax(row: RowState, node: Node, cuts: Cuts, lp: Tableau) -> int:
             continue
         bound = _lagrangian_bound(node, cuts, lp, 1.0 if leaving == NONE else 0.0)
         if leaving != NONE:
-            return INFEASIBLE if bound > 0 else STUCK
+            if bound > 0 or lp.basic[leaving] != NONE or violation > BOUND_TOLERANCE:
+                return INFEASIBLE if bound > 0 else STUCK
+            # Only drift breaks the new cut, as when it is the other side of a tight equality.
+            lp.state.rows, takes_cuts = leaving, False
+            continue
         at.dual_bound, at.bound = bound, max(at.bound, bound)
         if not is_beaten or bound >= ceiling:
             return FEASIBLE
@@ -170,17 +178,20 @@ def _propagate(goal: Record, node: Node) -> bool:
     """Draw the consequences of the moves that are on. False if they contradict the rules."""
     moves, at, partials, is_possible = node.moves, node.at, 0, True
     node.high[SHORTFALL] = min(node.high[SHORTFALL], 2 * goal.best_cost)
-    at.count_on = at.surcharge_on = 0.0
+    at.count_on = at.surcharge_on = spent = 0.0
     for move in node.support[: list_nonzero(node, node.on)]:
         node.low[move] = max(node.low[move], node.first[move])
         is_possible &= 0 < node.high[move] >= node.low[move]
         at.count_on += node.counts[move]
         at.surcharge_on += node.surcharge[move]
+        spent += node.cost[move] * node.low[move] + node.surcharge[move]
         partials += not node.first[move] and node.high[move] < 1
         for direction in (-1, 1):
             other = np.int64(move) + direction
             while moves[other].feature == moves[move].feature:
                 node.high[other], other = 0.0, other + direction
+    if goal.has_steps:
+        _keep_affordable_steps(node, (1 + 1e-9) * goal.cutoff - spent)
     at.partials_left = goal.partials - partials if goal.partials >= 0 else -1
     # With no change left no other move may count, and with no partial one each runs to its end.
     most_count = 0.0 if at.count_on == node.high[COUNT] else 1.0
@@ -195,6 +206,24 @@ def _propagate(goal: Record, node: Node) -> bool:
         if not node.first[move] and node.high[move] == 1:
             node.low[move] = 1.0
     return is_possible and at.count_on <= node.high[COUNT] and not 0 <= goal.partials < partials
+
+
+@inline
+def _keep_affordable_steps(node: Node, budget: float) -> None:
+    """Cut each discrete variable to what the budget pays for. No fee in `COUNT` is paid yet.
+
+    Reduced costs miss this, as the relaxation can make up for a dear step with a part of another.
+    """
+    node.low[COUNT] = max(node.low[COUNT], node.at.count_on)
+    budget -= node.cost[COUNT] * node.low[COUNT]
+    next_fee = node.cost[COUNT] * (node.low[COUNT] == node.at.count_on)
+    for at in range(0, node.size.columns, LANES):
+        first, low = vector_at(node.first, at), vector_at(node.low, at)
+        fee = next_fee * vector_at(node.counts, at) + vector_at(node.surcharge, at)
+        spare = budget - where(vector_at(node.on, at) > 0.0, 0.0, fee)
+        most = maximum(_round_down(first, low + spare / vector_at(node.cost, at)), low)
+        high = vector_at(node.high, at)
+        store(node.high, at, where((first > 0.0) & (most < high), most, high))
 
 
 @inline

@@ -22,7 +22,6 @@ from optworkers.counterfactual.models.packed_network import (
 from optworkers.counterfactual.solvers.branch_cut.cuts import (
     Cuts,
     blank_cut,
-    may_be_partial,
     push_cut,
 )
 from optworkers.counterfactual.solvers.branch_cut.hull import Hull, fit_hull, new_hull, size_of
@@ -41,6 +40,7 @@ from optworkers.counterfactual.solvers.branch_cut.state import (
     all_moves,
     find_support,
     is_overdue,
+    may_be_partial,
     used_moves,
 )
 

@@ -68,10 +68,13 @@ GOAL = record_type(
     gap=float,
     max_changes=int,
     is_capped=bool,
+    has_steps=bool,  # whether any move is discrete
     tolerance=float,  # the least of any requirement
     magnitude=float,  # of the terms of the scores, at the row
     shortfall_unit=float,  # the score that one unit of `SHORTFALL` stands for; 0 if none may
-    partials=int,  # how many continuous moves need stop short of a bound; -1 if all may
+    # A convex score peaks at a vertex, so in some best answer all but this many continuous moves
+    # are unused or run to the end of their room. It is -1 where a score must fall.
+    partials=int,
     best_cost=float,
     cutoff=float,  # nodes that cannot cost less than this are closed
     lost_bound=float,  # the least bound of the nodes that rounding left unsettled
@@ -134,7 +137,7 @@ def new_node(n_variables: int) -> tuple[Node, Tableau]:
         count_on=float,  # these two are sums over the moves that are on
         surcharge_on=float,
         has_exclusions=bool,
-        partials_left=int,
+        partials_left=int,  # of the goal's `partials`
         deficit=float,  # of the last relaxed answer
         last_bound=float,
         rounds=int,
@@ -152,11 +155,8 @@ def list_nonzero(node: Node, values: Floats) -> int:
     for first in range(0, node.size.columns, WORD):
         bits, wanted = nonzero_bits(values, first, node.size.columns) & wanted, -1
         while bits:
-            node.support[count], count, bits = (
-                first + lowest_bit(bits),
-                count + 1,
-                bits & (bits - 1),
-            )
+            node.support[count] = first + lowest_bit(bits)
+            count, bits = count + 1, bits & (bits - 1)
     return count
 
 
@@ -178,6 +178,17 @@ def all_moves(node: Node) -> range:
 @inline
 def fee_of(node: Node, move: int) -> float:
     return node.cost[COUNT] * node.counts[move] + node.surcharge[move]
+
+
+@inline
+def may_be_partial(node: Node, move: int) -> bool:
+    """Whether a move leaves its natural bound only by becoming one of the few partial moves.
+
+    That bound is the end of the room for a move that is on, and zero for one that cannot get there.
+    """
+    if node.at.partials_left < 0 or node.first[move] or node.low[move] == node.high[move]:
+        return False
+    return (node.on[move] > 0) == (node.high[move] == 1)
 
 
 @inline

@@ -29,7 +29,7 @@ from optworkers.counterfactual.solvers.branch_cut.points import (
     find_deficit,
     find_gains,
     miss_of,
-    offer,
+    update_incumbent,
 )
 from optworkers.counterfactual.solvers.branch_cut.relaxation import (
     INFEASIBLE,
@@ -112,11 +112,8 @@ def search_rows(
             orders.began, goal.deadline = time, time + batch.instances.seconds[goal.row]
             is_possible = start_row(template, scores, row, node, batch)
             start(lp, node.cost, len(template.moves))
-            orders.stop, cuts.size.count, cuts.size.shared = (
-                RUNNING if is_possible else FINISHED,
-                0,
-                0,
-            )
+            orders.stop = RUNNING if is_possible else FINISHED
+            cuts.size.count = cuts.size.shared = 0
             if raising is not None:
                 clear(raising.hull.rate)
                 raising.planes.depth[:] = 0
@@ -191,7 +188,7 @@ def _refine(
     if variable == NO_VARIABLE:
         variable = clashing_move(node)
     evaluate(scores, node.moves, used_moves(node), node.value)
-    offer(targets, row, node, node.value)
+    update_incumbent(targets, row, node, node.value)
     if at.bound >= goal.cutoff:
         return CLOSE
     n_missed = _mark_misses(targets, at, goal.shortfall_unit * node.value[SHORTFALL])
