@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from optworkers._util.arrays import Flags, Floats, Ints
+from optworkers._util.heap import keep_freed_memory
 from optworkers._util.wording import MOST_LISTED
 from optworkers.counterfactual.batch import messages, records, retry
 from optworkers.counterfactual.batch.blocking import BlockingLimits
@@ -26,7 +27,7 @@ from optworkers.engine.protocol import Answers
 from optworkers.errors import InputError
 
 SAMPLE_ROWS = 256  # looked at before any work, to check and describe the target
-CELLS_AT_ONCE = 250_000  # larger arrays are mapped afresh each time, and page faults add up
+CELLS_AT_ONCE = 480_000  # more spreads Python's overhead, and fewer stay in the processor's cache
 ROWS_THROUGH_PREDICT = 1_024  # each call predicts for all of its rows, and may solve only a few
 
 
@@ -62,6 +63,7 @@ class Explainer:
         return targets, faults
 
     def solve(self, rows: pa.RecordBatch, seconds: float) -> Answers:
+        keep_freed_memory()
         definition = self.definition
         rows = rows.slice(0, self._rows_at_once)
         limits, ends, faults = read_batch(rows, definition)
