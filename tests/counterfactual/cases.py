@@ -72,13 +72,16 @@ def score(problem, rows):
 
 
 def cost(problem, row, answers):
-    """With plain weights, worked out apart from `ActionSpace`."""
-    features, distances = problem.space.features, np.nan_to_num(abs(np.atleast_2d(answers) - row))
-    distances = np.minimum(
-        distances, [1 if f.levels and not f.ordered else np.inf for f in features]
-    )
-    fees = problem.space.sparsity * np.count_nonzero(distances * problem.space.counts, axis=1)
-    return fees + distances @ [feature.weight / feature.scale for feature in features]
+    """Without `switch_cost`, worked out apart from `ActionSpace`."""
+    total = np.zeros(len(np.atleast_2d(answers)))
+    for f, change in zip(problem.space.features, np.atleast_2d(answers - row).T, strict=True):
+        distance = np.minimum(abs(change), 1 if f.levels and not f.ordered else np.inf)
+        up, down = (f.weight if own is None else own for own in (f.weight_up, f.weight_down))
+        fee = problem.space.sparsity if f.fixed_cost is None else f.fixed_cost
+        total += np.where(
+            distance > 0, fee + distance * np.where(change > 0, up, down) / f.scale, 0
+        )
+    return total
 
 
 def _by_requirement(problem, rows, *values):

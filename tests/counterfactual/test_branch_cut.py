@@ -1,4 +1,4 @@
-"""The search on convex networks, with HiGHS switched off, against enumeration and the MILP."""
+"""What is peculiar to branch and cut. HiGHS is switched off."""
 
 from dataclasses import replace
 
@@ -8,33 +8,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optworkers.counterfactual.models.network import Layer, Network
-from optworkers.counterfactual.problem import Constraint, Feature
+from optworkers.counterfactual.problem import Constraint, Feature, Instances, Limits, Prices
 from optworkers.counterfactual.problem.solution import Status, Stop
 from optworkers.counterfactual.solvers.branch_cut.backend import BranchAndCut
 from optworkers.counterfactual.solvers.branch_cut.presolve import presolve
 from tests.counterfactual import cases
 from tests.counterfactual.cases import (
     MARGIN,
-    candidates,
     network_problem,
-    random_case,
     random_network,
     score,
 )
+from tests.counterfactual.network_cases import attempt, endless_case
 
 SETTLED = (Status.OPTIMAL, Status.SATISFIED)
 
 
 def solve(*case, **options):
     return cases.solve(*case, **options, backends=[BranchAndCut])
-
-
-def convex_case(seed, *sizes):
-    problem, row, lower, upper = random_case(seed, *sizes)
-    network = random_network(np.random.default_rng(seed), problem.space.n_inputs, sizes[2], True)
-    convex = replace(cases.with_network(problem, network), time_limit=30)
-    shift = score(convex, row)[0] - score(problem, row)[0]
-    return convex, row, lower + shift, upper + shift
 
 
 def linear_problem(weights, features, **options):
@@ -86,12 +77,6 @@ def test_continuous_problems_agree_with_the_milp(seed, widths, sparsity, is_coar
     assert_agrees_with_milp(problem, row, lower, upper)
 
 
-@settings(max_examples=100)
-@given(seed=st.integers(0, 2**31))
-def test_mixed_problems_with_rules_agree_with_the_milp(seed):
-    assert_agrees_with_milp(*convex_case(seed, 4, 3, (5, 4)))
-
-
 @pytest.mark.parametrize("n_networks", [1, 2])
 def test_raising_by_many_uneven_changes_matches_enumeration(n_networks):
     """Such trees are deep, and most corners of their secants are bounded by an earlier plane."""
@@ -112,32 +97,6 @@ def test_raising_by_many_uneven_changes_matches_enumeration(n_networks):
         found = solve(problem, corners[0], lower[None], np.inf, margin=1e-9)
         assert found.status[0] in SETTLED, seed
         assert found.cost[0] == pytest.approx(costs.min(), rel=1e-4), seed
-
-
-@pytest.mark.parametrize(("sizes", "n_seeds"), [((0, 5, (6, 5)), 150), ((1, 2, (2, 1)), 30)])
-def test_alternatives_match_enumeration(sizes, n_seeds):
-    for seed in range(n_seeds):
-        problem, *case = convex_case(seed, *sizes)
-        problem = replace(problem, alternatives=3, time_limit=30)
-        cases.assert_ranks_match(problem, *case, solve(problem, *case))
-
-
-@pytest.mark.parametrize("sense", [1, -1])
-def test_an_infeasible_row_says_what_is_in_reach(sense):
-    for seed in range(60):
-        problem, row, *_ = convex_case(seed, 0, 4, (6, 5))
-        scores = score(problem, candidates(problem, row, -np.inf, np.inf))
-        found = solve(problem, row, *sorted([sense * 1e4, sense * np.inf]))
-        assert found.status[0] == Status.INFEASIBLE
-        if len(scores) == 0:
-            assert found.lowest[0] > found.highest[0]
-            continue
-        best, bound = (
-            (sense * scores).max(),
-            sense * (found.highest if sense > 0 else found.lowest)[0],
-        )
-        assert best - 1e-9 <= bound <= best + 0.02, seed
-        assert sense * found.nearest[0] == pytest.approx(best, abs=0.02), seed
 
 
 def test_alternatives_end_when_there_are_no_more():
@@ -264,3 +223,51 @@ def test_presolve_keeps_a_neuron_that_a_row_outside_the_bounds_can_wake(immutabl
         network, (Feature("x", 0, 1), Feature("y", 0, 1, 9, immutable=immutable))
     )
     assert solve(problem, [1, 10], -np.inf, 5.5).answer[0] == pytest.approx([0.5, 10], abs=1e-4)
+
+
+def test_each_row_of_a_batch_has_its_own_prices_box_and_sides():
+    rng = np.random.default_rng(0)
+    network, terms = random_network(rng, 4, (6, 4), True), np.array([1.0, -1, 2, 0])
+    singles, expected = [], []
+    for _ in range(40):
+        ends, weights = np.sort(rng.uniform(-3, 3, (4, 2))), rng.random(4)
+        features = [Feature(f"f{at}", *ends[at], weights[at], step=0.5) for at in range(4)]
+        rule = Constraint(terms, rng.integers(-6, 2), np.inf)
+        problem, row = cases.network_problem(network, features, [rule]), rng.uniform(-2, 2, 4)
+        lower = cases.score(problem, row)[0] + 15
+        singles.append(cases.instance(problem, row, lower, np.inf))
+        answers = cases.candidates(problem, row, lower, np.inf)
+        expected.append(cases.cost(problem, row, answers).min(initial=np.inf))
+    limits, *rest = zip(*singles, strict=True)
+    _, rates, fees, *_ = zip(*(each.prices for each in limits), strict=True)
+    prices = Prices(np.arange(40), np.vstack(rates), np.vstack(fees), *limits[0].prices[3:])
+    fields = zip(*(each._replace(prices=[0]) for each in limits), strict=True)
+    limits = Limits._make(map(np.concatenate, fields))._replace(prices=prices)
+    found = BranchAndCut(problem).solve(Instances(limits, *map(np.concatenate, rest)), np.inf)
+    assert (found.stop == Stop.FINISHED).all() and 5 < found.found.sum() < 40
+    costs = np.where(found.found, problem.space.cost(limits, found.answers), np.inf)
+    np.testing.assert_allclose(costs, expected, rtol=2e-4)
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+def test_a_ceiling_shrinks_a_vast_box_to_one_that_is_proved(sense):
+    rng = np.random.default_rng(0)
+    network, row = cases.random_network(rng, 8, (9, 7), True), rng.normal(size=8)
+    tight, vast = (
+        cases.network_problem(network, [Feature(f"x{at}", -end, end) for at in range(8)])
+        for end in (20, 1e12)
+    )
+    ends = sorted([cases.score(tight, row)[0] + 30 * sense, sense * np.inf])
+    least = attempt(BranchAndCut, tight, row, *ends)[1]
+    found, cost = attempt(BranchAndCut, vast, row, *ends, ceiling=2 * least)
+    assert found.stop[0] == Stop.FINISHED
+    assert cost == pytest.approx(least, rel=2e-4)
+
+
+def test_an_overdue_round_is_abandoned_without_a_false_bound():
+    problem, *case = endless_case(convex=True)
+    search = BranchAndCut(problem)
+    known = search.solve(cases.instance(problem, *case, seconds=0.05), np.inf)
+    late = search.solve(cases.instance(problem, *case, seconds=-1.0), np.inf)
+    assert late.stop[0] == Stop.TIME_LIMIT
+    assert late.lower_bound[0] <= cases.cost(problem, case[0], known.answers)[0]
