@@ -3,17 +3,18 @@
     python -m benchmarks.counterfactual [SECTION ...] [--scale 0.1]
 
 Times are CPU time. Ours is a whole run's over its rows, with start-up, reading and writing; larger
-tables repeat the sample rows. A peer's is for its solves alone, on the first rows. All sections
-take about eight minutes, since the peers are slow.
+tables repeat the sample rows. A peer's is for its solves alone, on the first 20 rows. Each section
+takes under three minutes.
 """
 
 import argparse
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -25,10 +26,13 @@ from sklearn.preprocessing import StandardScaler
 
 from benchmarks.counterfactual_dice import run_dice
 from benchmarks.counterfactual_jobs import Job, Run, statuses
+from benchmarks.counterfactual_matrix import in_python
 from benchmarks.counterfactual_textbook import SOLVERS, excess_cost, is_installed, time_peer
 from benchmarks.measure import SHARED_DATA, duration, print_table, ratio
+from optworkers.counterfactual.solvers.simplicial.backend import SimplicialSearch
 
 IN_PROCESS = ("--workers", 0)
+PEER_ROWS = 20
 SPEED_HEADER = ["Job", "Rows", "Statuses", "Invalid", "Per row", "Peer", "Peer per row"]
 SPEED_HEADER += ["Ratio", "Most cost over the peer's"]
 
@@ -38,21 +42,24 @@ def scaled(count: int, scale: float) -> int:
 
 
 def speed_rows(
-    name: str, job: Job, peer_rows: int, solvers: tuple[str, ...] = ("HiGHS",)
+    name: str,
+    job: Job,
+    scale: float,
+    solvers: Iterable[str] = ("HiGHS",),
+    limit: float = 5.0,
+    easier: Job | None = None,
 ) -> Iterator[list[str]]:
-    run = job.run(*IN_PROCESS)
-    for solver in solvers:
-        if not is_installed(solver):
-            yield [*own_cells(name, job, run), f"{solver} is not installed", "", "", ""]
-            continue
-        peer = time_peer(job, peer_rows, solver)
-        yield [
-            *own_cells(name, job, run),
-            solver,
-            duration(peer.seconds_per_row),
-            ratio(peer.seconds_per_row / run.seconds_per_row),
-            excess_cost(run.best["cost"].to_numpy()[:peer_rows], peer.costs),
-        ]
+    """The fastest peer comes first. Each gets `limit` seconds a row, or solves an `easier` job."""
+    run, n_rows = job.run(*IN_PROCESS), scaled(PEER_ROWS, scale)
+    own, costs = own_cells(name, job, run), run.best["cost"].to_numpy()
+    peers = {s: time_peer(easier or job, n_rows, s, limit) for s in filter(is_installed, solvers)}
+    for solver, peer in sorted(peers.items(), key=lambda pair: pair[1].seconds_per_row):
+        lead = "at least " * (peer.proved < n_rows) + ratio(
+            peer.seconds_per_row / run.seconds_per_row
+        )
+        theirs = expected_costs(name)[: len(costs)] if easier else peer.costs
+        time = f"{duration(peer.seconds_per_row)}, {peer.proved} of {n_rows} proved"
+        yield [*own, solver, time, lead, excess_cost(costs[: len(theirs)], theirs)]
 
 
 def own_cells(name: str, job: Job, run: Run) -> list[str]:
@@ -67,8 +74,8 @@ def expected_costs(name: str) -> np.ndarray:
 def lowering(scale: float) -> None:
     def rows() -> Iterator[list[str]]:
         for name in ("grid118/lower", "grid118_deep/lower"):
-            job = Job.sample(name).with_rows(scaled(20_000, scale))
-            yield from speed_rows(name, job, scaled(20, scale), (*SOLVERS,))
+            job = Job.sample(name).with_rows(scaled(100_000, scale))
+            yield from speed_rows(name, job, scale, SOLVERS)
 
     print_table("Lowering", SPEED_HEADER, rows())
 
@@ -76,18 +83,31 @@ def lowering(scale: float) -> None:
 def raising(scale: float) -> None:
     def rows() -> Iterator[list[str]]:
         for model in ("grid118", "grid118_deep"):
-            job = Job.sample(f"{model}/higher").with_rows(scaled(4_000, scale))
-            run, expected = job.run(*IN_PROCESS), expected_costs(f"{model}/higher")[: len(job.rows)]
-            peer = time_peer(Job.sample(f"{model}/lower"), scaled(15, scale))
-            yield [
-                *own_cells(f"{model}/higher", job, run),
-                "HiGHS, lowering",
-                duration(peer.seconds_per_row),
-                ratio(peer.seconds_per_row / run.seconds_per_row),
-                excess_cost(run.best["cost"].to_numpy()[: len(expected)], expected),
-            ]
+            job = Job.sample(f"{model}/higher").with_rows(scaled(30_000, scale))
+            lower = Job.sample(f"{model}/lower")
+            yield from speed_rows(f"{model}/higher", job, scale, SOLVERS, easier=lower)
 
-    print_table("Raising", [*SPEED_HEADER[:-1], "Most cost over the expected"], rows())
+    header = [*SPEED_HEADER[:-1], "Most cost over the expected"]
+    print_table("Raising, beside peers that lower", header, rows())
+
+
+def secants(scale: float) -> None:
+    """The simplicial search can raise a convex score too, so secant cuts must earn their code."""
+
+    def cells(job: Job) -> list[str]:
+        in_python(job.with_rows(1))
+        records, _ = in_python(job)
+        return [statuses(records), duration(records["seconds"].mean())]
+
+    def rows() -> Iterator[list[str]]:
+        for name in ("grid118/higher", "grid118_deep/higher"):
+            job = Job.sample(name).with_rows(scaled(100, scale))
+            with patch.object(SimplicialSearch, "supports", lambda problem: True):
+                simplicial = cells(job)
+            yield [name, *cells(job), *simplicial]
+
+    header = ["Job", "Secant cuts", "Per row", "Simplicial search", "Per row"]
+    print_table("Raising by either search, in the solver's own time", header, rows())
 
 
 def band(scale: float) -> None:
@@ -102,9 +122,9 @@ def band(scale: float) -> None:
 
 def tables(scale: float) -> None:
     def rows() -> Iterator[list[str]]:
-        for name, peer_rows in (("adult/recourse", 30), ("adult/reverse", 12)):
-            job = Job.sample(name).with_rows(scaled(20_000, scale))
-            yield from speed_rows(name, job, scaled(peer_rows, scale))
+        for name in ("adult/recourse", "adult/reverse"):
+            job = Job.sample(name).with_rows(scaled(50_000, scale))
+            yield from speed_rows(name, job, scale, SOLVERS, limit=3.0)
 
     print_table("Integers and categories", SPEED_HEADER, rows())
 
@@ -127,7 +147,7 @@ def options(scale: float) -> None:
     rows = (
         row
         for name, changes in variants.items()
-        for row in speed_rows(name, job.with_settings(**changes), scaled(10, scale))
+        for row in speed_rows(name, job.with_settings(**changes), scale)
     )
     print_table("Options on grid118/lower", SPEED_HEADER, rows)
 
@@ -159,8 +179,8 @@ def not_convex(scale: float) -> None:
                 pipeline = make_pipeline(StandardScaler(), network).fit(inputs, scores)
             path = folder / f"{len(widths)}.onnx"
             path.write_bytes(to_onnx(pipeline, inputs[:1]).SerializeToString())
-            trained = replace(job, model=path).with_rows(scaled(2_000, scale))
-            yield from speed_rows(f"adult, layers of {widths}", trained, scaled(4, scale))
+            trained = replace(job, model=path).with_rows(scaled(500, scale))
+            yield from speed_rows(f"adult, layers of {widths}", trained, scale, limit=2.0)
 
     with TemporaryDirectory() as folder:
         print_table("Networks that are not convex", SPEED_HEADER, rows(Path(folder)))
@@ -190,10 +210,8 @@ def dice(scale: float) -> None:
     print_table(f"DiCE on {len(few.rows)} rows of adult/recourse that need a change", header, rows)
 
 
-SECTIONS = {
-    section.__name__: section
-    for section in (lowering, raising, band, tables, options, wide_bounds, not_convex, dice)
-}
+EVERY = lowering, raising, secants, band, tables, options, wide_bounds, not_convex, dice
+SECTIONS = {section.__name__: section for section in EVERY}
 
 
 def main() -> None:
@@ -206,7 +224,8 @@ def main() -> None:
     if not SHARED_DATA.is_dir():
         print("Skipped: set OPTWORKERS_DATA to the folder of sample data.")
         return
-    Job.sample("grid118/lower").with_rows(1).run(*IN_PROCESS)  # compiles the kernels
+    for name in ("grid118/lower", "grid118/higher"):  # compiles the kernels
+        Job.sample(name).with_rows(1).run(*IN_PROCESS)
     for name in arguments.sections or SECTIONS:
         SECTIONS[name](arguments.scale)
 
