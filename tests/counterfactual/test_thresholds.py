@@ -1,5 +1,7 @@
 """Values on a tree's threshold or beside a missing code, in the tree search and on HiGHS."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +14,8 @@ from optworkers.counterfactual import explain
 from optworkers.counterfactual.solvers import portfolio
 
 ANYTHING = {"at_least": -5}
+ONE_TREE = {"n_estimators": 1, "learning_rate": 1, "min_child_samples": 1, "min_data_in_bin": 1}
+ONE_TREE |= {"verbose": -1, "n_jobs": 1}
 
 
 @pytest.fixture(params=["ensembles.backend:EnsembleSearch", "milp.backend:Milp"])
@@ -24,9 +28,7 @@ def after(record):
 
 
 def one_tree(values, outputs):
-    options = {"min_child_samples": 1, "min_data_in_bin": 1, "verbose": -1, "n_jobs": 1}
-    booster = LGBMRegressor(n_estimators=1, learning_rate=1, **options)
-    return booster.fit(pd.DataFrame({"x": values}), outputs)
+    return LGBMRegressor(**ONE_TREE).fit(pd.DataFrame({"x": values}), outputs)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +52,19 @@ def test_a_step_on_a_threshold_is_an_answer_if_it_holds_both_ways_and_else_bound
     assert (record["status"], after(record)) == (status, answer)
     assert record["stop"] == ("finished" if status == "optimal" else "on_threshold")
     assert record["lower_bound"] == approx(1.5 + 0.1, rel=1e-3)
+
+
+def test_an_answer_past_a_threshold_still_gets_its_alternatives(either_search):
+    train = pd.DataFrame(product([1.51, 1.79, 1.81 - 2e-8], [0.0, 1.0]), columns=["x", "y"])
+    model = LGBMRegressor(**ONE_TREE).fit(train, [0, 3, 1.5, 3, 3, 3])
+    feature = {"x": {"min": 0, "max": 3, "step": 0.3}, "y": {"min": 0, "max": 1, "step": 1}}
+    keys = {"target": {"at_least": 2}, "feature": feature, "solver": {"alternatives": 3}}
+    found = explain(model, {"x": 0.3, "y": 0}, **keys)
+    assert [(after(each), each["status"], each["stop"]) for each in found] == [
+        ({"x": 2.1}, "feasible", "on_threshold"),
+        ({"y": 1}, "optimal", "finished"),
+    ]
+    assert "14.3% cheaper ends right on a tree's threshold" in found[0]["message"]
 
 
 def test_a_bound_on_a_threshold_proves_nothing(either_search):

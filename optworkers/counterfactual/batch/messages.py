@@ -24,6 +24,10 @@ UNSTEADY = (
     "{} accepted an answer, and rejected it when asked again. Its predictions must not be random, "
     "nor depend on the other rows of a batch."
 )
+ON_THRESHOLD = (
+    "ends right on a tree's threshold, where it holds as a float64 but not as a float32. "
+    "Try another `step` or bound."
+)
 # What stopped the work, and what to try.
 CAUSES = {
     Stop.TIME_LIMIT: ("The time limit", "Retry with a longer `time_limit`."),
@@ -31,10 +35,6 @@ CAUSES = {
     Stop.NUMERICAL: ("Numerical trouble", "Narrower bounds may help."),
     Stop.CRASHED: ("A crash of HiGHS", "It may have run out of memory."),
     Stop.NO_PROOFS: ("The end of the search", "Loosen the target or a rule."),
-    Stop.ON_THRESHOLD: (
-        "A change that ends on a tree's threshold",
-        "That change holds as a float64 but not as a float32. Try another `step` or bound.",
-    ),
     Stop.RUNTIME_DISAGREES: (
         "A disagreement with the model's runtime",
         "Loosen the target a little.",
@@ -67,6 +67,8 @@ def by_record(
             messages[record] = _none_found(definition, nearest[record])
         elif status == Status.UNKNOWN and stop == Stop.NUMERICAL and unread:
             messages[record] = UNSTEADY.format(" or ".join(unread))
+        elif status == Status.UNKNOWN and stop == Stop.ON_THRESHOLD:
+            messages[record] = f"Every change that is enough {ON_THRESHOLD}"
         elif status == Status.UNKNOWN:
             messages[record] = "{} came before an answer or a proof. {}".format(*CAUSES[stop])
         elif status == Status.OPTIMAL:
@@ -80,12 +82,16 @@ def unproved(cost: float, lower_bound: float, stop: Stop) -> str:
     if stop == Stop.NO_PROOFS:
         return UNPROVED
     saving = 1 - lower_bound / cost if cost > lower_bound > 0 else 1.0
+    if stop == Stop.ON_THRESHOLD:
+        return f"A change that is up to {100 * saving:.3g}% cheaper {ON_THRESHOLD}"
     cause, remedy = CAUSES[stop]
     gap = f"the best answer may be up to {100 * saving:.3g}% cheaper"
     return f"{cause} came before the proof; {gap}. {remedy}"
 
 
 def cut_short(stop: Stop) -> str:
+    if stop == Stop.ON_THRESHOLD:
+        return f"The next alternative {ON_THRESHOLD}"
     return f"{CAUSES[stop][0]} came before the next alternative; more may exist."
 
 
@@ -144,6 +150,7 @@ def _why_impossible(
 ) -> Iterator[str]:
     space, models, rows = definition.problem.space, definition.models, solutions.position
     within, wanted = _rules(space), wanted_classes(definition, ends[rows]).tolist()
+    unmet = (~space.can_meet(limits.take(rows))).tolist()
     is_beyond = is_beyond_model(targets)[rows].tolist()
     bands = _band(definition, targets, ends, rows, 0).tolist()
     bounds = models[0].link.to_output(np.array([solutions.lowest, solutions.highest]))
@@ -152,7 +159,8 @@ def _why_impossible(
         if any(is_beyond[record]):
             band = _band(definition, targets, ends, row, at := is_beyond[record].index(True))
             yield f"The target is {_band_in_words(*band)}, but {output_range(models[at])}."
-        elif label := _blocking_constraint(space, limits, row):
+        elif any(unmet[record]):
+            label = space.constraints[unmet[record].index(True)].label
             yield f"No change within this row's bounds and directions meets {label}."
         elif solutions.lowest[record] > solutions.highest[record]:
             yield f"No change meets {within} together, whatever the target."
@@ -166,13 +174,6 @@ def _why_impossible(
             finding = _out_of_reach(*bands[record], *reaches[record])
             target = _band_in_words(*bands[record])
             yield f"The target is {target}, but within {within} {finding}."
-
-
-def _blocking_constraint(space: ActionSpace, limits: Limits, row: int) -> str | None:
-    if not space.constraints:
-        return None
-    (can_meet,) = space.can_meet(limits.take(slice(row, row + 1)))
-    return None if can_meet.all() else space.constraints[can_meet.argmin()].label
 
 
 def _band(
