@@ -1,7 +1,5 @@
 """Answers batches of a user's table: the one path of a job and of `explain`."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pyarrow as pa
 
@@ -19,12 +17,12 @@ from optworkers.counterfactual.batch.targets import (
     telling_outputs,
 )
 from optworkers.counterfactual.definition.assembly import Definition
-from optworkers.counterfactual.definition.relations.survey import Relation
 from optworkers.counterfactual.problem import Limits, Targets
 from optworkers.counterfactual.problem.solution import Solutions, Status
 from optworkers.counterfactual.solvers.portfolio import Portfolio
 from optworkers.engine.protocol import Answers
 from optworkers.errors import InputError
+from optworkers.io.tables import read_numbers
 
 SAMPLE_ROWS = 256  # looked at before any work, to check and describe the target
 CELLS_AT_ONCE = 480_000  # more spreads Python's overhead, and fewer stay in the processor's cache
@@ -48,13 +46,7 @@ class Explainer:
 
     def check_target(self, first_rows: pa.RecordBatch) -> tuple[Targets, dict[int, str]]:
         """Refuse a band too narrow for all of the first rows. Returns their targets and faults."""
-        limits, ends, faults = read_batch(first_rows, self.definition)
-        targets = place_targets(self.definition, limits.rows, ends)
-        if failures := messages.failures(self.definition, limits.rows, targets):
-            valid = np.delete(np.arange(first_rows.num_rows), list(faults))
-            faults |= {int(valid[row]): fault for row, fault in failures.items()}
-            targets = targets.take(np.delete(np.arange(len(valid)), list(failures)))
-            ends = np.delete(ends, list(failures), axis=0)
+        _, _, targets, ends, faults = self._read(first_rows, refuses_narrow=False)
         too_narrow = is_too_narrow(targets).any(axis=1)
         is_hopeless = too_narrow.any() and (too_narrow | targets.is_met).all()
         if is_hopeless and not self.definition.settings.target.columns:
@@ -64,30 +56,13 @@ class Explainer:
 
     def solve(self, rows: pa.RecordBatch, seconds: float) -> Answers:
         keep_freed_memory()
-        definition = self.definition
         rows = rows.slice(0, self._rows_at_once)
-        limits, ends, faults = read_batch(rows, definition)
-        valid = np.delete(np.arange(rows.num_rows), list(faults))
-        targets = place_targets(definition, limits.rows, ends)
-        unusable = messages.failures(definition, limits.rows, targets)
-        for row in np.flatnonzero(np.any(is_too_narrow(targets), axis=1)).tolist():
-            unusable.setdefault(row, messages.too_narrow(definition, targets, ends, row))
-        if unusable:
-            faults |= {valid[row]: fault for row, fault in unusable.items()}
-            left = np.delete(np.arange(len(valid)), list(unusable))
-            valid, ends, limits, targets = (
-                valid[left],
-                ends[left],
-                limits.take(left),
-                targets.take(left),
-            )
-
+        valid, limits, targets, ends, faults = self._read(rows, refuses_narrow=True)
         owners, done = np.fromiter(faults, np.int64), rows.num_rows
         pieces = [records.invalid_records(list(faults.values()), self.schema)] if faults else []
         if len(valid):
             solutions = self._solve(limits, targets, ends, seconds)
-            relations = self._blocking_relations(solutions, rows, valid)
-            pieces.append(self._records(solutions, limits, targets, ends, relations))
+            pieces.append(self._records(solutions, limits, targets, ends, rows, valid))
             owners = np.append(owners, valid[solutions.position])
             done = int(np.append(valid, done)[solutions.position[-1] + 1])
         order = np.argsort(owners, kind="stable")
@@ -97,6 +72,21 @@ class Explainer:
     def better_of(self, old: pa.Table, new: pa.Table) -> pa.Table:
         problem = self.definition.problem
         return retry.better_of(old, new, problem.gap, problem.alternatives)
+
+    def _read(
+        self, rows: pa.RecordBatch, refuses_narrow: bool
+    ) -> tuple[Ints, Limits, Targets, Floats, dict[int, str]]:
+        """The positions of the usable rows, what each may and must do, and the others' faults."""
+        definition = self.definition
+        limits, ends, faults = read_batch(rows, definition)
+        valid = np.delete(np.arange(rows.num_rows), list(faults))
+        targets = place_targets(definition, limits.rows, ends)
+        unusable = messages.failures(definition, limits.rows, targets)
+        for row in np.flatnonzero(is_too_narrow(targets).any(axis=1) & refuses_narrow).tolist():
+            unusable.setdefault(row, messages.too_narrow(definition, targets, ends, row))
+        faults |= {int(valid[row]): fault for row, fault in unusable.items()}
+        left = np.delete(np.arange(len(valid)), list(unusable)) if unusable else slice(None)
+        return valid[left], limits.take(left), targets.take(left), ends[left], faults
 
     def _solve(self, limits: Limits, targets: Targets, ends: Floats, seconds: float) -> Solutions:
         def confirm(at: Ints, answers: Floats) -> Flags:
@@ -110,17 +100,26 @@ class Explainer:
         limits: Limits,
         targets: Targets,
         ends: Floats,
-        relations: Mapping[int, list[Relation]],
+        rows: pa.RecordBatch,
+        valid: Ints,
     ) -> pa.RecordBatch:
+        """`valid` has the positions of the rows that were solved."""
         definition, owners = self.definition, solutions.position
         own = targets.scores[owners], ends[owners]
         achieved = telling_outputs(definition, solutions.achieved, *own)
         texts = messages.by_record(definition, limits, targets, ends, solutions, achieved)
-        blocking = self._blocking_limits(solutions, limits, targets)
-        for record, found in relations.items():
-            texts[record] += blocking_in_words(found)
-            labels = [f"the relation {relation}" for relation in found[:MOST_LISTED]]
-            blocking[record] = list(dict.fromkeys(labels + blocking[record]))
+        blocking: dict[int, list[str]] = {}
+        is_infeasible = solutions.status == Status.INFEASIBLE
+        if len(places := np.flatnonzero(is_infeasible | ~np.isnan(solutions.nearest))):
+            at, nearest = owners[places], solutions.answer[places]
+            bounds = self._bound_columns(rows, valid[at])
+            names = self._blocking.of(limits.take(at), targets.take(at), nearest, bounds)
+            blocking = dict(zip(places.tolist(), names, strict=True))
+        if definition.kept and len(places := np.flatnonzero(is_infeasible)):
+            for place, found in self._loosening.blocking(rows.take(valid[owners[places]])).items():
+                texts[record := int(places[place])] += blocking_in_words(found)
+                labels = [f"the relation {relation}" for relation in found]
+                blocking[record] = list(dict.fromkeys(labels + blocking[record]))[:MOST_LISTED]
         return records.solved_records(
             definition,
             limits.rows[owners],
@@ -132,22 +131,7 @@ class Explainer:
             blocking=blocking,
         )
 
-    def _blocking_relations(
-        self, solutions: Solutions, rows: pa.RecordBatch, valid: Ints
-    ) -> dict[int, list[Relation]]:
-        """By record. `valid` has the positions of the rows that were solved."""
-        places = np.flatnonzero(solutions.status == Status.INFEASIBLE)
-        if len(places) == 0 or not self.definition.kept:
-            return {}
-        found = self._loosening.blocking(rows.take(valid[solutions.position[places]]))
-        return {int(places[at]): relations for at, relations in found.items()}
-
-    def _blocking_limits(
-        self, solutions: Solutions, limits: Limits, targets: Targets
-    ) -> dict[int, list[str]]:
-        has_ended = (solutions.status == Status.INFEASIBLE) | ~np.isnan(solutions.nearest)
-        if len(places := np.flatnonzero(has_ended)) == 0:
-            return {}
-        rows = solutions.position[places]
-        names = self._blocking.of(limits.take(rows), targets.take(rows), solutions.answer[places])
-        return dict(zip(places.tolist(), names, strict=True))
+    def _bound_columns(self, rows: pa.RecordBatch, at: Ints) -> dict[str, Floats]:
+        features = self.definition.problem.space.features
+        names = list({end for f in features for end in (f.low, f.high) if isinstance(end, str)})
+        return dict(zip(names, read_numbers(rows, names)[0][at].T, strict=True))
