@@ -95,9 +95,7 @@ def test_retries_share_one_budget(only_the_milp, monkeypatch):
         return solve(self, patient, deadline)._replace(seconds=instances.seconds)
 
     monkeypatch.setattr(Milp, "solve", use_it_all)
-    monkeypatch.setattr(
-        explainer, "holds_in_runtimes", lambda _, at, *rest: np.zeros(len(at), bool)
-    )
+    monkeypatch.setattr(explainer, "holds_as_answer", lambda _, at, *rest: np.zeros(len(at), bool))
     (record,) = ask(solver={"time_limit": 1})
     assert len(granted) > 1
     assert record["seconds"] == approx(sum(granted))
@@ -108,13 +106,13 @@ def test_an_answer_that_the_runtime_rejects_is_solved_again(monkeypatch):
     def stricter(definition, answers, ends, rows):
         return answers[:, 0] < 3.999
 
-    monkeypatch.setattr(explainer, "holds_in_runtimes", stricter)
+    monkeypatch.setattr(explainer, "holds_as_answer", stricter)
     (record,) = ask()
     assert 3.98 < moves(record)["debt"] < 3.999
 
 
 def test_only_the_row_that_the_runtime_always_rejects_is_unknown(monkeypatch):
-    monkeypatch.setattr(explainer, "holds_in_runtimes", lambda *given: given[-1][:, 0] != 9)
+    monkeypatch.setattr(explainer, "holds_as_answer", lambda *given: given[-1][:, 0] != 9)
     found = ask(loans.ROWS)
     assert [each["status"] for each in found] == ["optimal", "satisfied", "unknown", "optimal"]
     assert found[2]["changes"] is None

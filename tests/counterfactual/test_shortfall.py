@@ -69,10 +69,20 @@ def test_the_nearest_change_is_no_answer():
     assert set(record["blocking_limits"]) == {
         "max_down of debt",
         "max_up of income",
-        "allowed of job",
+        "allowed levels of job",
     }
     assert len(found.counterfactuals()) == len(found.changes()) == 0
     assert "which is not enough: debt 6 -> 5, income 20 -> 22. Held back by" in repr(found)
+
+
+def test_a_row_on_target_that_a_rule_drives_off_it_gets_its_nearest_change():
+    rule = {"terms": {"a": 1}, "at_least": 3}
+    keys = {"features": {"order": ["a"], "min": 0, "max": 5}, "target": {"at_most": 2}}
+    models = [loans.linear_model(1), loans.linear_model(2)]
+    (record,) = explain(models, {"a": 0.5}, constraint=[rule], **keys)
+    assert record["status"] == "infeasible"
+    assert record["nearest_prediction"] == approx(6, abs=0.01)
+    assert record["blocking_limits"] == ["constraint 1 (a >= 3)"]
 
 
 def test_an_answered_row_has_neither():
@@ -90,7 +100,17 @@ def test_an_answered_row_has_neither():
         ({"feature": {"a": {"direction": "down", "max": 20}}}, {"direction of a", "max of b"}),
         (
             {"feature": {"b": {"immutable": True}}, "target": {"at_least": 12}},
-            {"max of a", "immutable of b"},
+            {"max of a", "b is immutable"},
+        ),
+        ({"feature": {"a": {"max": "cap", "max_up": "cap", "scale": 1}}}, {"max of a", "max of b"}),
+        ({"feature": {"a": {"max": 9, "max_up": "cap"}}}, {"max_up of a", "max of b"}),
+        ({"cost": {"max_cost": 0.5}}, {"max_cost"}),
+        (
+            {
+                "constraint": [{"terms": {"a": 1, "b": 1}, "at_least": 8}],
+                "cost": {"max_changes": 1},
+            },
+            {"constraint 1 (a + b >= 8)"},
         ),
         ({"cost": {"max_changes": 1}}, {"max_changes", "max of a"}),
         (

@@ -13,7 +13,7 @@ RETRY_SHARE, OVERTIME_SHARE = 0.2, 0.5
 class Clock:
     """For one chunk of rows. Those from `n_kept` on were cut off by the deadline, unsolved."""
 
-    def __init__(self, n_rows: int, time_limit: float, deadline: float) -> None:
+    def __init__(self, n_rows: int, time_limit: Floats | float, deadline: float) -> None:
         self.deadline = deadline
         self.spent, self._limits = np.zeros(n_rows), np.full(n_rows, time_limit + extra_seconds())
         self.n_kept = n_rows
@@ -26,11 +26,9 @@ class Clock:
             return share * left
         return np.clip(share * left, RETRY_SHARE * limit, left + OVERTIME_SHARE * limit)
 
-    def shorten(self, rows: Ints, seconds: float) -> None:
-        """Give these rows at most so much more time."""
-        self._limits[rows] = np.minimum(
-            self._limits[rows], self.spent[rows] + seconds + extra_seconds()
-        )
+    def shorten(self, seconds: float) -> None:
+        """Give each row at most so much more time."""
+        np.minimum(self._limits, self.spent + seconds + extra_seconds(), out=self._limits)
 
     def charge(self, rows: Ints, seconds: Floats) -> Ints:
         """Book the time of the leading rows that a backend got to, and return those."""

@@ -29,7 +29,8 @@ BACKENDS = (
 
 # Rows are taken in chunks that grow while they are quick. A large chunk spreads Python's overhead,
 # which matters on the headline benchmark; a quick one keeps the engine's time slice.
-LARGEST_CHUNK = 2048
+LARGEST_CHUNK = 16_384
+WALL_SHARE = 0.25  # of a chunk's time counts, however little of it the searches took
 
 
 class Portfolio:
@@ -62,12 +63,16 @@ class Portfolio:
             # A chunk that is cut short loses work, so a quick one may run past the deadline.
             cutoff = deadline + min(8 * seconds, 2 * quick)
             span = slice(done, done + size)
-            records = _solve_chunk(self._chunk(limits, targets, confirm, span, cutoff))
-            solved = int(records.position[-1]) + 1
+            chunk = self._chunk(limits, targets, confirm, span, cutoff)
+            records = _solve_chunk(chunk)
             chunks.append(records._replace(position=records.position + done))
-            affordable = quick * solved / (time.monotonic() - started)
+            # Python's overhead is much the same for any chunk, so it must not make them smaller.
+            taken = max(chunk.clock.spent.sum(), WALL_SHARE * (time.monotonic() - started))
+            affordable = (
+                quick * max(np.count_nonzero(chunk.clock.spent), chunk.clock.n_kept) / taken
+            )
             self._chunk_size = int(np.clip(affordable, 1, min(4 * size, LARGEST_CHUNK)))
-            done += solved
+            done += chunk.clock.n_kept
         return Solutions.concatenate(chunks)
 
     def first_answers(self, limits: Limits, targets: Targets) -> tuple[Ints, Floats]:

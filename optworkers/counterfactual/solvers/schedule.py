@@ -38,7 +38,7 @@ class Chunk:
     limits: Limits
     targets: Targets
     clock: Clock
-    confirm: Confirm | None
+    confirm: Confirm | None = None
 
     @cached_property
     def staging(self) -> Staging:
@@ -76,7 +76,13 @@ class Schedule:
         records.seconds[:] = clock.spent - before
         return records
 
-    def instances(self, box: Limits, rows: Ints, bound: Floats, seconds: Floats) -> Instances:
+    def whole(self, box: Limits) -> Instances:
+        """Every row, with nothing known and all of its time."""
+        count = len(box.rows)
+        seconds = np.full(count, self._chunk.problem.time_limit)
+        return self._instances(box, np.arange(count), np.zeros(count), seconds)
+
+    def _instances(self, box: Limits, rows: Ints, bound: Floats, seconds: Floats) -> Instances:
         # A search stops a gap short of its ceiling, and must still get past `max_cost`.
         over_budget = self._budgets[rows] / (1 - 2 * self._chunk.problem.search_gap) + 1e-12
         ceiling = np.minimum(self._records.cost[rows], over_budget)
@@ -99,7 +105,7 @@ class Schedule:
                 seconds = clock.allowance(pending, share, is_retry=retry > 0)
                 was_late[pending[seconds <= 0]] = True
                 tried, seconds = pending[seconds > 0], seconds[seconds > 0]
-                instances = self.instances(box, tried, bound, seconds)
+                instances = self._instances(box, tried, bound, seconds)
                 pending = self._attempt(backend, tried, instances, bound)
                 was_late[tried] |= stop[tried] == Stop.TIME_LIMIT
                 # No other backend could close that gap.

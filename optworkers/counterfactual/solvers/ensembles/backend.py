@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from optworkers._util.arrays import Floats
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
 from optworkers.counterfactual.problem import Instances, Problem
+from optworkers.counterfactual.problem.solution import Stop
+from optworkers.counterfactual.solvers.acceptance import budgets
 from optworkers.counterfactual.solvers.backend import Attempts, Backend, Reach, no_instances, pauses
 from optworkers.counterfactual.solvers.ensembles.state import (
     LEAST_IMPROVEMENT,
@@ -16,12 +17,16 @@ from optworkers.counterfactual.solvers.ensembles.state import (
     Factual,
 )
 
-# A reach only words a message, so it gets little work: about a third of a millisecond.
-REACH_WORK = 150_000
-ANY_SCORE = -1e300  # as the lower end of a target
+# A reach is no answer, so it gets little work: about a millisecond.
+REACH_WORK = 500_000
+ANY_SCORE = 1e300
+ABOVE_ZERO = 1e-200  # so that a `max_cost` of 0 still buys what is free
+ALMOST_ALL = 0.9  # of a budget; as the known bound, it makes the first pass the only one
 
 
 class EnsembleSearch(Backend):
+    chunk_seconds = 0.3  # a pipeline takes milliseconds to judge each chunk
+
     @classmethod
     def supports(cls, problem: Problem) -> bool:
         return all(isinstance(predictor, Ensemble) for predictor in problem.predictors)
@@ -40,35 +45,26 @@ class EnsembleSearch(Backend):
         return self._run(instances, deadline, most_work=np.inf)
 
     def reach(self, instances: Instances) -> Reach:
-        """Seeks the extreme score. Where that is cut short, tries to rule out half of the rest."""
-        sense = np.where(instances.lower[:, 0] > -np.inf, 1.0, -1.0)
-        # These are scores times the sense.
-        wanted = np.where(sense > 0, instances.lower[:, 0], -instances.upper[:, 0])
-        first = self._climb(instances, sense, np.full(len(sense), ANY_SCORE))
-        attained = np.where(first.found, sense * self.problem.score(first.answers)[:, 0], -np.inf)
-        bound = np.where(first.lower_bound == np.inf, attained, np.inf)
-        bound[first.found] += 2 * LEAST_IMPROVEMENT * (1 + np.abs(attained[first.found]))
-        at = np.flatnonzero(first.found & (bound == np.inf) & (attained < wanted))
-        halfway = (attained[at] + wanted[at]) / 2
-        second = self._climb(instances.take(at), sense[at], halfway)
-        bound[at] = np.where(~second.found & (second.lower_bound == np.inf), halfway, np.inf)
-        first.seconds[at] += second.seconds
-        attained = sense * np.where(first.found, attained, np.nan)
-        return Reach(attained, sense * bound, first.seconds, first.answers)
-
-    def _climb(self, instances: Instances, sense: Floats, start: Floats) -> Attempts:
-        """With every move free, take each score times its sense as far past `start` as it goes."""
-        ends = np.column_stack([start, np.full(len(start), np.inf)]) * sense[:, None]
-        free = instances._replace(
-            limits=instances.limits.free(),
-            lower=ends.min(axis=1, keepdims=True),
-            upper=ends.max(axis=1, keepdims=True),
+        """One pass under a fixed ceiling, in which each answer moves the target past itself."""
+        limits, rises = instances.limits, instances.lower > -np.inf
+        budget, sense = budgets(limits), np.where(rises[:, 0], 1, -1)
+        has_budget = bool((budget < np.inf).all())
+        climb = instances._replace(
+            limits=limits if has_budget else limits.free(),
+            lower=np.where(rises, -ANY_SCORE, -np.inf),
+            upper=np.where(rises, np.inf, ANY_SCORE),
             tolerance=np.zeros_like(instances.tolerance),
-            ceiling=np.full(len(start), np.inf),
-            known_bound=np.zeros(len(start)),
-            seconds=np.full(len(start), np.inf),
+            ceiling=budget / (1 - self.problem.search_gap) + ABOVE_ZERO,
+            known_bound=np.where(has_budget, ALMOST_ALL * budget, 0),
+            seconds=np.full(len(sense), np.inf),
         )
-        return self._run(free, np.inf, REACH_WORK, seeks_extreme=True)
+        found, answers, _, stop, seconds = self._run(climb, np.inf, REACH_WORK, seeks_extreme=True)
+        scores = self.problem.score(answers)[:, 0]
+        furthest = sense * scores + 2 * LEAST_IMPROVEMENT * (1 + abs(scores))
+        # Under a budget, the only answer may have been lost as it moved clear of a threshold.
+        furthest[~found] = np.inf if has_budget else -np.inf
+        furthest[stop != Stop.FINISHED] = np.inf
+        return Reach(np.where(found, scores, np.nan), sense * furthest, seconds, answers)
 
     @property
     def _ensembles(self) -> list[Ensemble]:
