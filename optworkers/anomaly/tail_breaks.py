@@ -8,7 +8,7 @@ is far greater than that of the gaps under it, and more so than chance would mak
 import numpy as np
 
 from optworkers._util.arrays import Flags, Floats
-from optworkers.anomaly.likelihood.table_model import TableModel
+from optworkers.anomaly.likelihood.table_model import EVIDENCE_BOOST, TableModel
 from optworkers.anomaly.objectives.tiles import IMPOSSIBLE
 
 # These trade false reports on clean tables against missed groups. Set on generated tables.
@@ -30,7 +30,8 @@ def count_standing_out(
         # products. Beyond its knee a term is made steeper, and that is no break either.
         groups = [last for _, last in models.places().values()]
         least_gap *= 1 + (models.balance.boost if models.balance else 0)
-    stands_out = scores > _under_break(scores[scores < np.inf], len(scores), 1, _LEAST_GAP)
+    in_scores = _LEAST_GAP * (EVIDENCE_BOOST if models and models.evidence else 1)
+    stands_out = scores > _under_break(scores[scores < np.inf], len(scores), 1, in_scores)
     ordinary = scores[~flagged]
     if len(ordinary) and np.median(ordinary) == ordinary.max():  # they tie, and so have no tail
         return int(flagged.sum())

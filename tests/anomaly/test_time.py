@@ -210,6 +210,14 @@ def test_a_flag_that_was_raised_once_is_not_frozen():
     assert "tampered is frozen" not in fitted(frame).incidents(frame)["group"].to_pylist()
 
 
+def test_flags_and_settings_do_not_outrank_a_real_fault():
+    frame, random = meters(), np.random.default_rng(0)
+    frame["estimated"] = random.random(len(frame)) < 0.003
+    frame["tap"] = random.choice([-1, 0, 1], len(frame), p=[0.002, 0.996, 0.002]).cumsum()
+    frame.loc[1000, "kw"] *= 1.4
+    assert fitted(frame).incidents(frame)["row"][0].as_py() == 1000
+
+
 def test_a_young_series_does_not_outrank_a_real_fault():
     frame = meters(weeks=3)
     frame.loc[:9, "kw"] = 50 + np.arange(10) * 1e-3  # its first readings happen to be alike

@@ -56,7 +56,9 @@ def balance(models: TableModel, sample: Cells, trimmed_share: float) -> TableMod
         knees=_knees(models, surprises).tolist(),
         boost=_BOOST,
         boosted_span=_BOOSTED_SPAN,
-        tail_say=min(_MOST_TAIL_INFLUENCE * tail_scale, _TAIL_INFLUENCE * spread / tail_spread),
+        tail_influence=min(
+            _MOST_TAIL_INFLUENCE * tail_scale, _TAIL_INFLUENCE * spread / tail_spread
+        ),
         tail_scale=tail_scale,
         saturation=_SATURATION * spread,
     )

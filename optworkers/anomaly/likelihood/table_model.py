@@ -4,7 +4,7 @@ from base64 import b64decode
 from typing import Annotated, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from optworkers._util.arrays import Floats, Ints
 from optworkers.anomaly.likelihood.columns import (
@@ -20,7 +20,8 @@ from optworkers.anomaly.settings import Record
 
 NEIGHBOURS = "distance to similar rows"
 RISK = "likeness to known anomalies"
-_KNEE, _SLOPE, _SATURATION = 3.0, 24.0, 256.0  # of evidence; stored detectors depend on these
+# Stored detectors depend on these three. Beyond its knee, evidence grows this many times as fast.
+_KNEE, EVIDENCE_BOOST, _SATURATION = 3.0, 8.0, 256.0
 _BLOCK_CELLS = 60_000  # with their temporaries, these stay in the second-level cache
 
 
@@ -91,11 +92,14 @@ class Balance(Record):
     scores: the fitness would then be best with that column silenced.
     """
 
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     usual: list[float]  # for each term of a column or its gaps
     knees: list[float]
     boost: NonNegativeFloat
     boosted_span: NonNegativeFloat
-    tail_say: NonNegativeFloat  # the influence of a long tail, for each unit of `log(1 + excess)`
+    # Of a long tail, for each unit of `log(1 + excess)`. The alias is its key in detector.json.
+    tail_influence: Annotated[NonNegativeFloat, Field(alias="tail_say")]
     tail_scale: PositiveFloat  # the unit of that excess
     saturation: PositiveFloat
     # For a category's term, the surprises between which a level gains `rare_level`.
@@ -110,7 +114,7 @@ class Balance(Record):
         for term, bounds in self.rarities.items():
             surprises[term] += np.interp(usual[term] - terms[term], bounds, (0, self.rare_level))
         for term, excess in excesses.items():
-            surprises[term] += self.tail_say * np.log1p(excess / self.tail_scale)
+            surprises[term] += self.tail_influence * np.log1p(excess / self.tail_scale)
         return -_saturated(surprises, self.saturation)
 
 
@@ -262,7 +266,8 @@ class TableModel(Record):
 def evidence_term(distances: Floats) -> Floats:
     """A normal log-likelihood up to the knee, and beyond it steep enough to outrank a column."""
     sizes = np.abs(distances)
-    surprises = np.minimum(sizes, _KNEE) ** 2 / 2 + _SLOPE * np.maximum(sizes - _KNEE, 0)
+    beyond = EVIDENCE_BOOST * _KNEE * np.maximum(sizes - _KNEE, 0)
+    surprises = np.minimum(sizes, _KNEE) ** 2 / 2 + beyond
     return -_saturated(surprises, _SATURATION)
 
 

@@ -25,6 +25,7 @@ _CYCLE_GAIN = 0.9  # a cycle counts if it leaves at most this share of the squar
 _OUTLIER, _LONE_OUTLIER = 3.0, 10.0  # in scales; no more than this is learnt of a deviation
 _MOST_COMMON_MOVE = 4.0  # in scales; a greater move is odd even if all series make it
 _FEWEST_PEERS = 3
+_LEAST_STEP = 3.5  # in scales; so a flag or a setting that moves one notch is odd, but not grave
 
 STATE = np.dtype(
     [
@@ -34,6 +35,7 @@ STATE = np.dtype(
         ("level", "f8"),
         ("errors", "f8", 3),  # the mean squared error of the forecast with each of the CYCLES
         ("variances", "f8", 3),  # of the deviation, its jump and its short mean
+        ("resolution", "f8"),  # the least step between two readings; 0 until there is one
         ("deviation", "f8"),  # the last one
         ("short_mean", "f8"),
         ("on_last", "f8", 2),  # the two moments of a regression on the last deviation
@@ -123,7 +125,7 @@ def follow(
                 _learn_forecast(state, profile, slot, value, expected, common[series[row]], pace)
             if state.repeats and value != state.value:
                 _note_length(state.usual, state.repeats)
-                state.repeats = 0
+                state.repeats, state.resolution = 0, _resolution(state, value)
             state.time, state.value, state.repeats = time, value, state.repeats + 1
 
 
@@ -229,10 +231,11 @@ def _measure(
     jump, short_mean = _clip(jump, 1.5 * abs(deviation)), _clip(short_mean, abs(deviation))
     # A sample of n holds nothing beyond root n deviations, so young scales can tell no more.
     most = math.sqrt(state.count) if maturity < 1 else 1e6
-    found.deviation[row] = trust * _standardised(deviation, state.variances[0], most)
-    found.shift[row] = trust * _standardised(short_mean, state.variances[2], most)
+    least = _resolution(state, value) / _LEAST_STEP
+    found.deviation[row] = trust * _standardised(deviation, state.variances[0], least, most)
+    found.shift[row] = trust * _standardised(short_mean, state.variances[2], least, most)
     trust *= 1.0 if cycle else 0.5  # a series with no cycle is often bursty, and its jumps say less
-    found.jump[row] = trust * _standardised(jump, state.variances[1], most)
+    found.jump[row] = trust * _standardised(jump, state.variances[1], least, most)
     if value == state.value:
         found.frozen[row] = min(5 * _doublings(state.usual, state.repeats + 1), 24.0)
     if found.frozen[row]:  # that is the reason, and nothing has moved
@@ -319,9 +322,15 @@ def _reach(state: np.record, pace: Pace) -> float:
 
 
 @inline_ir
-def _standardised(value: float, variance: float, most: float) -> float:
-    """The first move of a series that never moved is clearly odd, but has no size to go by."""
-    return _clip(value / math.sqrt(variance), most) if variance > 0 else 5.0 * np.sign(value)
+def _resolution(state: np.record, value: float) -> float:
+    step = abs(value - state.value) if state.repeats else 0.0
+    return min(step, state.resolution) if step and state.resolution else step + state.resolution
+
+
+@inline_ir
+def _standardised(value: float, variance: float, least_scale: float, most: float) -> float:
+    scale = max(math.sqrt(variance), least_scale)
+    return _clip(value / scale, most) if scale > 0 else 0.0
 
 
 @inline_ir
