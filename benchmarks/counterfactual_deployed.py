@@ -21,7 +21,7 @@ from benchmarks.deployed_models import MODELS, PROVABLE, Data, Deployed
 from benchmarks.measure import SHARED_DATA, duration, print_table
 from optworkers.counterfactual import explain
 
-TABLES = ("german", "credit", "magic", "spambase")
+TABLES = ("german", "credit", "magic", "spambase", "churn")
 MOST_TRAINING_ROWS = 5_000
 SCORECARDS = [name for name in PROVABLE if "card" in name or "Bin" in name]
 SCORECARD_ROWS = 10_000
@@ -63,16 +63,36 @@ def shared_table(name: str) -> Data:
     return Data(table, labels)
 
 
+def churn_table(count: int = 3_000) -> Data:
+    """Generated, with what the shared tables lack: truth values, a rare level and many zeros."""
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {
+            "charges": random.gamma(4, 18, count).round(2),
+            "tenure": random.integers(0, 72, count),
+            "roaming": random.exponential(40, count).round(1) * (random.random(count) < 0.4),
+            "calls": random.poisson(1.5, count),
+            "is_senior": (random.random(count) < 0.2) * 1,
+            "is_paperless": random.random(count) < 0.5,
+            "contract": random.choice(["Month-to-month", "One year", "Two years"], count),
+            "payment": random.choice(["Bank (auto)", "Card", "Chèque"], count, p=[0.6, 0.38, 0.02]),
+        }
+    )
+    stays = table.tenure / 25 - table.charges / 40 - table.calls / 2 - table.roaming / 80
+    stays += 1.5 * (table.contract == "Two years") - table.is_senior / 2 + table.is_paperless / 3
+    return Data(table, np.where(stays + random.logistic(1, 0.7, count) > 0, 1, 0))
+
+
 def measure(table: str, count: int, word: str) -> list[str]:
     """Returns what fell short."""
-    data, outcomes, scorecards = shared_table(table), {}, {}
+    data, outcomes, scorecards = churn_table() if table == "churn" else shared_table(table), {}, {}
 
     def lines() -> Iterator[list[Any]]:
         for name in filter(lambda name: word in name, MODELS):
             deployed = MODELS[name](data)
             outcome_of(deployed, 1)  # imports and compiles
             outcomes[name] = found = outcome_of(deployed, count)
-            if name in SCORECARDS:
+            if name in SCORECARDS and found.is_proved:
                 scorecards[name] = outcome_of(deployed, SCORECARD_ROWS)
             statuses = ", ".join(f"{n} {status}" for status, n in found.statuses.items())
             yield [name, statuses, found.invalid, duration(found.seconds_per_row)]

@@ -48,7 +48,7 @@ class Data(NamedTuple):
 
     @property
     def text(self) -> list[str]:
-        return list(self.table.select_dtypes(exclude="number"))
+        return list(self.table.select_dtypes(exclude=["number", "bool"]))
 
     @property
     def numbers(self) -> list[str]:
@@ -117,7 +117,7 @@ def dummies(data: Data) -> Deployed:
     levels = {name: sorted(set(data.table[name])) for name in data.text}
     types = {name: pd.CategoricalDtype(own) for name, own in levels.items()}
     model = data.xgboost().fit(pd.get_dummies(data.table), data.labels)
-    order = [*data.table.select_dtypes("number"), *data.text]
+    order = [*data.table.drop(columns=data.text), *data.text]
     keys = {"target": {"class": 1}, "features": {"order": order}}
     keys["feature"] = {name: {"levels": own} for name, own in levels.items()}
     return Deployed(

@@ -89,10 +89,8 @@ class Choice(NamedTuple):
         if len(structure.links) == 1:
             return self._of_one_sum(structure)
         if self.is_class:
-            share, are_votes = (
-                1 / len(links),
-                links[0] == Link() and self.output.unit == "probability",
-            )
+            are_votes = links[0] == Link() and self.output.unit == "probability"
+            share = 1 / len(links)
             link = Link("identity", share, share) if are_votes else Link("sigmoid")
             return structure.combined(unit[column] - np.delete(unit, column, axis=0), link)
         if links[column].curve == "softmax":

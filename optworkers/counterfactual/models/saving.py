@@ -44,10 +44,8 @@ def save_model(
         if "torch" in libraries_of(fitted):
             from optworkers.counterfactual.models.fitted.modules import Names, exported, judged_by
 
-            content, own_suffix = (
-                exported(fitted, example, Names(features, levels, classes)),
-                ".onnx",
-            )
+            names = Names(features, levels, classes)
+            content, own_suffix = exported(fitted, example, names), ".onnx"
             original = judged_by(fitted, read(content, Example(None)))
         elif any(given is not None for given in (features, levels, classes)):
             raise InputError("only a PyTorch module takes `features`, `levels` and `classes`.")
@@ -57,7 +55,7 @@ def save_model(
         if suffix != own_suffix:
             raise InputError(f"it is saved as a {own_suffix} file. End the path in that.")
         written = read(content, Example(None))
-        for last in range(-1 - (written.outputs[-1].name == POINTS), 0):
+        for last in (-2, -1) if written.outputs[-1].name == POINTS else (-1,):
             theirs, ours = (x._replace(outputs=[x.outputs[last]]) for x in (original, written))
             _check(theirs, ours, Example(example), suffix)
     filesystem, file = locate(location)

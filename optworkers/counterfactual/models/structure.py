@@ -28,9 +28,7 @@ class Structure(NamedTuple):
     links: tuple[Link, ...]  # for each sum. One sum for two classes speaks for the second.
     roundoff: float = 2.0**-24  # of the coarsest type that the model may compute in
     bends: Mapping[int, Bend] = {}  # for these inputs, a network takes the bend's values
-    doubtful: Mapping[
-        int, float
-    ] = {}  # inputs that an export scales in float32, with their centres
+    doubtful: Mapping[int, float] = {}  # the centres of inputs that an export scales in float32
 
     def combined(self, weights: Floats, link: Link, offset: float = 0.0) -> "Structure":
         """With the sums `weights @ sums + offset`, which all have one link."""

@@ -29,7 +29,7 @@ from optworkers.counterfactual.models.inputs import ModelInput
 from optworkers.counterfactual.models.link import CURVES, Link
 from optworkers.counterfactual.models.network_model import NetworkSum
 from optworkers.counterfactual.models.readers.columnwise import EMPTY_KEYS
-from optworkers.counterfactual.models.readers.graph import CURVED, SCORE
+from optworkers.counterfactual.models.readers.graph import CURVED, OUR_PRODUCER, SCORE
 from optworkers.counterfactual.models.reading import Output
 from optworkers.counterfactual.models.structure import POINTS, Structure
 
@@ -56,12 +56,10 @@ def onnx_file(
     # The coarsest type on the way decides the margin, which must cover the object's own rounding.
     sums = writer.cast(sums, np.float32, None if others else SCORE)
     is_share = output.unit == "probability"
-    if others:
-        numbers = (
-            writer.node("Softmax", sums)
-            if link.curve == "softmax"
-            else writer.link(link, sums, np.float32)
-        )
+    if link.curve == "softmax":
+        numbers = writer.node("Softmax", sums)
+    elif others:
+        numbers = writer.link(link, sums, np.float32)
     else:
         numbers = writer.link(link, writer.cast(sums, np.float64), np.float64)
         if is_share and len(output.classes) == 2:
@@ -85,9 +83,7 @@ def onnx_file(
     return with_metadata(
         writer.model(numbers, name),
         feature_names=names if is_named else None,
-        feature_levels={name: own.levels for name, own in pairs if own.levels}
-        if is_named
-        else None,
+        feature_levels={name: x.levels for name, x in pairs if x.levels} if is_named else None,
         feature_details={name: own for name, own in details.items() if own},
         class_names=output.classes,
         accepts_empty=[name for name, own in pairs if own.accepts_empty],
@@ -130,10 +126,8 @@ class GraphWriter:
     def table(self, at: int, table: Floats) -> str:
         """The line of a table for each level of an input; the last line is for an empty cell."""
         own = self.inputs[at]
-        keys = [
-            *own.levels,
-            *[key for key in EMPTY_KEYS if key not in own.levels][: own.accepts_empty],
-        ]
+        unused = [key for key in EMPTY_KEYS if key not in own.levels]
+        keys = [*own.levels, *unused[:1]] if own.accepts_empty else own.levels
         codes: dict[str, Any] = {"keys_strings": keys, "values_int64s": range(len(keys))}
         position = self.node("LabelEncoder", self.names[at], **codes, default_int64=len(keys))
         return self.node(
@@ -150,17 +144,13 @@ class GraphWriter:
             if count := len(own.levels):
                 table = self.table(at, np.eye(count + 1))
                 parts.append(self.node("Gather", table, np.arange(count), axis=1))
-                flag = (
-                    self.node("Gather", table, np.array([count]), axis=1)
-                    if own.accepts_empty
-                    else ""
-                )
+                if own.accepts_empty:
+                    flags.append(self.node("Gather", table, np.array([count]), axis=1))
             elif own.accepts_empty:
                 parts.append(self.node("Where", is_empty := self.node("IsNaN", name), 0.0, value))
-                flag = self.cast(is_empty, np.float64)
+                flags.append(self.cast(is_empty, np.float64))
             else:
                 parts.append(value)
-            flags += [flag] if own.accepts_empty else []
         values = [self.node("Sub", self.node("Concat", *parts, *flags, axis=1), centre)]
         for weights, bias in (*network.hidden, network.output):
             products = self.node("MatMul", self.node("Concat", *values, axis=1), weights.T)
@@ -247,7 +237,7 @@ class GraphWriter:
         self.graph.output.reverse()  # the model's own prediction comes first
         imports = [helper.make_opsetid("", OPSET), helper.make_opsetid("ai.onnx.ml", ML_OPSET)]
         return helper.make_model(
-            self.graph, opset_imports=imports, ir_version=10, producer_name="optworkers"
+            self.graph, opset_imports=imports, ir_version=10, producer_name=OUR_PRODUCER
         )
 
     def _pulled_back(self, column: Column, splits: Splits, nodes: Any) -> str:
@@ -258,10 +248,8 @@ class GraphWriter:
             splits.threshold[nodes] = np.where(is_left[0], np.inf, -np.inf)
             splits.empty_left[nodes] = is_left[2]
             return self.names[column.source] if column.source is not None else self._any_number()
-        value, (cuts, falls) = (
-            self.names[column.origin.position],
-            find_cuts(column, splits.threshold[nodes]),
-        )
+        value = self.names[column.origin.position]
+        cuts, falls = find_cuts(column, splits.threshold[nodes])
         is_cut = ~np.isin(nodes, list(splits.categories))
         splits.threshold[nodes[is_cut]] = cuts[is_cut]
         if not column.blank:

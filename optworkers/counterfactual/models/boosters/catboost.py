@@ -157,10 +157,8 @@ def catboost_file(model: Any, form: str) -> bytes:
 
 def _trees(model: Any) -> Trees:
     document = json.loads(catboost_file(model, "json"))
-    features, (scale, bias) = (
-        document["features_info"]["float_features"],
-        document["scale_and_bias"],
-    )
+    features, (scale, bias) = document["features_info"], document["scale_and_bias"]
+    empty_left = [x["nan_value_treatment"] != "AsTrue" for x in features["float_features"]]
     parts = [
         *map(_symmetric, document.get("oblivious_trees", ())),
         *map(_nested, document.get("trees", ())),
@@ -168,9 +166,7 @@ def _trees(model: Any) -> Trees:
     trees = Trees.of_nodes(parts, np.array(bias, float, ndmin=1))
     splits = trees.splits
     splits.threshold[:] = splits.threshold.astype(np.float32)
-    splits.empty_left[:] = np.array([x["nan_value_treatment"] != "AsTrue" for x in features])[
-        splits.column
-    ]
+    splits.empty_left[:] = np.take(empty_left, splits.column)
     trees.votes.value[:] *= scale
     return trees
 

@@ -155,17 +155,13 @@ def _checked_tree(block: Fields, width: int) -> Tree:
     lengths = {len(tree[key]) + 1 for key in [*SPLIT_FIELDS, "threshold"]}
     require(lengths == {n_leaves} == {len(tree["leaf_value"])}, "a tree's lists differ in length")
     require(not np.isnan(tree["threshold"]).any(), "a threshold is NaN")
-    sets, ends = (
-        tree["threshold"][tree["decision_type"] & IS_CATEGORICAL != 0],
-        tree["cat_boundaries"],
-    )
+    sets = tree["threshold"][tree["decision_type"] & IS_CATEGORICAL != 0]
+    ends = tree["cat_boundaries"]
     if n_sets or len(sets):
         is_packed = len(ends) == n_sets + 1 and ends[0] == 0 and (np.diff(ends) > 0).all()
         is_whole = is_packed and ends[-1] == len(tree["cat_threshold"])
-        require(
-            is_whole and ((sets >= 0) & (sets < n_sets)).all(), "a split's categories are amiss"
-        )
-        require(are_within(tree["cat_threshold"], 2**32), "a split's categories are amiss")
+        fits = ((sets >= 0) & (sets < n_sets)).all() and are_within(tree["cat_threshold"], 2**32)
+        require(is_whole and fits, "a split's categories are amiss")
     if tree["is_linear"].any():
         counts, used = tree["num_features"], tree["leaf_features"]
         fits = len(counts) == len(tree["leaf_const"]) == n_leaves and are_within(counts, width + 1)

@@ -63,11 +63,10 @@ def _owners(
         return highest[at] < len(levels)
 
     def is_not_ruled_out(at: int, levels: Levels) -> bool:
-        values = has_room(at, levels) and (hints.levels.get(names[at]) or hints.seen(names[at]))
-        is_foreign = bool(values) and not set(map(plain_label, values or ())) <= set(
-            map(plain_label, levels)
-        )
-        return has_room(at, levels) and names[at] not in hints.plain and not is_foreign
+        if not has_room(at, levels) or names[at] in hints.plain:
+            return False
+        values = hints.levels.get(names[at]) or hints.seen(names[at])
+        return set(map(plain_label, values)) <= set(map(plain_label, levels))
 
     def is_listed(at: int, levels: Levels) -> bool:
         return names[at] in hints.levels and is_not_ruled_out(at, levels)
@@ -84,9 +83,8 @@ def _owners(
         # Text in the wrong column makes every row invalid, but numbers there would go unnoticed.
         is_text = any(isinstance(plain_label(level), str) for level in levels)
         has_rival = any(infos[at] == f"[0:{len(levels) - 1}]" for at in own)
-        if len(own) > 1 and not (
-            is_usual and (is_text or (0 in codes[usual[k]] and not has_rival))
-        ):
+        is_safe = is_usual and (is_text or (0 in codes[usual[k]] and not has_rival))
+        if len(own) > 1 and not is_safe:
             raise InputError(
                 f"it does not say which of {listed(repr(names[at]) for at in own)} is the pandas "
                 f"category with the levels {listed(levels)}. List the `levels` of each pandas "
@@ -99,10 +97,12 @@ def _candidates(lists: list[Levels], n_inputs: int, may_own: MayOwn) -> list[lis
     """The inputs that may own each list; nothing if the lists cannot all be placed in order."""
     firsts = _earliest(lists, range(n_inputs), may_own)
     lasts = _earliest(lists[::-1], range(n_inputs)[::-1], may_own)[::-1]
+    if len(firsts) < len(lists):
+        return []
     return [
         [at for at in range(first, last + 1) if may_own(at, levels)]
-        for levels, first, last in zip(lists, firsts, lasts, strict=False)
-    ] * (len(firsts) == len(lists))
+        for levels, first, last in zip(lists, firsts, lasts, strict=True)
+    ]
 
 
 def _earliest(lists: list[Levels], inputs: Sequence[int], may_own: MayOwn) -> list[int]:

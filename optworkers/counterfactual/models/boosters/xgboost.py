@@ -193,12 +193,8 @@ def _as_plain_sum(learner: Json, model: Json, n_outputs: int) -> int:
 
     The rounds after the best one of early stopping go, and DART's weights move into the leaves.
     """
-    trees, stated, booster = (
-        model["trees"],
-        model["gbtree_model_param"],
-        learner["gradient_booster"],
-    )
-    attributes = learner.get("attributes", {})
+    trees, stated = model["trees"], model["gbtree_model_param"]
+    booster, attributes = learner["gradient_booster"], learner.get("attributes", {})
     per_round = n_outputs * int(stated.get("num_parallel_tree", 1))
     ends = model.pop("iteration_indptr", None) or range(0, len(trees) + 1, per_round)
     rounds = int(attributes.get("best_iteration", len(ends) - 2)) + 1

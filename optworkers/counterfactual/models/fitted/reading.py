@@ -23,10 +23,7 @@ from optworkers.counterfactual.models.fitted.judges import (
 )
 from optworkers.counterfactual.models.fitted.numbers import table_column
 from optworkers.counterfactual.models.fitted.scorecards import scorecard
-from optworkers.counterfactual.models.fitted.steps import (
-    UnreadableStep,
-    side_by_side,
-)
+from optworkers.counterfactual.models.fitted.steps import UnreadableStep, side_by_side
 from optworkers.counterfactual.models.fitted.table import (
     DOUBLE,
     Example,
@@ -57,30 +54,36 @@ def read_fitted(fitted: Any, example: Example) -> Reading:
         method = _method_of(owner, parts.members[0].last)
         table = Table.of(example, _input_names(fitted, parts.members[0], example))
         followed, reason = _follow(parts, table, example)
-        labels = _classes_of(owner) if hasattr(fitted, "predict") else ()
+
         sample, given = _answered(FittedJudge(fitted, method, table), _sample(table, example))
-        labels = labels or _text_labels(given)
+        labels = (_classes_of(owner) if hasattr(fitted, "predict") else ()) or _text_labels(given)
         gives_labels = labels and method in ("predict", "__call__")
         judge = FittedJudge(fitted, "" if gives_labels else method, table, labels)
         numbers = judge.predict(sample) if gives_labels else judge.as_numbers(given, sample)
         row = sample[np.isfinite(numbers).all(axis=1).argmax()]
         _note_empties(judge, [column for column in table.read if not column.refuses_empty], row)
         _note_outer_bins(judge, table.read, row)
+
         structure = reason or _composed(parts, followed, table)
-        outputs = [_output(judge, numbers, parts, structure)]
-        if not outputs[0].classes and np.ndim(given) == 2:
-            are_classes = outputs[0].unit == "probability" and numbers.shape[1] > 1
-            names = {"classes" if are_classes else "columns": tuple(column_labels(given))}
-            outputs = [outputs[0]._replace(**names)]  # type: ignore[arg-type]
-        if parts.method not in (None, method):
+        outputs = [_with_column_labels(_output(judge, numbers, parts, structure), given)]
+        if parts.method and parts.method != method:
             # The structure is that of the scores, which decide the class.
-            judge = FittedJudge(fitted, parts.method or "", table, labels)
+            judge = FittedJudge(fitted, parts.method, table, labels)
             reason = "its probabilities are no curve of one score, unlike a `class` under [target]"
             outputs = [outputs[0]._replace(structure=reason, threshold=None)]
             outputs.append(_output(judge, judge.predict(sample), parts, structure))
         if has_points:
             outputs.append(_points(FittedJudge(fitted, "score", table), structure))
     return Reading(table.inputs, outputs)
+
+
+def _with_column_labels(output: Output, given: Any) -> Output:
+    """A data frame that a function gives names its classes, or else its numbers."""
+    if output.classes or np.ndim(given) != 2:
+        return output
+    if output.unit == "probability" and output.width > 1:
+        return output._replace(classes=tuple(column_labels(given)))
+    return output._replace(columns=tuple(column_labels(given)))
 
 
 def _classes_of(fitted: Any) -> tuple[Any, ...]:
@@ -184,15 +187,14 @@ def _parsed(levels: Sequence[str]) -> Sequence[Any]:
 
 
 def _sample(table: Table, example: Example) -> Any:
-    """Rows that the model can take, with no empty cell."""
+    """Rows that the model should take: the example's, or else made-up ones."""
     inputs = table.inputs
     cells = example.cells(inputs)
     cells = cells[(cells >= [own.lowest for own in inputs]).all(axis=1)]
-    return (
-        cells
-        if len(cells)
-        else np.vstack([base_row(inputs) + [not x.levels for x in inputs], plain_rows(inputs)])
-    )
+    if len(cells):
+        return cells
+    is_number = [not own.levels for own in inputs]
+    return np.vstack([base_row(inputs) + is_number, plain_rows(inputs)])
 
 
 def _answered(judge: FittedJudge, sample: Floats) -> tuple[Floats, Any]:
@@ -282,16 +284,6 @@ def _output(judge: FittedJudge, numbers: Any, parts: Opened, structure: Structur
     elif not isinstance(structure, str) and judge.method == "__call__":
         unit = unit if structure.links[0].curve in ("sigmoid", "softmax") else ""
     name = OUTPUT_NAMES.get(judge.method, "prediction")
-    is_booster = first.last is judge.fitted and bool(
-        libraries_of(first.last) & {"xgboost", "lightgbm"}
-    )
-    return Output(
-        judge,
-        name,
-        width,
-        unit,
-        structure,
-        classes,
-        parts.threshold,
-        is_booster and len(classes) == 2,
-    )
+    is_bare = first.last is judge.fitted and libraries_of(first.last) & {"xgboost", "lightgbm"}
+    implies_second = bool(is_bare) and len(classes) == 2  # as for that library's file
+    return Output(judge, name, width, unit, structure, classes, parts.threshold, implies_second)

@@ -186,11 +186,10 @@ class TableColumn(Origin):
                 return cells.astype(self.stored)
         if not self.values:
             # An empty cell must not turn a scaler from float32 to doubles, for all of its batch.
-            narrow: list[Any] = (
-                [self.stored, *[np.float32] * has_float32] if self.input.dtype else [np.int64]
-            )
+            narrow: list[Any] = [self.stored, np.float32] if has_float32 else [self.stored]
+            dtypes = narrow if self.input.dtype else [np.int64]
             with np.errstate(all="ignore"):
-                typed = [cells.astype(dtype) for dtype in narrow]
+                typed = [cells.astype(dtype) for dtype in dtypes]
             return next((x for x in typed if np.array_equal(x, cells, equal_nan=True)), cells)
         import pandas as pd
 

@@ -16,7 +16,13 @@ from optworkers.counterfactual.models.inputs import ModelInput, space_of
 from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.readers.affine import Affine
 from optworkers.counterfactual.models.readers.folding import fold
-from optworkers.counterfactual.models.readers.graph import CURVED, SCORE, Graph, Operation
+from optworkers.counterfactual.models.readers.graph import (
+    CURVED,
+    OUR_PRODUCER,
+    SCORE,
+    Graph,
+    Operation,
+)
 from optworkers.counterfactual.models.readers.npz_file import read_npz
 from optworkers.counterfactual.models.readers.operators import concat, flatten, gives_votes
 from optworkers.counterfactual.models.readers.tracing import Trace
@@ -26,6 +32,9 @@ from optworkers.counterfactual.models.structure import POINTS, Structure, Unread
 from optworkers.counterfactual.problem import Predictor
 from optworkers.counterfactual.problem.formula import Formula, parse
 from optworkers.errors import InputError
+
+# A model from one of these exporters is a regressor unless it lists classes.
+NAME_THEIR_CLASSES = ("skl2onnx", "OnnxMLTools", "CatBoost", OUR_PRODUCER)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,45 +69,38 @@ def onnx_reading(content: bytes, location: str | None) -> Reading:
 
     file = OnnxFile(content, location)
     graph, outputs = file.graph(), []
-    metadata, classes = graph.metadata, _labels(graph)
     trace = Trace(_straightened(graph))
-    is_ours = file.proto.producer_name == "optworkers"
     feeds, rows = _feeds(trace), plain_rows(trace.inputs)
     for name in graph.outputs:
-        if _is_label(graph, name) or isinstance(trace.outputs.get(name), np.ndarray):
-            continue
-        judge = _quickest(file.runtimes(name, feeds), rows)
-        if is_ours and name == POINTS:
-            own = _structure(trace, name)
-            outputs.append(
-                Output(judge, name, 1, "value", own if isinstance(own, str) else own.in_points())
-            )
-            continue
-        structure = _structure(trace, SCORE if metadata.link else name)
-        if not isinstance(structure, str):
-            structure = structure._replace(bends=_bends(graph, trace.inputs))
-        if isinstance(structure, str):
-            numbers = _numbers(judge, plain_rows(trace.inputs, spread=True))
-            width, unit = numbers.shape[1], unit_of(numbers)
-        elif metadata.link:
+        if not _is_label(graph, name) and not isinstance(trace.outputs.get(name), np.ndarray):
+            outputs.append(_output(graph, trace, _quickest(file.runtimes(name, feeds), rows)))
+    if not outputs:
+        raise InputError("no output of it is an amount that its input decides.")
+    return Reading(trace.inputs, outputs)
+
+
+def _output(graph: Graph, trace: Trace, judge: Runtime) -> Output:
+    name, metadata, classes = judge.output, graph.metadata, _labels(graph)
+    if metadata.producer == OUR_PRODUCER and name == POINTS:
+        own = _structure(trace, name)
+        return Output(judge, name, 1, "value", own if isinstance(own, str) else own.in_points())
+    structure = _structure(trace, SCORE if metadata.link else name)
+    if isinstance(structure, str):
+        numbers = _numbers(judge, plain_rows(trace.inputs, spread=True))
+        width, unit = numbers.shape[1], unit_of(numbers)
+    else:
+        structure = structure._replace(bends=_bends(graph, trace.inputs))
+        if metadata.link:
             structure = structure._replace(links=(metadata.link,))
             width, unit = 2 if name == "probabilities" else 1, ""
         else:
             width, unit = len(structure.links), _unit(trace, name, structure)
-        if file.proto.producer_name == "CatBoost":
-            unit = "probability" if classes else "value"
-        elif metadata.labels_classes and not classes:
-            unit = "value"
-        elif metadata.labels_classes:
-            unit = (
-                "probability"
-                if name == "probabilities" and unit == "" and is_ours
-                else unit or "logit"
-            )
-        outputs.append(Output(judge, name, width, unit, structure, classes, metadata.threshold))
-    if not outputs:
-        raise InputError("no output of it is an amount that its input decides.")
-    return Reading(trace.inputs, outputs)
+    if metadata.producer in NAME_THEIR_CLASSES:
+        is_share = metadata.producer == "CatBoost" or (
+            metadata.producer == OUR_PRODUCER and name == "probabilities" and not unit
+        )
+        unit = "value" if not classes else "probability" if is_share else unit or "logit"
+    return Output(judge, name, width, unit, structure, classes, metadata.threshold)
 
 
 def unit_of(numbers: Floats) -> Unit:
@@ -158,18 +160,22 @@ def _structure(trace: Trace, name: str) -> Structure | str:
         return Structure(terms, links, roundoff)
     if terms.network.hidden:
         return "it clamps the output of its trees"
-    sums, splits = (
-        TreeSum(trace.trees, trace.tree_columns, *terms.network.output),
-        trace.trees.splits,
-    )
+    sums = TreeSum(trace.trees, trace.tree_columns, *terms.network.output)
+    return Structure(sums, links, roundoff, doubtful=_scaled_in_float32(sums))
+
+
+def _scaled_in_float32(sums: TreeSum[Column]) -> dict[int, float]:
+    """The inputs whose thresholds an export has shifted a little, each with its scaler's centre."""
     # XGBoost, which tests with `<`, puts thresholds on the values themselves: too many to avoid.
-    thresholds = splits.threshold[splits.left >= 0]
-    columns = trace.tree_columns if np.array_equal(thresholds, np.float32(thresholds)) else []
-    centres = {
-        x.source: float32_centre(x) for x in columns if x.origin and x.origin.dtype.kind == "f"
+    thresholds = sums.trees.splits.threshold[sums.trees.splits.left >= 0]
+    if not np.array_equal(thresholds, np.float32(thresholds)):
+        return {}
+    return {
+        column.origin.position: centre
+        for column in sums.columns
+        if column.origin and column.origin.dtype.kind == "f"
+        if (centre := float32_centre(column)) is not None
     }
-    doubtful = {at: x for at, x in centres.items() if at is not None and x is not None}
-    return Structure(sums, links, roundoff, doubtful=doubtful)
 
 
 def _unit(trace: Trace, name: str, structure: Structure) -> Unit:

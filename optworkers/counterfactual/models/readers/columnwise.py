@@ -149,16 +149,9 @@ def dtype_of(tensor: np.ndarray) -> np.dtype:
 
 
 def _imputed(each: Callable[..., Any], x: np.ndarray, **attributes: Any) -> np.ndarray:
-    if dtype_of(x).kind == "f":
-        fills, marker = (
-            attributes["imputed_value_floats"],
-            attributes.get("replaced_value_float", 0),
-        )
-    else:
-        fills, marker = (
-            attributes["imputed_value_int64s"],
-            attributes.get("replaced_value_int64", 0),
-        )
+    kind = "float" if dtype_of(x).kind == "f" else "int64"
+    fills = attributes[f"imputed_value_{kind}s"]
+    marker = attributes.get(f"replaced_value_{kind}", 0)
     if np.isnan(marker):
         return each(impute, x, fills)
     return each(np.where, each(np.equal, x, np.asarray(marker)), fills, x)

@@ -16,6 +16,7 @@ MAX_BYTES = 2**30
 
 # In the files of `save_model`: the value before the link, and the prefix of a curved input.
 SCORE, CURVED = "score::", "curved::"
+OUR_PRODUCER = "optworkers"
 TREE_OPERATORS = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 # By their codes in ONNX.
 DTYPES = {
@@ -50,7 +51,7 @@ class Input(NamedTuple):
 
 
 class Metadata(NamedTuple):
-    """What a file says of its model. All fields but the last two are keys of ONNX's metadata."""
+    """What a file says of its model. All fields but the last are keys of ONNX's metadata."""
 
     feature_names: tuple[str, ...] | None = None
     feature_levels: Mapping[str, tuple[str, ...]] = {}
@@ -60,8 +61,7 @@ class Metadata(NamedTuple):
     feature_details: Mapping[str, Mapping[str, Any]] = {}  # the last fields of `ModelInput`
     threshold: float | None = None  # as in `Output`
     link: Link | None = None  # from the value named `SCORE` to the output, or its second column
-    labels_classes: bool = False  # its exporter would have named the classes of a classifier
-    trees_take_nan: bool = False  # its library sends empty cells down a side of each split
+    producer: str = ""  # the exporter
 
 
 class Graph(NamedTuple):

@@ -16,7 +16,14 @@ from onnx import helper, inliner, numpy_helper
 from optworkers.counterfactual.models.boosters.catboost import restore_link
 from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.readers.files import read_file, sibling
-from optworkers.counterfactual.models.readers.graph import DTYPES, Graph, Input, Metadata, Operation
+from optworkers.counterfactual.models.readers.graph import (
+    DTYPES,
+    OUR_PRODUCER,
+    Graph,
+    Input,
+    Metadata,
+    Operation,
+)
 from optworkers.counterfactual.models.runtime import Feed, Runtime, open_session
 from optworkers.errors import InputError
 
@@ -294,20 +301,16 @@ def _metadata(proto: onnx.ModelProto) -> Metadata:
             stored[entry.key] = {name: _names(entry.key, levels) for name, levels in by_feature}
         elif entry.key == "feature_details":
             stored[entry.key] = _json(entry.key, entry.value, dict)
-        elif entry.key == "threshold" and proto.producer_name in ("optworkers", "CatBoost"):
+        elif entry.key == "threshold" and proto.producer_name in (OUR_PRODUCER, "CatBoost"):
             stored[entry.key] = _json(entry.key, entry.value, float)
-        elif entry.key == "link" and proto.producer_name == "optworkers":
+        elif entry.key == "link" and proto.producer_name == OUR_PRODUCER:
             stored[entry.key] = _link(_json(entry.key, entry.value, list))
         elif entry.key in ("feature_names", "class_names", "accepts_empty", "integer_features"):
             is_json = entry.value.lstrip().startswith("[")
             between_commas = [name.strip() for name in entry.value.split(",")]
             names = _json(entry.key, entry.value, list) if is_json else between_commas
             stored[entry.key] = _names(entry.key, names)
-    return Metadata(
-        **stored,
-        labels_classes=proto.producer_name in ("skl2onnx", "OnnxMLTools", "optworkers"),
-        trees_take_nan=proto.producer_name in ("CatBoost", "OnnxMLTools"),
-    )
+    return Metadata(**stored, producer=proto.producer_name)
 
 
 def _link(fields: list[Any]) -> Link:

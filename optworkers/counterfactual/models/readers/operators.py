@@ -150,9 +150,8 @@ def where(condition: Any, x: Tensor, y: Tensor) -> Tensor:
         scores, links = zip(*map(y.as_link, range(len(y.bias))), strict=True)
         z = reshape(concat(*scores, axis=0), np.array(y.shape))
         is_softplus = set(links) == {("softplus", links[0].scale, 0)}
-        if is_softplus and concat(z - condition.value, z * links[0].scale - x, axis=0).is_constant(
-            0
-        ):
+        differences = concat(z - condition.value, z * links[0].scale - x, axis=0)
+        if is_softplus and differences.is_constant(0):
             return y
     raise NotAffineError("chooses by a value that depends on the input")
 

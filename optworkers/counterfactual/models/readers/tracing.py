@@ -86,7 +86,7 @@ class Trace:
         columns = [column for tensor in tensors for column in tensor.flat if column.origin]
         used = {column.origin for column in columns}
         # The trees of a library that knows no missing values send them all one way.
-        takes_nan = self.graph.metadata.trees_take_nan or any(
+        takes_nan = self.graph.metadata.producer in ("CatBoost", "OnnxMLTools") or any(
             np.any(operation.attributes.get("nodes_missing_value_tracks_true", 0))
             for operation in self._tree_operations
         )
