@@ -25,6 +25,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier
 
 from benchmarks.counterfactual_jobs import Job, statuses
@@ -151,5 +152,6 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=10_000)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    for section in options.sections or sections:
-        sections[section](options.rows)
+    with threadpool_limits(1):  # threads that wait for each other would count as CPU time
+        for section in options.sections or sections:
+            sections[section](options.rows)

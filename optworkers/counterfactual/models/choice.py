@@ -43,6 +43,8 @@ class Choice(NamedTuple):
             return f"the raw score of class {self.label!r}, not its probability"
         if not unit and self.output.width == 1:
             return "the model's raw output; if that is a logit, `output = 1` gives its probability"
+        if self.name == "prediction":
+            return "the number that the model gives"
         return f"the model's {self.name}" if self.name.isalpha() else self.name
 
     def prediction(self, numbers: Floats) -> Floats:

@@ -41,7 +41,7 @@ from optworkers.counterfactual.models.structure import POINTS, Structure, Unread
 from optworkers.errors import InputError
 from optworkers.io.frames import column_labels
 
-ROWS_TRIED_ALONE = 32
+ROWS_TRIED_ALONE, COLUMNS_TRIED_ALONE = 32, 16
 OUTPUT_NAMES = {"predict_proba": "probabilities", "decision_function": "logits"}
 
 
@@ -220,7 +220,7 @@ def _text_labels(given: Any) -> tuple[str, ...]:
 
 
 def _note_empties(judge: FittedJudge, columns: list[TableColumn], row: Any) -> None:
-    """Each column is empty in one row. They are halved if the model objects."""
+    """Each column is empty in one row. If the model objects, smaller groups are tried."""
     if not columns:
         return
     # The last row is full, as a column that is all empty would lose its type.
@@ -230,8 +230,9 @@ def _note_empties(judge: FittedJudge, columns: list[TableColumn], row: Any) -> N
         is_number: Any = np.isfinite(judge.predict(cells)).all(axis=1)
     except JudgeError:
         ordered = sorted(columns, key=lambda column: (bool(column.values), column.is_imputed))
-        for half in np.array_split(np.array(ordered), 2) if len(columns) > 1 else ():
-            _note_empties(judge, list(half), row)
+        n_groups = len(columns) if len(columns) <= COLUMNS_TRIED_ALONE else 4
+        for group in np.array_split(np.array(ordered), n_groups) if n_groups > 1 else ():
+            _note_empties(judge, list(group), row)
         return
     for column, accepts in zip(columns, is_number.tolist(), strict=False):
         column.accepts_empty = accepts
