@@ -45,7 +45,7 @@ ESTIMATORS = (
 
 
 def pipelines(count: int) -> None:
-    header = ["Table", "Last step", "Statuses", "Invalid", "Conversion"]
+    header = ["Table", "Last step", "Statuses", "Invalid"]
     header += ["`explain`, per row", "`run --workers 0`, per row"]
     lines = (_pipeline(name, last, count) for name in ("german", "credit") for last in ESTIMATORS)
     print_table(f"Pipelines, {count:,} declined rows", header, lines)
@@ -67,8 +67,6 @@ def _pipeline(name: str, last: Any, count: int) -> list[str]:
     keys: dict[str, Any] = {"target": {"class": 1}, "features": {"ranges_from": train}}
     explain(pipeline, rows[:1], **keys)  # imports and compiles
     started = time.process_time()
-    load_model(pipeline, wanted_class=1, example=train)
-    converted = time.process_time()
     results = explain(pipeline, rows, **keys)
     explained = time.process_time()
     invalid = (pipeline.predict(results.counterfactuals().to_pandas()[list(train)]) != 1).sum()
@@ -82,7 +80,7 @@ def _pipeline(name: str, last: Any, count: int) -> list[str]:
         usage = run_command("run", job, "--out", Path(folder, "out"), "--workers", 0)
         stored = pd.read_parquet(Path(folder, "out", "results")).sort_values("row")
     np.testing.assert_allclose(stored["cost"], results.to_pandas()["cost"], rtol=1e-3)
-    times = converted - started, (explained - converted) / count, usage.cpu_seconds / count
+    times = (explained - started) / count, usage.cpu_seconds / count
     return [name, type(last).__name__, statuses(stored), str(invalid), *map(duration, times)]
 
 
@@ -108,7 +106,6 @@ def judge(count: int) -> None:
     def line(name: str, last: Any) -> list[str]:
         pipeline, train, rows = _fitted(name, last, count)
         keys: dict[str, Any] = {"target": {"class": 1}, "features": {"ranges_from": train}}
-        loaded = load_model(pipeline, wanted_class=1, example=train)
 
         def times(model: Any, some: Any) -> tuple[float, float]:
             spent: list[float] = []
@@ -117,6 +114,7 @@ def judge(count: int) -> None:
             return spent[-1] - sum(spent[:-1]), sum(spent[:-1])
 
         first = times(pipeline, rows[:1])[0]
+        loaded = load_model(pipeline, wanted_class=1, example=train)
         fitted, kept = (min(times(x, rows[:1])[0] for _ in range(5)) for x in (pipeline, loaded))
         ours, theirs = times(pipeline, rows)
         cells = map(duration, (ours / count, theirs / count))
