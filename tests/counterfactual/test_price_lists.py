@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pytest import approx
+from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import GradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
@@ -66,11 +67,16 @@ def customers():
     return table, rng.logistic(size=400) < risk, rows
 
 
+def with_ratio(table):
+    return table.assign(ratio=table["price"] / table["tenure"])
+
+
 @cache
-def fitted(kind):
-    steps = (OneHotEncoder(sparse_output=False), ["contract", "support", "internet"])
-    columns = make_column_transformer(steps, remainder=StandardScaler())
-    return make_pipeline(columns, ESTIMATORS[kind]).fit(*customers()[:2])
+def fitted(kind, prepared=pd.DataFrame):
+    (train, left, _), categories = customers(), ["contract", "support", "internet"]
+    encoder = OneHotEncoder(sparse_output=False), categories
+    columns = make_column_transformer(encoder, remainder=StandardScaler())
+    return make_pipeline(columns, clone(ESTIMATORS[kind])).fit(prepared(train), left)
 
 
 def price_of(row, offer):
@@ -87,19 +93,24 @@ def price_of(row, offer):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-@pytest.mark.parametrize("search", ["its own", "HiGHS", "through predict"])
+@pytest.mark.parametrize("search", ["its own", "HiGHS", "through predict", "formula", "in turns"])
 @pytest.mark.parametrize("kind", ESTIMATORS)
 def test_each_customer_gets_the_cheapest_of_all_offers(kind, search, monkeypatch):
-    (train, _, rows), pipeline = customers(), fitted(kind)
+    (train, _, rows), prepared = customers(), with_ratio if search == "formula" else pd.DataFrame
+    pipelines = [fitted(kind, prepared)]
+    if search == "in turns":
+        pipelines.append(fitted("linear" if kind == "trees" else "trees", prepared))
     if search == "HiGHS":
         monkeypatch.setattr(portfolio, "BACKENDS", ("milp.backend:Milp",))
-    model = (lambda x: pipeline.predict_proba(x)) if search == "through predict" else pipeline
+    model = (lambda x: pipelines[0].predict_proba(x)) if search == "through predict" else pipelines
     only = ["price", "contract", "support", "internet"]
-    features = {"ranges_from": train, "only": only, "keep_relations": False}
-    found = explain(model, rows, features=features, **KEYS)
+    features = {"ranges_from": prepared(train), "only": only, "keep_relations": False}
+    derived = {"ratio": "price / tenure"} if search == "formula" else {}
+    found = explain(model, prepared(rows), features=features, derived=derived, **KEYS)
 
-    offers = pd.DataFrame(product(*VALUES.values()), columns=list(VALUES))
-    offers = list(offers[pipeline.predict_proba(offers)[:, 1] <= 0.3].itertuples())
+    offers = prepared(pd.DataFrame(product(*VALUES.values()), columns=list(VALUES)))
+    risks = np.max([each.predict_proba(offers)[:, 1] for each in pipelines], axis=0)
+    offers = list(offers[risks <= 0.3].itertuples())
     cheapest = [min(price_of(row, offer) for offer in offers) for row in rows.itertuples()]
     assert {record["status"] for record in found} == {"optimal", "satisfied", "infeasible"}
     assert found.to_pandas()["cost"].fillna(np.inf).tolist() == approx(cheapest)

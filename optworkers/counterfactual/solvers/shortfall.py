@@ -37,7 +37,8 @@ def _mark_impossible(chunk: Chunk, records: Solutions) -> None:
     is_impossible = (lowest > highest) | (lowest > upper) | (highest < lower)
     if len(in_doubt := np.flatnonzero(is_proved & ~is_impossible)):
         as_written = Schedule(chunk, as_written=True).solve(in_doubt).take(in_doubt)
-        records.stop[in_doubt] = as_written.stop
+        is_open = as_written.status == Status.UNKNOWN
+        records.stop[in_doubt[is_open]] = as_written.stop[is_open]
         is_impossible[in_doubt] = as_written.lower_bound == np.inf
     records.status[is_proved & is_impossible] = Status.INFEASIBLE
 
