@@ -59,7 +59,7 @@ class BlockingLimits:
             low, high, step = limits.low[:, at], limits.high[:, at], self._space.steps[at]
             bounds = [columns[x] if isinstance(x, str) else x for x in (feature.low, feature.high)]
             # It stops short of its bound, if there is room for another step.
-            rooms = 0.999 * step < np.array([low - bounds[0], bounds[1] - high]).T
+            rooms = np.array([low > bounds[0] + 0.999 * step, high < bounds[1] - 0.999 * step]).T
             rooms &= [feature.max_down != np.inf, feature.max_up != np.inf]
             keys[:, at] = np.where(rooms, [MAX_DOWN, MAX_UP], [MIN, MAX])
             keys[:, at, [feature.direction == "up", feature.direction == "down"]] = DIRECTION

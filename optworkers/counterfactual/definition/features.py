@@ -43,7 +43,8 @@ def declared_feature(name: str, own: FeatureSettings, taken_as: Sequence[ModelIn
     if levels := tuple(own.levels or _shared_levels(name, taken_as)):
         return _keeping_blanks(_category(feature, own, levels), taken_as)
     if keys := own.given("drop_first", "allowed", "ordered", "switch_cost"):
-        raise _misplaced(name, f"should have `levels`, since `{keys[0]}` is for categories")
+        flag = ". Price a number or a flag by `weight_up` and `weight_down`" * bool(own.switch_cost)
+        raise _misplaced(name, f"should have `levels`, since `{keys[0]}` is for categories{flag}")
     is_usual = own.integer is None and not own.step
     is_strict = own.integer or any(each.integer for each in taken_as)
     integer = is_strict or (is_usual and any(each.seen_whole for each in taken_as))
@@ -127,7 +128,9 @@ def _category(feature: Feature, own: FeatureSettings, levels: tuple[str, ...]) -
             name, f"should have `levels` or `{keys[0]}`, which is for numbers, not both"
         )
     if not own.ordered and (keys := own.given(*ORDER_KEYS)):
-        raise _misplaced(name, f"should have `levels` or `{keys[0]}`, unless it is `ordered`")
+        raise _misplaced(
+            name, f"is a category, so should have no `{keys[0]}`, unless it is `ordered`"
+        )
     if own.ordered and own.levels is None:
         raise _misplaced(name, f"is `ordered`, so list its `levels` in order: {listed(levels)}")
     if isinstance(feature.max_up, Share) or isinstance(feature.max_down, Share):
