@@ -99,6 +99,22 @@ def test_raising_by_many_uneven_changes_matches_enumeration(n_networks):
         assert found.cost[0] == pytest.approx(costs.min(), rel=1e-4), seed
 
 
+@pytest.mark.parametrize("sense", [1, -1])
+def test_drift_on_an_equality_loses_no_node(sense):
+    """A lost node would leave the reach without a bound."""
+    for seed in range(300):
+        rng = np.random.default_rng(seed)
+        count = int(rng.integers(4, 10))
+        features = [Feature(f"x{at}", -4, 4, integer=seed % 2 == 0) for at in range(count)]
+        row, every = rng.integers(-3, 4, count) * 1.0, rng.integers(-2, 3, (2, count)) * 1.0
+        totals = every @ row + rng.integers(-1, 2, 2)
+        rules = map(Constraint, every, totals, totals)
+        network = random_network(rng, count, (12, 8), convex=True)
+        problem = network_problem(network, features, rules, max_changes=3)
+        far = cases.instance(problem, row, *sorted([sense * 1e4, sense * np.inf]))
+        assert sense * BranchAndCut(problem).reach(far).bound[0] < np.inf, seed
+
+
 def test_alternatives_end_when_there_are_no_more():
     problem = linear_problem(
         [1, 1], [Feature("a", 0, 1), Feature("b", 0, 1, 2)], alternatives=10**6

@@ -197,8 +197,8 @@ def update_incumbent(targets: Records, row: RowState, node: Node, point: Floats)
     clear(row.best)
     for move in used_moves(node):
         row.best[node.moves[move].number] = abs(node.moves[move].unit) * point[move]
-    # A reach is wanted to a share of the ground gained, however far off the target is.
-    scale = min(cost, abs(1 - cost) + 1e-5) if goal.shortfall_unit else cost
-    goal.best_cost = cost
-    goal.cutoff = min(goal.cutoff, cost - goal.gap * scale - 1e-12 * cost)
+    # A reach is wanted to a share of the miss, and of the ground gained; and not past the edge.
+    scale = min(cost - 1, abs(2 - cost) + 1e-5) if goal.shortfall_unit else cost
+    cutoff = cost - goal.gap * scale - 1e-12 * cost if scale > 0 else 0.0
+    goal.best_cost, goal.cutoff = cost, min(goal.cutoff, cutoff)
     return True

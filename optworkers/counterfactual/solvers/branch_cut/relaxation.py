@@ -72,7 +72,9 @@ def relax(row: RowState, node: Node, cuts: Cuts, lp: Tableau) -> int:
     if node.at.depth == 0:
         _drop_fixed_moves(node, cuts, lp)
     at, ceiling, earlier_cost = node.at, row.goal.cutoff, lp.state.objective
-    perturbation, takes_cuts = LEAST_PERTURBATION, True
+    # Drift can seem to break a tight cut, or the other side of an equality. No pivot mends that, so
+    # no more cuts are taken once a violation so slight is stuck or has stalled.
+    perturbation, violation, takes_cuts = LEAST_PERTURBATION, 0.0, True
     for turn in range(2000 + 50 * lp.state.columns):
         if lp.state.rows == len(lp.basic) or not make_room(cuts, lp) or is_overdue(row, turn):
             break
@@ -80,6 +82,7 @@ def relax(row: RowState, node: Node, cuts: Cuts, lp: Tableau) -> int:
             if lp.state.objective <= (1 + 1e-12) * earlier_cost:
                 perturb(lp, perturbation * max(earlier_cost, 1e-3 * row.goal.cutoff))
                 perturbation = min(10 * perturbation, MOST_PERTURBATION)
+                takes_cuts &= violation > BOUND_TOLERANCE
             earlier_cost = lp.state.objective
         is_beaten, leaving, violation = lp.state.objective > ceiling, NONE, 0.0
         if not is_beaten:
@@ -98,7 +101,6 @@ def relax(row: RowState, node: Node, cuts: Cuts, lp: Tableau) -> int:
         if leaving != NONE:
             if bound > 0 or lp.basic[leaving] != NONE or violation > BOUND_TOLERANCE:
                 return INFEASIBLE if bound > 0 else STUCK
-            # Only drift breaks the new cut, as when it is the other side of a tight equality.
             lp.state.rows, takes_cuts = leaving, False
             continue
         at.dual_bound, at.bound = bound, max(at.bound, bound)

@@ -57,7 +57,9 @@ def start_row(
 ) -> bool:
     """Set the goal and the root. False if a target is impossible on its face.
 
-    To seek the reach, moves are free and the row's miss costs 1.
+    To seek the reach, moves are free, and the target moves twice as far from the row. A point on
+    the real edge then costs 1, and the row 2. Otherwise every relaxed answer that reaches the edge
+    would cost 0, and nothing would steer the search.
     """
     goal, orders, limits = row.goal, batch.orders, batch.instances.limits
     inputs, at = batch.inputs[goal.row], node.at
@@ -108,6 +110,7 @@ def _set_targets(scores: Scores, goal: Record, instances: Instances) -> bool:
         if goal.shortfall_unit:
             score = target.factor * instances.scores[goal.row, at]
             goal.shortfall_unit = max(lower - score, score - upper, 1e3 * target.tolerance)
+            target.lower, target.upper = lower + goal.shortfall_unit, upper - goal.shortfall_unit
     return is_possible
 
 

@@ -69,8 +69,8 @@ MOST_ROUNDS_AT_A_NODE, MOST_IDLE_ROUNDS, MOST_LOST_NODES = 20_000, 3, 8
 # A round that gains less than this, relative to the gap that it leaves, is followed by a split.
 # Higher means more nodes, and lower more passes at each. Set on the matrix benchmark's "lower".
 WORTH_A_TANGENT = 0.3
-# Each failed repair lengthens the wait for the next, up to this many rounds.
-LONGEST_WAIT = 30
+# Each failed repair lengthens the wait for the next by some rounds, up to a limit.
+WAIT_PER_FAILURE, LONGEST_WAIT = 3, 60
 
 
 class SearchState(NamedTuple):
@@ -160,7 +160,9 @@ def _end_row(template: Template, row: RowState, at: Record, batch: RowBatch, tim
         write_answer(template.table, row.best, *ends, attempts.answers[index])
     if batch.orders.stop != FINISHED:
         bound = min(bound, at.bound, at.open_bound, goal.lost_bound)
-    attempts.lower_bound[index] = bound * (goal.shortfall_unit or 1.0)
+    attempts.lower_bound[index] = (
+        (bound - 1) * goal.shortfall_unit if goal.shortfall_unit else bound
+    )
     attempts.stop[index], attempts.seconds[index] = batch.orders.stop, time - batch.orders.began
     batch.costs[index], goal.row = goal.best_cost, index + 1
 
@@ -191,7 +193,8 @@ def _refine(
     update_incumbent(targets, row, node, node.value)
     if at.bound >= goal.cutoff:
         return CLOSE
-    n_missed = _mark_misses(targets, at, goal.shortfall_unit * node.value[SHORTFALL])
+    shortfall = goal.shortfall_unit * node.value[SHORTFALL]
+    n_missed = _mark_misses(targets, at, shortfall)
     fix_by_reduced_cost(node, goal)
 
     n_tangents = 0
@@ -208,13 +211,18 @@ def _refine(
             if improved and targets[0].sense > 0:
                 improve(scores, row, node, trial)
         goal.failed_repairs += not improved
-        goal.next_repair = goal.rounds + 1 + min(goal.failed_repairs, LONGEST_WAIT)
+        wait = min(WAIT_PER_FAILURE * goal.failed_repairs, LONGEST_WAIT)
+        goal.next_repair = goal.rounds + 1 + wait
         if at.bound >= goal.cutoff:
             return CLOSE
 
     progress = (at.bound - earlier_bound) / (goal.cutoff - at.bound)
-    if n_missed == n_tangents > 0 and (at.rounds == 0 or progress > WORTH_A_TANGENT):
-        variable = NO_VARIABLE
+    if n_missed == n_tangents > 0 and variable != NO_VARIABLE:
+        # To round a move is of no use while the point misses by more than a step of it.
+        is_early = variable >= FIRST_MOVE and node.on[variable] > 0 and at.idle_rounds == 0
+        is_early = is_early and at.deficit - shortfall > abs(trial.gains[variable])
+        if is_early or at.rounds == 0 or progress > WORTH_A_TANGENT:
+            variable = NO_VARIABLE
     if raising is not None:  # noqa: SIM102
         if n_missed > n_tangents:
             variable = cut_or_split(scores, row, node, cuts, raising, progress)
