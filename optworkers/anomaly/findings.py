@@ -105,6 +105,8 @@ def _riskiest(models: TableModel, curve: RiskCurve) -> str:
     step = int(np.argmax(risks))
     if empty > risks[step]:
         return f"an empty {curve.term}"
+    if curve.term in models.evidence:
+        return f'the reason "{curve.term}"'
     if curve.edges is None:
         return f"{curve.term} = {[*models.levels()[curve.term], 'a new level'][step]}"
     is_low, is_high = (2 * risks[end] > risks[step] for end in (0, -1))

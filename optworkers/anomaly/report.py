@@ -180,7 +180,7 @@ def _incidents_card(incidents: pa.Table, history: History) -> Card:
         rows.append([str(each["series"]), *row] if history.series else row)
     return Card(
         "Incidents",
-        "Each is shaded in its plot, and has the reason of its highest score. The list ends in "
+        "Each is shaded in its plot, and has the reason of its highest score. The list may end in "
         "ordinary readings, since the threshold flags a set share of the rows.",
         header=[*map(isolated, history.keys[:-1]), "When", "Score", "Reason", "Readings"],
         rows=rows,

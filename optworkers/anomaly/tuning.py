@@ -1,14 +1,13 @@
 """From a training set to a detector: fit the models, search, and note what was found."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.anomaly.detector import Detector, HeldOut, Weighting
 from optworkers.anomaly.findings import diagnose
-from optworkers.anomaly.inputs.training import LEFT_OUT, TrainingSet, in_words
 from optworkers.anomaly.likelihood import boosting
 from optworkers.anomaly.likelihood.fitting import fit_table_model
 from optworkers.anomaly.likelihood.table_model import TableModel, Terms
@@ -30,6 +29,9 @@ from optworkers.anomaly.scoring import threshold_for
 from optworkers.anomaly.settings import Settings
 from optworkers.anomaly.tail_breaks import count_standing_out
 
+if TYPE_CHECKING:
+    from optworkers.anomaly.inputs.training import TrainingSet
+
 _MOST_TIE_BONUS = 0.5  # of F that a few repeated rows bring by landing on a percentile
 _BLENDS = np.linspace(0, 1, 65)[:, None]
 _ROWS_FOR_MEDIANS = 20_000
@@ -48,7 +50,7 @@ class _Choice(NamedTuple):
 
 
 def tune_detector(
-    training: TrainingSet, settings: Settings, run: Runner, objective: ScoreFunction | None = None
+    training: "TrainingSet", settings: Settings, run: Runner, objective: ScoreFunction | None = None
 ) -> Tuning:
     # Left out of the search, or one dead meter among twenty would use up all the alerts.
     is_rate_free = training.labels is None and settings.alert_rate is None
@@ -104,13 +106,12 @@ def tune_detector(
     if models:
         alerts = models.evaluate({name: values[flagged] for name, values in training.cells.items()})
     findings = diagnose(detector, alerts, fitness.tie_bonus(choice.weights, choice.tau), labels)
-    findings = [*filter(None, [training.hint]), *findings]
-    findings += [f"{LEFT_OUT}{in_words(training.left_out)}."] if training.left_out else []
+    findings = training.with_notes(findings)
     return Tuning(detector.model_copy(update={"findings": findings}), choice.restarts)
 
 
 def _fit_models(
-    training: TrainingSet, rows: Flags | slice, labels: Labels | None
+    training: "TrainingSet", rows: Flags | slice, labels: Labels | None
 ) -> tuple[TableModel, list[Floats]]:
     """With labels, also the sample's risks as they would be without each row's fold.
 

@@ -62,6 +62,10 @@ class TrainingSet:
     timeline: Timeline | None = None
     hint: str | None = None  # that the rows look like readings in time
 
+    def with_notes(self, findings: list[str]) -> list[str]:
+        left_out = [f"{LEFT_OUT}{in_words(self.left_out)}."] if self.left_out else []
+        return [*filter(None, [self.hint]), *findings, *left_out]
+
     def live_rows(self) -> Flags | slice:
         """All but those of a frozen or silent series, if enough remain."""
         is_live = ~self.timeline.is_dead() if self.timeline else np.zeros(0, bool)
