@@ -1,5 +1,7 @@
 """The search through `predict`, on models whose least cost is known by other means."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -180,6 +182,34 @@ def test_a_row_gets_the_same_answer_in_any_batch():
     assert (together.status == Status.FEASIBLE).sum() > 6
     for at in (11, 4):
         assert (cases.solve(problem, rows[at], 2, np.inf).answer[0] == together.answer[at]).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_change_is_traded_for_another_at_max_changes(seed):
+    """The pair that is enough gains nothing singly, and is reached only by way of other pairs."""
+    x = np.random.default_rng(seed).permutation(40)
+
+    def model(rows):
+        is_up = rows[:, x] > 0.5
+        pairs = 2 * is_up[:, 0] * is_up[:, 1] + 3 * is_up[:, 1] * is_up[:, 2]
+        return is_up[:, 0] + pairs + 4 * is_up[:, 2] * is_up[:, 3] + 1e-3 * rows.sum(axis=1)
+
+    problem = problem_of(model, numbers(40), max_changes=2)
+    found = cases.solve(problem, np.zeros(40), 3.9, np.inf)
+    assert found.answer[0, x[2:4]] == approx(0.5, abs=1e-3)
+
+
+def test_warming_up_loads_every_kernel():
+    """`optworkers compile` relies on that, and so does each row's time limit."""
+    script = """
+from optworkers.counterfactual.solvers.black_box import search
+from tests.counterfactual.test_black_box import *
+rule = Constraint(np.ones(2), 0, 1)
+PredictSearch(problem_of(None, numbers(2), [rule])).warm_up()
+print([name for name, each in vars(search).items() if getattr(each, "signatures", 1) == []])
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert ended.stdout.strip() == b"[]"
 
 
 def test_a_row_out_of_time_says_so():

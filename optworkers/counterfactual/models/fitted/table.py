@@ -190,7 +190,8 @@ class TableColumn(Origin):
             dtypes = narrow if self.input.dtype else [np.int64]
             with np.errstate(all="ignore"):
                 typed = [cells.astype(dtype) for dtype in dtypes]
-            return next((x for x in typed if np.array_equal(x, cells, equal_nan=True)), cells)
+            fits = (x for x in typed if ((x == cells) | np.isnan(x)).all())
+            return next(fits, cells.copy())  # a copy, so the model may write to its frame
         import pandas as pd
 
         positions = np.nan_to_num(cells, nan=-1).astype(np.int64)
@@ -245,7 +246,7 @@ class Table:
     def frame(self, cells: Floats) -> Any:
         """The table that the model takes; a column that it never reads holds zeros."""
         has_float32 = any(column.stored == np.float32 for column in self.columns)
-        cells = np.array(cells, order="F")  # a copy, so the model may write to its frame
+        cells = np.asfortranarray(cells)
         data = {
             column.name or at: column.filled(cells[:, column.position], has_float32)
             if column.is_read

@@ -195,7 +195,7 @@ class PredictSearch(Backend):
 @cache
 def _load_kernels(has_constraints: bool) -> None:
     """On a problem that takes every kernel, so that no row's time and no call of a model pays."""
-    features = Feature("a", 0, 2), Feature("b", 0, 2, integer=True, weight=0.01)
+    features = Feature("a", 0, 2), Feature("b", 0, 2, integer=True, weight=0.01, fixed_cost=0)
     space = ActionSpace(features, (Constraint(np.ones(2), 0, 9),) * has_constraints)
     problem = Problem(space, (BlackBox(lambda rows: rows.sum(axis=1, keepdims=True), 2),))
     ends = np.reshape([0, 3, np.inf, 0], (4, 1, 1))  # the score, its interval and tolerance

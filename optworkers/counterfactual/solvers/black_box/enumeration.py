@@ -17,6 +17,10 @@ def list_cheaper(space: RowSpace, limit: float, most: int) -> Records:
 
     No continuous move may be that cheap. Constraints are not looked at.
     """
+    for move in space.moves:  # often one of them is enough to tell
+        amount = move.nearest + most * move.step
+        if amount <= move.furthest and move.fee + move.price * amount < limit:
+            return np.empty(0, NODE)
     nodes, size, parent = np.empty(most, NODE), 1, 0
     nodes[0].feature, nodes[0].cost, nodes[0].n_changes = -1, 0.0, 0
     while parent < size:

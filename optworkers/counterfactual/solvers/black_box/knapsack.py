@@ -9,9 +9,7 @@ from optworkers._jit.decorators import inline, kernel, subroutine
 from optworkers._util.arrays import Floats, Ints, Records, record_type
 from optworkers.counterfactual.solvers.black_box.pool import Points
 from optworkers.counterfactual.solvers.black_box.row_space import (
-    NO_MOVE,
     RowSpace,
-    move_to,
     uniform,
 )
 from optworkers.counterfactual.solvers.black_box.sweeps import Round, spare_of
@@ -24,7 +22,6 @@ WIDE_RUNS = 3
 # A combination is an earlier one with a dearer option for one more feature. The first takes the
 # cheapest option of each, and costs count from there.
 NODE = record_type(parent=np.int64, option=np.int64, cost=float, gain=float, n_changes=np.int64)
-LEAST_PROMISE, PROMISE_DECAY = 0.08, 0.8
 
 
 class Sweep(NamedTuple):
@@ -41,7 +38,7 @@ class Sweep(NamedTuple):
 def combine(
     space: RowSpace, plan: Round, swept: Points, features: Ints, starts: Ints, bar: float
 ) -> Floats:
-    """The points that a round's sweeps suggest. Wide sweeps also update each move's promise."""
+    """The points that a round's sweeps suggest."""
     n_bases, n_features = plan.bases.cells.shape
     points, size = np.empty((n_bases * WIDE_RUNS * len(OFFSETS), n_features)), 0
     for at in range(n_bases):
@@ -51,8 +48,6 @@ def combine(
             extra_costs[probe] = swept.costs[own.start + probe] - plan.bases.costs[at]
             gains[probe] = swept.heights[own.start + probe] - height
         sweep = Sweep(plan.bases.cells[at], swept.cells[own], features[own], extra_costs, gains)
-        if at < plan.n_wide:
-            _update_promise(space, sweep, np.empty(len(space.moves)))
         n_runs, spare = WIDE_RUNS if at < plan.n_wide else 1, spare_of(plan, at)
         firsts, options = _undominated(sweep)
         for run in range(n_runs):  # each after the first blurs the gains
@@ -66,24 +61,6 @@ def combine(
                     last = place
                     size += _trace(sweep, firsts, options, nodes, front[place], points[size]) > 1
     return points[:size]
-
-
-@subroutine
-def _update_promise(space: RowSpace, sweep: Sweep, best: Floats) -> None:
-    """Note how much each new move gained at best, beside the best of all."""
-    overall, is_graded = 0.0, False  # labels tell nothing of a move that falls short
-    for at in range(len(best)):
-        best[at] = -1.0
-    for probe, feature in enumerate(sweep.features):
-        at, gain = move_to(space, feature, sweep.points[probe, feature]), sweep.gains[probe]
-        if at != NO_MOVE and at != move_to(space, feature, sweep.base[feature]):
-            best[at] = max(best[at], max(gain, 0.0))
-            is_graded |= gain > 0 and overall > 0 and gain != overall
-            overall = max(overall, best[at])
-    for at, move in enumerate(space.moves):
-        if best[at] >= 0 and overall > 0 and is_graded:
-            seen = max(np.sqrt(best[at] / overall), LEAST_PROMISE)
-            move.promise = seen if move.promise > 1 else max(seen, PROMISE_DECAY * move.promise)
 
 
 @kernel

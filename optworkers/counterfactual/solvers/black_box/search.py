@@ -23,12 +23,13 @@ from optworkers.counterfactual.solvers.black_box.pool import (
 )
 from optworkers.counterfactual.solvers.black_box.repair import repair
 from optworkers.counterfactual.solvers.black_box.row_space import RowSpace
-from optworkers.counterfactual.solvers.black_box.sweeps import Round, sweep
+from optworkers.counterfactual.solvers.black_box.sweeps import Round, sweep, update_promise
 
 Steps = Generator[Floats, Floats, None]
 
 BUDGET = 150_000  # predictions for one row, which few rows come near
-# How many cheaper points are tried for a proof: always, and where no move has many values.
+# How many cheaper points are tried for a proof: always; and where no move has many values, or
+# the search has found no answer.
 FEW_POINTS, MANY_POINTS, MANY_VALUES = 2_048, 200_000, 1_000
 FIRST_BATCH, LARGEST_BATCH = 32, 4_096
 # Without an answer, and then by its changes: the share that a round must gain not to be stale,
@@ -43,11 +44,12 @@ class RowSearch:
 
     def __init__(self, space: RowSpace, height: float, ceiling: float, gap: float) -> None:
         self.space, self._gap = space, gap
-        self.limit = ceiling * (1 + 1e-12) + 1e-300  # only cheaper points are of use
+        self.limit = float(ceiling) * (1 + 1e-12) + 1e-300  # only cheaper points are of use
+        self.has_answer = False
         self.has_tried_all = False  # below the limit, and none is an answer
         moves = space.moves
         entry_costs = moves["fee"] + moves["price"] * moves["nearest"]
-        self.lower_bound = self._least_entry = entry_costs.min(initial=np.inf)
+        self.lower_bound = self._least_entry = float(entry_costs.min(initial=np.inf))
         self._continuous_from = entry_costs[moves["step"] == 0].min(initial=np.inf)
         self._bar = 0.0  # the height of an answer
         self._pool = Points(np.array([space.row] * 2), np.zeros(2), np.array([height, -np.inf]))
@@ -59,10 +61,6 @@ class RowSearch:
     def best(self) -> Floats | None:
         """The cheapest answer, or else the highest allowed point within the ceiling."""
         return self._pool.cells[BEST] if self._pool.heights[BEST] > -np.inf else None
-
-    @property
-    def has_answer(self) -> bool:
-        return bool(self._pool.heights[BEST] >= self._bar)
 
     @property
     def is_proved(self) -> bool:
@@ -80,7 +78,7 @@ class RowSearch:
         yield from self.cheapest()
         if self.best is not None and not self.has_answer and not self.has_tried_all:
             self._bar, self.limit = self._pool.heights[BEST], self._pool.costs[BEST]
-            self.lower_bound = 0.0
+            self.lower_bound, self.has_answer = 0.0, True
             yield from self._polish(1.0)
 
     def _try_all(self, most: int) -> Steps:
@@ -102,7 +100,7 @@ class RowSearch:
         n_values = (moves["furthest"] - moves["nearest"]) / moves["step"] + 1
         n_points = np.log1p(np.bincount(moves["feature"], n_values)).sum()
         is_coarse = (n_values <= MANY_VALUES).all() or n_points <= np.log(MANY_POINTS)
-        return MANY_POINTS if is_coarse else FEW_POINTS
+        return MANY_POINTS if is_coarse or not self.has_answer else FEW_POINTS
 
     def _explore(self) -> Steps:
         """Go on from the pool's best points, until some rounds in a row have been stale."""
@@ -152,7 +150,7 @@ class RowSearch:
 
     def _round(
         self, plan: Round, strays: Floats | None = None
-    ) -> Generator[Floats, Floats, tuple[Points, Points]]:
+    ) -> Generator[Floats, Floats, tuple[Points, ...]]:
         """Sweep each base, and then try the combinations that the sweeps suggest."""
         space = self.space
         cells, features, starts = sweep(space, plan, self._pool)
@@ -160,6 +158,11 @@ class RowSearch:
         if len(space.constraints):
             repair(space, cells, features)
         swept = yield from self._score(cells)
+        if plan.n_wide:
+            update_promise(space, plan, swept, features, starts)
+        if self.limit <= 2 * self._least_entry:  # no second change is affordable
+            return (swept,)
+        plan = plan._replace(limit=self.limit)
         cells = combine(space, plan, swept, features, starts, self._bar)
         if len(space.constraints):
             repair(space, cells, features[:0])
@@ -175,6 +178,6 @@ class RowSearch:
 
     def _note(self, points: Points) -> None:
         self.limit = note_best(self._pool, points, self._bar, self.limit)
-        self.lower_bound = (
-            min(self.lower_bound, self.limit) if self.has_answer else self.lower_bound
-        )
+        self.has_answer = bool(self._pool.heights[BEST] >= self._bar)
+        if self.has_answer:
+            self.lower_bound = min(self.lower_bound, self.limit)

@@ -28,6 +28,7 @@ NEARBY_PROBES, PROBES_OF_ONE_CHANGE = 8, 20  # each way, for each change
 PROBES_PER_MOVE, PROBES_FROM_ROW, MOST_PROBES = 5, 20, 2_000
 FEW_MOVES = 24  # fewer share the probes of this many
 UNTRIED_SHARE = 0.4  # of those probes
+LEAST_PROMISE, PROMISE_DECAY = 0.08, 0.8
 DONORS = 12
 SHORT = 0.9995  # of the limit, so that a single change which is enough takes the lead
 STRETCH = 1.02  # a probe overshoots its threshold, so a wide sweep may be this much too dear
@@ -76,6 +77,29 @@ def sweep(space: RowSpace, plan: Round, pool: Points) -> tuple[Floats, Ints, Int
             if given_up >= 0 and base[feature] == space.row[feature]:
                 points[probe, given_up] = space.row[given_up]
     return points, probes.features[: starts[-1]], starts
+
+
+@kernel
+def update_promise(
+    space: RowSpace, plan: Round, swept: Points, features: Ints, starts: Ints
+) -> None:
+    """Note how much each new move gained at best in a wide sweep, beside the best of all."""
+    best = np.empty(len(space.moves))
+    for base in range(plan.n_wide):
+        overall, is_graded = 0.0, False  # labels tell nothing of a move that falls short
+        for at in range(len(best)):
+            best[at] = -1.0
+        for probe in range(starts[base], starts[base + 1]):
+            feature, gain = features[probe], swept.heights[probe] - plan.bases.heights[base]
+            at = move_to(space, feature, swept.cells[probe, feature])
+            if at != NO_MOVE and at != move_to(space, feature, plan.bases.cells[base, feature]):
+                best[at] = max(best[at], max(gain, 0.0))
+                is_graded |= gain > 0 and overall > 0 and gain != overall
+                overall = max(overall, best[at])
+        for at, move in enumerate(space.moves):
+            if best[at] >= 0 and is_graded:
+                seen = max(np.sqrt(best[at] / overall), LEAST_PROMISE)
+                move.promise = seen if move.promise > 1 else max(seen, PROMISE_DECAY * move.promise)
 
 
 @inline
