@@ -1,9 +1,10 @@
-"""DiCE on the rows of a job whose target is a score of at most zero."""
+"""DiCE on the rows of a job."""
 
 import contextlib
 import io
 import time
 import warnings
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ CANDIDATES = 4  # DiCE is asked for several answers, and credited with its best
 
 
 class Classifier:
-    """Class 1 is on target."""
+    """For a job whose target is a score of at most zero, which is class 1."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -29,34 +30,42 @@ class Classifier:
 
 def run_dice(job: Job, method: str) -> tuple[float, np.ndarray, np.ndarray]:
     """Seconds per row, whether each row's answer flips the model, and its cost if fully valid."""
+    seconds, found = ask_dice(job, Classifier(job), method, CANDIDATES)
+    flips, costs = np.zeros(len(found), bool), np.full(len(found), np.nan)
+    for position, answers in enumerate(found):
+        if answers is not None:
+            rows = job.rows.iloc[[position] * len(answers)]
+            reaches = job.reaches_target(rows, answers)
+            valid = reaches & job.obeys_rules(rows, answers)
+            flips[position] = reaches.any()
+            costs[position] = job.cost(rows, answers)[valid].min() if valid.any() else np.nan
+    return seconds, flips, costs
+
+
+def ask_dice(
+    job: Job, classifier: Any, method: str, count: int
+) -> tuple[float, list[pd.DataFrame | None]]:
+    """Seconds per row, and for each row up to `count` answers of class 1."""
     import dice_ml
 
     numeric = [name for name, keys in job.features.items() if "levels" not in keys]
-    types = {name: int if name in numeric else object for name in job.features}
-    classifier, reference = Classifier(job), job.reference.astype(types)
+    types = dict.fromkeys(job.features, object) | {
+        name: float if (job.reference[name] % 1).any() else int for name in numeric
+    }
+    reference, rows = job.reference.astype(types), job.rows.astype(types)
     data = dice_ml.Data(
         dataframe=reference.assign(outcome=classifier.predict(reference)),
         continuous_features=numeric,
         outcome_name="outcome",
     )
     dice = dice_ml.Dice(data, dice_ml.Model(model=classifier, backend="sklearn"), method=method)
-    seconds, flips, costs = 0.0, np.zeros(len(job.rows), bool), np.full(len(job.rows), np.nan)
-    for position in range(len(job.rows)):
-        row = job.rows.iloc[[position]].astype(types)
-        started = time.process_time()
-        answers = _answers(dice, job, row)
-        seconds += time.process_time() - started
-        if answers is not None:
-            answers = answers[list(job.features)].astype(types)
-            rows = row.iloc[[0] * len(answers)]
-            reaches = job.reaches_target(rows, answers)
-            valid = reaches & job.obeys_rules(rows, answers)
-            flips[position] = reaches.any()
-            costs[position] = job.cost(rows, answers)[valid].min() if valid.any() else np.nan
-    return seconds / len(job.rows), flips, costs
+    started = time.process_time()
+    found = [_answers(dice, job, rows.iloc[[at]], count) for at in range(len(rows))]
+    seconds = (time.process_time() - started) / len(rows)
+    return seconds, [None if each is None else each[list(types)].astype(types) for each in found]
 
 
-def _answers(dice, job: Job, row: pd.DataFrame) -> pd.DataFrame | None:
+def _answers(dice, job: Job, row: pd.DataFrame, count: int) -> pd.DataFrame | None:
     """DiCE is given the bounds, directions and immutables. It has no cap on changes."""
     from raiutils.exceptions import UserConfigValidationException
 
@@ -73,7 +82,7 @@ def _answers(dice, job: Job, row: pd.DataFrame) -> pd.DataFrame | None:
     ):
         try:
             found = dice.generate_counterfactuals(
-                row, CANDIDATES, 1, features_to_vary=list(mutable), permitted_range=ranges
+                row, count, 1, features_to_vary=list(mutable), permitted_range=ranges
             ).cf_examples_list[0]
         except UserConfigValidationException:  # its way of saying that it found none
             return None
