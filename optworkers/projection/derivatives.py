@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -27,7 +27,9 @@ from optworkers.projection.kernels.memory import DOUBLE, empty_matrix
 from optworkers.projection.kernels.simd import LANES, tile_memory
 from optworkers.projection.kernels.threads import FEWEST_CELLS, in_chunks
 from optworkers.projection.row_order import RowOrder
-from optworkers.projection.tree import Tree
+
+if TYPE_CHECKING:
+    from optworkers.projection.tree import Tree
 
 # How results spell a node's first three flags: held; moved by proposals only, by the total only,
 # or freely by both; masked.
@@ -42,7 +44,7 @@ interpret_small_calls(multiply, dense_jacobians, to_codes, from_codes)
 class Derivatives:
     """The derivatives of a batch of allocations by their proposals, totals and bounds."""
 
-    tree: Tree
+    tree: "Tree"
     joint: bool
     proposals: int
     active_set: Bits
@@ -139,13 +141,13 @@ class Derivatives:
         self.weighing.reshape(-1, nodes, LANES)[:] = padded.reshape(-1, LANES, nodes).swapaxes(1, 2)
 
     @classmethod
-    def from_codes(cls, tree: Tree, joint: bool, proposals: int, codes: Bits) -> Self:
+    def from_codes(cls, tree: "Tree", joint: bool, proposals: int, codes: Bits) -> Self:
         active_set = np.zeros((-(-len(codes) // LANES), FLAG_COUNT, len(tree.names)), np.uint8)
         from_codes(codes, active_set)
         return cls(tree, joint, proposals, active_set, (len(codes),), DOUBLE)
 
     @classmethod
-    def from_letters(cls, tree: Tree, joint: bool, proposals: int, words: list[str]) -> Self:
+    def from_letters(cls, tree: "Tree", joint: bool, proposals: int, words: list[str]) -> Self:
         codes = np.frombuffer("".join(words).encode().translate(_FROM_LETTER), np.uint8)
         return cls.from_codes(tree, joint, proposals, codes.reshape(len(words), -1 if words else 0))
 
