@@ -93,12 +93,12 @@ def price_of(row, offer):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-@pytest.mark.parametrize("search", ["its own", "HiGHS", "through predict", "formula", "in turns"])
+@pytest.mark.parametrize("search", ["its own", "HiGHS", "through predict", "formula", "mixed list"])
 @pytest.mark.parametrize("kind", ESTIMATORS)
 def test_each_customer_gets_the_cheapest_of_all_offers(kind, search, monkeypatch):
     (train, _, rows), prepared = customers(), with_ratio if search == "formula" else pd.DataFrame
     pipelines = [fitted(kind, prepared)]
-    if search == "in turns":
+    if search == "mixed list":
         pipelines.append(fitted("linear" if kind == "trees" else "trees", prepared))
     if search == "HiGHS":
         monkeypatch.setattr(portfolio, "BACKENDS", ("milp.backend:Milp",))

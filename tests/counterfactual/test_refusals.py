@@ -82,7 +82,7 @@ CONTRADICTIONS = [
     ({"debt": {"max": None}}, "'debt' may change but has no `max`"),
     ({"income": {"min": 1.2, "max": 1.8}}, "'income' is an integer, but no whole number"),
     ({"job": {"min": 0}}, "`levels` or `min`"),
-    ({"job": {"direction": "up"}}, "`levels` or `direction`"),
+    ({"job": {"direction": "up"}}, "should have no `direction`"),
     ({"job": {"allowed": ["nurce"]}}, "'nurce' is not one. Did you mean 'nurse'"),
     ({"job": {"allowed": ["nurse"], "immutable": True}}, "`immutable` or `allowed`"),
     ({"job": {"levels": ["a", "b", "a"]}}, "'a' twice"),

@@ -23,7 +23,7 @@ BACKENDS = (
     "simplicial.backend:SimplicialSearch",
     "branch_cut.backend:BranchAndCut",
     "ensembles.backend:EnsembleSearch",
-    "taking_turns:TakingTurns",
+    "families:EachFamily",
     "milp.backend:Milp",
 )
 

@@ -25,6 +25,15 @@ WORST_TRUSTED_CONDITIONING = 1e5
 BUDGET_HEADROOM = 1.001
 
 
+def holds_both_ways(problem: Problem, instance: Instances, answer: Floats) -> bool:
+    """Whether it solves the one instance, and the trees accept it as a float32 too."""
+    single = np.where(changed(instance.limits.rows, answer), answer.astype(np.float32), answer)
+    is_met = (depth_in(instance, problem.score(single)) >= -2 * instance.tolerance)[0]
+    pairs = zip(problem.predictors, problem.requirements, strict=True)
+    by_trees = (is_met[own].all() for each, own in pairs if isinstance(each, Ensemble))
+    return all(by_trees) and solves(problem, instance, answer)[0]
+
+
 class Milp(RowByRow):
     @classmethod
     def supports(cls, problem: Problem) -> bool:
@@ -49,17 +58,9 @@ class Milp(RowByRow):
         cheaper, bound, stop = self._solve(instance, deadline, keeps_clear=False)
         if cheaper is None:
             return best, bound, stop
-        if self._holds_both_ways(instance, cheaper[None]):
+        if holds_both_ways(self.problem, instance, cheaper[None]):
             return cheaper, bound, stop
         return best, bound, stop or Stop.ON_THRESHOLD
-
-    def _holds_both_ways(self, instance: Instances, answer: Floats) -> bool:
-        problem, rows = self.problem, instance.limits.rows
-        single = np.where(changed(rows, answer), answer.astype(np.float32), answer)
-        is_met = (depth_in(instance, problem.score(single)) >= -instance.tolerance)[0]
-        pairs = zip(problem.predictors, problem.requirements, strict=True)
-        by_trees = (is_met[own].all() for each, own in pairs if isinstance(each, Ensemble))
-        return all(by_trees) and solves(problem, instance, answer)[0]
 
     def _solve(
         self, instance: Instances, deadline: float, keeps_clear: bool

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from optworkers.counterfactual.problem import Problem
+from optworkers.counterfactual.solvers.families import EachFamily
 from optworkers.counterfactual.solvers.milp import backend
 from optworkers.counterfactual.solvers.milp.backend import Milp
-from optworkers.counterfactual.solvers.taking_turns import TakingTurns
 from tests.counterfactual import cases
 from tests.counterfactual.forests import random_ensemble
 
@@ -29,5 +29,5 @@ def test_the_milp_finishes_the_proof(conditioning, monkeypatch):
     for seed in range(15):
         problem, *case = random_case(seed)
         problem = replace(problem, alternatives=3)
-        found = cases.solve(problem, *case, backends=[TakingTurns, Milp])
+        found = cases.solve(problem, *case, backends=[EachFamily, Milp])
         cases.assert_ranks_match(problem, *case, found)
