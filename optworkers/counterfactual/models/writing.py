@@ -7,6 +7,7 @@ and a network has its scalers folded in.
 import ast
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from optworkers.counterfactual.models.ensembles.trees import (
     Splits,
     Trees,
     TreeSum,
+    Votes,
     just_below,
 )
 from optworkers.counterfactual.models.inputs import ModelInput
@@ -184,9 +186,9 @@ class GraphWriter:
         # So does every number, since an input that nothing reads could not be empty.
         parts += [name for name, own in zip(self.names, self.inputs, strict=True) if not own.levels]
         splits = splits._replace(column=place[np.where(is_inner, splits.column, 0)])
-        attributes = _tree_attributes(Trees(trees.roots, splits, trees.votes, trees.base))
+        attributes = _tree_attributes(_with_base_as_tree(replace(trees, splits=splits)))
         outputs = self.node("TreeEnsemble", self.node("Concat", *parts, axis=1), **attributes)
-        sums = self.node("MatMul", self.node("Add", outputs, trees.base), terms.weights.T)
+        sums = self.node("MatMul", outputs, terms.weights.T)
         return self.node("Add", sums, terms.offsets)
 
     def link(self, link: Link, value: str, dtype: Any) -> str:
@@ -301,6 +303,15 @@ def _with_thresholds_on_bins(terms: TreeSum[Column]) -> Splits:
     return Splits._make([*map(np.append, splits[:5], added), kept])
 
 
+def _with_base_as_tree(trees: Trees) -> Trees:
+    """A library may start its sum with the base, and the file's margin must cover that rounding."""
+    leaf, outputs = len(trees.splits.left), np.arange(trees.n_outputs)
+    fields = map(np.append, trees.splits[:5], (LEAF, LEAF, 0, 0.0, False))
+    votes = map(np.append, trees.votes, (np.full_like(outputs, leaf), outputs, trees.base))
+    splits = Splits._make([*fields, trees.splits.categories])
+    return Trees(np.append(leaf, trees.roots), splits, Votes._make(votes), 0 * trees.base)
+
+
 def _tree_attributes(trees: Trees) -> dict[str, Any]:
     """A leaf of the operator votes for one output, so a tree is written once for each."""
     splits, votes = trees.splits, trees.votes
@@ -331,7 +342,7 @@ def _tree_attributes(trees: Trees) -> dict[str, Any]:
     members = [x for node in origin[is_member].tolist() for x in (*splits.categories[node], np.nan)]
     tensors = {
         "nodes_modes": np.where(is_member, MEMBER, LEQ).astype(np.uint8),
-        "nodes_splits": np.where(is_member | is_leaf[inner], 0.0, thresholds),
+        "nodes_splits": np.select([is_leaf[inner], is_member], [np.inf, 0.0], thresholds),
         "leaf_weights": weights[copies.origin[is_leaf], targets],
     } | ({"membership_values": np.array(members, float)} if members else {})
     lists = {
