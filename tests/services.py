@@ -184,9 +184,19 @@ class ObjectStore:
             endpoint_override=f"http://{self.endpoint}",
             allow_bucket_creation=True,
         )
-        credentials = [{"accessKey": self.access_key, "secretKey": self.secret_key}]
+
+    @classmethod
+    def command(cls, folder, address):
+        """Writes the server's settings into the folder that it must start in."""
+        credentials = [{"accessKey": cls.access_key, "secretKey": cls.secret_key}]
         identity = {"name": "tests", "credentials": credentials, "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        return [
+            *(program("weed"), "server", "-s3", f"-ip={address}", f"-ip.bind={address}"),
+            *("-dir=.", "-s3.config=s3.json", "-s3.port.iceberg=0", "-master.telemetry=false"),
+            *("-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=32"),
+            "-volume.minFreeSpace=0",
+        ]
 
     def __enter__(self):
         self.start()
@@ -196,13 +206,8 @@ class ObjectStore:
         self.stop()
 
     def start(self):
-        command = [
-            *(program("weed"), "server", "-s3", f"-ip={LOOPBACK}", f"-ip.bind={LOOPBACK}"),
-            *("-dir=.", "-s3.config=s3.json", "-s3.port.iceberg=0", "-master.telemetry=false"),
-            *("-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=32"),
-            "-volume.minFreeSpace=0",
-            *(f"{flag}={port}" for flag, port in self._ports.items()),
-        ]
+        ports = [f"{flag}={port}" for flag, port in self._ports.items()]
+        command = [*self.command(self._folder, LOOPBACK), *ports]
         self._server = Process(command, self._folder / "weed.log", cwd=self._folder)
         try:
             self._server.wait_until(self._stores_a_file, "SeaweedFS to start")

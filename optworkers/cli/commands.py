@@ -41,6 +41,14 @@ OtherEnd = Annotated[
 Retry = Annotated[
     str, typer.Option(metavar="STATUSES", help="Solve these rows again, e.g. feasible,unknown.")
 ]
+WaitForWorkers = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SECONDS",
+        min=0,
+        help="Stop once a cluster has had no worker node for this long. Default: 900.",
+    ),
+]
 
 
 def _print_version(asked: bool) -> None:
@@ -110,15 +118,23 @@ def run(
     out: Annotated[str, typer.Option(metavar="DIR|URI", help="The run folder.")],
     workers: Workers = None,
     address: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Join this Ray cluster.")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Join this Ray cluster, from one of its nodes."),
     ] = None,
     retry: Retry = "",
+    wait_for_workers: WaitForWorkers = None,
 ) -> None:
     """Run a job. The same command resumes it."""
     started = time.monotonic()
     try:
         results = optworkers.run(
-            job, out, workers=workers, address=address, retry=retry, progress=True
+            job,
+            out,
+            workers=workers,
+            address=address,
+            retry=retry,
+            progress=True,
+            wait_for_workers=wait_for_workers,
         )
     except (KeyboardInterrupt, SystemExit):  # Ray turns a SIGTERM during its start into the latter
         raise RunStoppedError("Interrupted.") from None
@@ -138,6 +154,7 @@ def submit(
     ],
     workers: Workers = None,
     retry: Retry = "",
+    wait_for_workers: WaitForWorkers = None,
     runtime_env: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A Ray runtime environment, in YAML.")
     ] = None,
@@ -148,7 +165,8 @@ def submit(
     """Run a job on a cluster, and follow its log. Ctrl-C stops the job."""
     from optworkers.engine.ray.submit import submit_job
 
-    run_options = [f"--retry={retry}"] + ([] if workers is None else [f"--workers={workers}"])
+    options = {"retry": retry, "workers": workers, "wait-for-workers": wait_for_workers}
+    run_options = [f"--{name}={value}" for name, value in options.items() if value is not None]
     raise typer.Exit(
         submit_job(job, address, out, run_options, runtime_env, wait=not no_wait, say=console.say)
     )

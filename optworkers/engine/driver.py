@@ -54,6 +54,7 @@ def run(
     address: str | None = None,
     retry: str | Iterable[str] = (),
     progress: bool = False,
+    wait_for_workers: float | None = None,
 ) -> Results:
     """Run a job, or resume it, and open its results.
 
@@ -62,9 +63,10 @@ def run(
         out: A folder or URI that is new, empty, or holds an earlier run of the same job.
         workers: How many Ray workers to use at most; 0 stays in this process. By default a small
             job stays here and a large one uses every core.
-        address: The `HOST:PORT` of a Ray cluster to join, or `auto`.
+        address: The `HOST:PORT` of a Ray cluster that this machine is a node of, or `auto`.
         retry: Statuses whose rows are solved again. Rows marked `error` always are.
         progress: Whether to show progress on standard error.
+        wait_for_workers: For how many seconds a cluster may have no worker node; 900 by default.
 
     Raises:
         InputError: The job was refused before any work.
@@ -75,7 +77,7 @@ def run(
     out = fspath(out)
     refuse_unsafe_output(job, out)
     folder = RunFolder(out)
-    placement = Placement(workers, address)
+    placement = Placement(workers, address, wait_for_workers)
     statuses = {name.strip() for name in (retry.split(",") if isinstance(retry, str) else retry)}
     statuses -= {""}
     with _refusing_unusable(folder):

@@ -10,9 +10,11 @@ from urllib.parse import urlsplit
 
 from optworkers._util.machine import usable_cores
 from optworkers.engine.pool import LocalPool, Pool, ThreadPool
+from optworkers.engine.progress import Progress
 from optworkers.errors import InputError, RunStoppedError
 
 RAY_START_SECONDS = 10.0  # to start and stop an embedded Ray and its workers
+WAIT_FOR_WORKERS = 900.0  # seconds, in which an autoscaler can start a machine and pull the image
 MOST_THREADS = 4  # one reader cannot feed more
 
 _log = logging.getLogger(__name__)
@@ -25,8 +27,13 @@ def inside_ray_job() -> bool:
 class Placement(ExitStack):
     """Starts or joins Ray on request, and leaves it on exit."""
 
-    def __init__(self, workers: int | None, address: str | None) -> None:
+    def __init__(
+        self, workers: int | None, address: str | None, wait_for_workers: float | None = None
+    ) -> None:
         super().__init__()
+        self._wait_for_workers = WAIT_FOR_WORKERS if wait_for_workers is None else wait_for_workers
+        if not self._wait_for_workers >= 0:
+            raise InputError(f"`--wait-for-workers` must be 0 or more, not {wait_for_workers}.")
         if workers is not None and workers < 0:
             raise InputError(f"`--workers` must be 0 or more, not {workers}.")
         if address is not None:
@@ -55,20 +62,27 @@ class Placement(ExitStack):
         return LocalPool(factory, shared) if threads == 1 else ThreadPool(factory, shared, threads)
 
     def ray_pool(self, factory: Callable[..., Any], shared: Sequence[Any], actors: bool) -> Pool:
+        from optworkers.engine.ray.nodes import Nodes
         from optworkers.engine.ray.pools import ActorPool, TaskPool
 
-        return (ActorPool if actors else TaskPool)(factory, shared, self._workers)
+        nodes = Nodes(self._wait_for_workers)
+        return (ActorPool if actors else TaskPool)(factory, shared, self._workers, nodes)
 
-    def connect(self) -> bool:
+    def connect(self, run: str, progress: Progress) -> bool:
         """False if an embedded Ray fails to start, as it does on a very busy machine."""
         from optworkers.engine.ray.connection import connection
+        from optworkers.engine.ray.metrics import publishing_metrics
 
         if not self._is_connected:
             cores = min(self._workers or usable_cores(), usable_cores())
             try:
                 self.enter_context(connection(self._address, cores))
+                if self.is_on_cluster:
+                    self.enter_context(publishing_metrics(run, progress))
                 self._is_connected = True
             except RunStoppedError as error:
+                if self.is_on_cluster:
+                    raise
                 _log.warning("%s\nThe job goes on in this process.", error)
                 self._workers = 0
         return self._is_connected
@@ -94,3 +108,12 @@ def _require_reachable(address: str) -> None:
         raise InputError(
             f"No Ray cluster answers at {address} ({error}). Give the head's HOST:PORT."
         ) from error
+
+    from optworkers.engine.ray.connection import may_join
+
+    if not may_join(address):
+        raise InputError(
+            f"This machine is no node of the Ray cluster at {address}, and `run --address` works "
+            "only on one. From here, use:\n"
+            f"  optworkers submit JOB --address http://{address.rpartition(':')[0]}:8265 --out URI"
+        )

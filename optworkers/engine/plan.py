@@ -70,7 +70,8 @@ def _code_page_notes(job: Job) -> Iterator[str]:
 
 def _plan(job: Job, notes: list[str]) -> RunPlan:
     workload = kind_module(job.kind, "workload").WORKLOAD(job)
-    copied = list(dict.fromkeys([*[job.id] * (job.id is not None), *job.keep, *workload.copied]))
+    ids = [] if job.id is None else [job.id]
+    copied = list(dict.fromkeys([*ids, *job.keep, *workload.copied]))
     _refuse_clashes(job, copied, pa.schema([_ROW, *_OUTCOME, *workload.schema]))
     columns = dict(workload.columns)
     columns |= {name: ColumnType.COPY for name in copied if name not in columns}

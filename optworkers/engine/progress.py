@@ -11,13 +11,15 @@ from optworkers._util.wording import counted, counts_in_words, duration_in_words
 FIRST_LINE_SECONDS = 2.0  # the pause between plain lines grows from here
 LONGEST_LINE_SECONDS = 30.0
 RATE_WINDOW_SECONDS = 60.0
+SOLVING = "Solving"  # the activity whose units are input rows
 
 
 class Progress:
     """Keeps the latest figures and shows nothing."""
 
     def __init__(self) -> None:
-        self.latest: dict[str, Any] = {"activity": "Starting", "done": 0, "total": 0}
+        self.latest: dict[str, Any] = {"activity": "Starting", "done": 0, "total": 0, "counts": {}}
+        self.advanced_at = time.monotonic()
         self._history: deque[tuple[float, int]] = deque()
 
     def __enter__(self) -> Self:
@@ -36,6 +38,8 @@ class Progress:
     ) -> None:
         if activity != self.latest["activity"]:
             self._history.clear()
+        if (activity, done) != (self.latest["activity"], self.latest["done"]):
+            self.advanced_at = time.monotonic()
         rate = self._rate(done)
         self.latest = {
             "activity": activity,
@@ -95,7 +99,7 @@ class _Bar(Progress):
 
         latest = self.latest
         bar = ProgressBar(latest["total"] or None, latest["done"], width=20)
-        counts = counts_in_words(latest.get("counts", {}))
+        counts = counts_in_words(latest["counts"])
         grid = Table.grid(padding=(0, 1))
         grid.add_row(bar, Text(progress_in_words(latest)))
         grid.add_row("", Text(counts, style="dim"))

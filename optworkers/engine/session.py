@@ -13,7 +13,7 @@ from pyarrow.fs import FileType
 from optworkers.engine.placement import Placement, usable_threads
 from optworkers.engine.plan import RunPlan
 from optworkers.engine.pool import Pool, PoolWorkers
-from optworkers.engine.progress import Progress
+from optworkers.engine.progress import SOLVING, Progress
 from optworkers.engine.protocol import Solver, Workers
 from optworkers.engine.scheduler import Scheduler
 from optworkers.engine.worker import Worker
@@ -74,7 +74,7 @@ class Session:
 
     def answer_all(self, solver: Solver, scheduler: Scheduler, retry: Set[str]) -> None:
         """Begin in this process unless Ray was asked for; move there once that would pay."""
-        setup = (self.plan.schema, self.folder, retry)
+        setup = (self.plan.schema, self.folder, self.lease.token, retry)
         table = self.plan.workload.fed_table(self.plan.table)
         scheduler.feed = InputFeed(table, self.snapshot)
         if not (self.placement.prefers_ray(0.0) and self._connect()):
@@ -115,12 +115,12 @@ class Session:
 
     def _connect(self) -> bool:
         self.display.update("Starting Ray")
-        return self.placement.connect()
+        return self.placement.connect(str(self.folder), self.display)
 
     def _advance(self, scheduler: Scheduler, pool: Pool, on_ray: bool) -> None:
         self.lease.require_held()
         rows, workers = self.plan.rows, pool.size if on_ray else None
-        self.display.update("Solving", rows - scheduler.rows_left, rows, scheduler.counts, workers)
+        self.display.update(SOLVING, rows - scheduler.rows_left, rows, scheduler.counts, workers)
         pool.resize(scheduler.workers_wanted(pool.capacity))
         while pool.has_room() and (call := scheduler.next_call()):
             pool.submit(call)

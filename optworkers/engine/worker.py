@@ -14,6 +14,7 @@ from optworkers.io.tables import InputTable
 from optworkers.runs.feed import InputFeed
 from optworkers.runs.folder import RunFolder
 from optworkers.runs.identity import Snapshot
+from optworkers.runs.lease import require_claim
 from optworkers.runs.parts import (
     Footer,
     Span,
@@ -25,6 +26,7 @@ from optworkers.runs.parts import (
 )
 
 SLICE_SECONDS = 2.0  # then the answers so far are stored, and other workers may share the rest
+LATE_SECONDS = 10.0  # after a call this long, its node may have been taken for dead
 
 
 class Assignment(NamedTuple):
@@ -46,12 +48,14 @@ class Worker:
         solver: Solver,
         schema: pa.Schema,
         folder: RunFolder,
+        token: str,
         retry: Collection[str],
         source: tuple[InputTable, Snapshot] | None,
     ) -> None:
         self._solver = solver
         self._schema = schema
         self._folder = folder
+        self._token = token
         self._retry = retry
         self._feed = InputFeed(*source) if source else None
         solver.warm_up()
@@ -64,6 +68,11 @@ class Worker:
         done = Span(task.span.start, stop)
         stored = result_rows.footer_of(answered, done, task.revision)
         name = part_name(done) if done == task.part else piece_name(done, task.revision)
+        if time.monotonic() - started > LATE_SECONDS:
+            require_claim(self._folder, self._token)
+            present = read_footer(self._folder, name) if done == task.part else None
+            if present and present.revision >= task.revision:  # another worker has stood in
+                return Receipt(present, time.monotonic() - started)
         write_result_rows(self._folder, name, answered, stored)
         return Receipt(stored, time.monotonic() - started)
 

@@ -144,14 +144,14 @@ def patiently(filesystem: fs.FileSystem, action: Callable[[], Result]) -> Result
         try:
             return action()
         except (OSError, InputError) as error:
-            if not _may_pass(error) or time.monotonic() >= deadline:
+            if not may_pass(error) or time.monotonic() >= deadline:
                 raise
         time.sleep(pause)
         pause = min(2 * pause, 4)
 
 
-def _may_pass(error: BaseException | None) -> bool:
+def may_pass(error: BaseException | None) -> bool:
     if isinstance(error, InputError):
-        return _may_pass(error.__cause__)
+        return may_pass(error.__cause__)
     is_lasting = isinstance(error, FileNotFoundError) or _LASTING_REFUSAL.search(str(error))
     return isinstance(error, OSError) and not is_lasting

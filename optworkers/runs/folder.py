@@ -11,6 +11,7 @@ from optworkers.io import storage
 from optworkers.io.storage import Result
 
 MANIFEST = "run.json"
+SUCCESS = "_SUCCESS"  # empty, and there while the run is finished, as Spark and Airflow expect
 RESULTS = "results"
 WORK = ".work"  # removed when the run finishes
 PIECES = f"{WORK}/pieces"

@@ -1,8 +1,9 @@
 """Keeps a run folder to one driver, on storage that has no locks.
 
 A driver writes a claim of its own and then looks for others, so of two that start together at
-least one sees the other. It rewrites the claim as a heartbeat. It also holds a lock on its own
-machine, which lets a successor there see at once that it was killed.
+least one sees the other, steps back and tries again. The one that finds itself alone holds the
+folder, and rewrites its claim as a heartbeat. Only such a claim turns others away. A driver also
+holds a lock on its own machine, which lets a successor there see at once that it was killed.
 """
 
 import fcntl
@@ -34,7 +35,7 @@ class Claim(NamedTuple):
     host: str
     pid: int
     time: float
-    progress: dict[str, Any]
+    progress: dict[str, Any] | None  # None until the driver holds the folder
 
     def holds_its_lock(self) -> bool | None:
         """None if the driver ran on another machine, or as another user."""
@@ -67,6 +68,12 @@ def require_shared(folder: RunFolder, token: str) -> None:
         f"A worker on {socket.gethostname()} does not see the driver's {folder}, so its results "
         "would be lost. Give a URI such as s3://..., or a folder that every node mounts."
     )
+
+
+def require_claim(folder: RunFolder, token: str) -> None:
+    """On a worker that is late: its driver may have ended, and the folder be another run's."""
+    if not _read_claim(folder, token):
+        raise _taken_over(folder)
 
 
 class Lease:
@@ -104,21 +111,22 @@ class Lease:
 
     def require_held(self) -> None:
         if self._is_lost:
-            raise RunStoppedError(f"Another driver took over {self._folder}, or it was deleted.")
+            raise _taken_over(self._folder)
 
     def _acquire(self) -> None:
         while True:
             for claim in read_claims(self._folder):
                 self._outlast(claim)
             self._folder.make(DRIVERS)
-            self._beat()
+            self._claim(None)
             if [claim.token for claim in read_claims(self._folder)] == [self.token]:
+                self._claim(self._progress())
                 return
             self._folder.delete(_claim_name(self.token))
             time.sleep(random.uniform(0.1, 1.0))
 
     def _outlast(self, claim: Claim) -> None:
-        """Remove the claim of a dead driver; refuse if it proves alive."""
+        """Wait for a contender or a dead driver to go; refuse if a live one holds the folder."""
         if claim.holds_its_lock() is None and claim.seems_alive():
             _log.warning("Waiting to see whether the driver on %s is still alive.", claim.host)
         deadline = time.monotonic() + STALE_SECONDS  # its clock may be ahead of ours
@@ -126,20 +134,28 @@ class Lease:
             time.sleep(0.5)
             if (latest := _read_claim(self._folder, claim.token)) is None:
                 return
-            if latest.time != claim.time or claim.holds_its_lock():
-                raise InputError(
-                    f"{self._folder} is in use by process {claim.pid} on {claim.host}. "
-                    "Wait for that run, stop it, or give another output folder."
-                )
+            has_moved = latest.time != claim.time
+            if latest.progress is not None and (has_moved or claim.holds_its_lock()):
+                raise self._in_use(claim)
+            if has_moved:
+                claim, deadline = latest, time.monotonic() + STALE_SECONDS
+        if claim.holds_its_lock():
+            raise self._in_use(claim)
         self._withdraw(claim.token)
+
+    def _in_use(self, claim: Claim) -> InputError:
+        return InputError(
+            f"{self._folder} is in use by process {claim.pid} on {claim.host}. "
+            "Wait for that run, stop it, or give another output folder."
+        )
 
     def _withdraw(self, token: str) -> None:
         self._folder.delete(_claim_name(token))
         with suppress(OSError):
             _lock_path(token).unlink()
 
-    def _beat(self) -> None:
-        claim = Claim(self.token, socket.gethostname(), os.getpid(), time.time(), self._progress())
+    def _claim(self, progress: dict[str, Any] | None) -> None:
+        claim = Claim(self.token, socket.gethostname(), os.getpid(), time.time(), progress)
         self._folder.write(_claim_name(self.token), json.dumps(claim._asdict()).encode())
 
     def _keep_beating(self) -> None:
@@ -147,7 +163,11 @@ class Lease:
             with suppress(OSError):
                 self._is_lost = _read_claim(self._folder, self.token) is None
                 if not self._is_lost:
-                    self._beat()
+                    self._claim(self._progress())
+
+
+def _taken_over(folder: RunFolder) -> RunStoppedError:
+    return RunStoppedError(f"Another driver took over {folder}, or it was deleted.")
 
 
 def _read_claim(folder: RunFolder, token: str) -> Claim | None:

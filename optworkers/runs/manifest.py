@@ -13,7 +13,7 @@ import optworkers
 from optworkers.errors import InputError
 from optworkers.io.storage import without_credentials
 from optworkers.jobs.schema import Job
-from optworkers.runs.folder import MANIFEST, RunFolder
+from optworkers.runs.folder import MANIFEST, SUCCESS, RunFolder
 
 FORMAT_VERSION = 1
 
@@ -79,7 +79,10 @@ def write_manifest(folder: RunFolder, manifest: Manifest) -> None:
     lines = (
         f'  "{key}": {json.dumps(value, ensure_ascii=False)}' for key, value in manifest.items()
     )
+    folder.delete(SUCCESS)
     folder.write(MANIFEST, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    if manifest["state"] == "finished":
+        folder.write(SUCCESS, b"")
 
 
 def schema_to_manifest(schema: pa.Schema) -> str:

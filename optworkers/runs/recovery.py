@@ -67,7 +67,8 @@ def read_status(location: str) -> dict[str, Any]:
     manifest = read_manifest(location)
     folder = RunFolder(location)
     try:
-        driver = next((claim for claim in read_claims(folder) if claim.seems_alive()), None)
+        holders = (claim for claim in read_claims(folder) if claim.progress is not None)
+        driver = next((claim for claim in holders if claim.seems_alive()), None)
         manifest = manifest if driver else read_manifest(location)  # it may just have finished
         recovery = recover(folder, manifest["rows"], manifest["part_rows"])
     except OSError as error:
@@ -86,7 +87,7 @@ def read_status(location: str) -> dict[str, Any]:
         "damaged_parts": recovery.damaged,
         "stop_reason": None if driver else manifest.get("stop_reason"),
         "can_resume": is_of_this_release(manifest),
-        "driver": driver and {"host": driver.host, "pid": driver.pid, **driver.progress},
+        "driver": driver and {"host": driver.host, "pid": driver.pid, **(driver.progress or {})},
     }
 
 

@@ -18,6 +18,7 @@ def client(monkeypatch):
     client = Mock()
     monkeypatch.setattr(jobs, "jobs_client", lambda *_: client)
     monkeypatch.setattr(jobs, "RECONNECT_SECONDS", 0)
+    monkeypatch.setattr(jobs, "SILENCE_SECONDS", 0)
     monkeypatch.setattr(jobs, "logging", Mock())
     monkeypatch.setattr(os, "environ", os.environ.copy())
     return client

@@ -17,7 +17,7 @@ from tests.engine.toy import ToyJob, ToySolver, ToyWorkload, write_job
 def test_a_run_folder_holds_its_record_and_its_parts(tmp_path, out):
     optworkers.run(write_job(tmp_path, 100), out)
     assert_all_solved(out, 100)
-    assert {path.name for path in out.iterdir()} == {"run.json", "results"}
+    assert {path.name for path in out.iterdir()} == {"run.json", "results", "_SUCCESS"}
     assert len(parts(out)) == 7
     assert duckdb.sql(f"select count(*) from '{out}/results/*.parquet'").fetchall() == [(100,)]
     record = json.loads((out / "run.json").read_text())

@@ -1,5 +1,6 @@
 """One driver at a time."""
 
+import itertools
 import json
 import threading
 import time
@@ -22,7 +23,14 @@ def quick_heart(monkeypatch):
     monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
 
 
-def test_of_drivers_that_start_together_one_holds_the_folder(out):
+@pytest.mark.parametrize("pause", [0, 0.6], ids=["idle", "busy"])
+def test_of_drivers_that_start_together_one_holds_the_folder(out, monkeypatch, pause):
+    def write_then_stall(folder, name, content, write=RunFolder.write):
+        write(folder, name, content)
+        time.sleep(pause * next(stalls))
+
+    stalls = itertools.chain([0.2, 2, 2, 2], itertools.repeat(0))  # each sees the others' claims
+    monkeypatch.setattr(RunFolder, "write", write_then_stall)
     together = threading.Barrier(4, timeout=60)
 
     def contend(_):

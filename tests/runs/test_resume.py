@@ -117,7 +117,7 @@ def test_other_result_columns_are_refused(job, out, monkeypatch):
 def test_a_driver_that_keeps_crashing_leaves_the_rows_to_ray(tmp_path, out, monkeypatch):
     job = write_job(tmp_path, acts={20: "crash"})
     assert [command("run", job, "--out", out).returncode for _ in range(2)] == [-9, -9]
-    monkeypatch.setattr(Placement, "connect", lambda _: sys.exit("off to Ray"))
+    monkeypatch.setattr(Placement, "connect", lambda *_: sys.exit("off to Ray"))
     monkeypatch.setattr(ToySolver, "solve", None)
     with pytest.raises(SystemExit, match="off to Ray"):
         optworkers.run(job, out)

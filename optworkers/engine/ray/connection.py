@@ -12,8 +12,9 @@ import ray
 from ray import exceptions
 
 from optworkers.engine.ray.embedded import embedded_ray
-from optworkers.engine.ray.ray_internals import without_worker_notices
-from optworkers.errors import InputError
+from optworkers.engine.ray.head import ask_head
+from optworkers.engine.ray.ray_internals import has_node_here, without_worker_notices
+from optworkers.errors import InputError, RunStoppedError
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 _ONE_AT_A_TIME = threading.Lock()  # a process has one connection, and a run ends the one it made
@@ -34,21 +35,28 @@ def connection(address: str | None, cores: int) -> Iterator[None]:
         yield
 
 
+def may_join(address: str) -> bool:
+    """False if Ray would search this machine for a node of that cluster in vain, for a minute."""
+    return ray.is_initialized() or ask_head(lambda: has_node_here(address))
+
+
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
     try:
-        ray.init(address, **_QUIET)
+        ask_head(lambda: ray.init(address, **_QUIET))
     except exceptions.AuthenticationError as error:
         raise InputError(
             f"The Ray cluster at {address} needs another token. "
             "Set RAY_AUTH_TOKEN to the cluster's, or RAY_AUTH_MODE=disabled if it has none."
         ) from error
+    except RunStoppedError:
+        raise
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from error
     try:
         yield
     finally:
-        ray.shutdown()
+        ask_head(ray.shutdown)
 
 
 @contextmanager

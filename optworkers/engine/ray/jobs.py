@@ -16,8 +16,10 @@ from ray.job_submission import JobDetails
 from optworkers.engine.ray.ray_internals import jobs_client
 from optworkers.errors import InputError, RunStoppedError
 
-TIMEOUTS = (10, 120)  # seconds to connect, and to wait for an answer
+TIMEOUTS = (10, 60)  # seconds to connect, and to wait for an answer
 RECONNECT_SECONDS = 1
+QUIET_SECONDS = 5  # between questions to the head: a quiet job and a dead head have the same log
+SILENCE_SECONDS = 45  # without an answer; with the last question's timeout, under two minutes
 
 
 class JobServer:
@@ -58,18 +60,35 @@ class JobServer:
         return _exit_code(details)
 
     def _await_end(self, job_id: str, log: "_Log") -> JobDetails:
-        while not (details := self._client.get_job_info(job_id)).status.is_terminal():
-            with suppress(RuntimeError, aiohttp.ClientError):  # proxies cut long connections
-                asyncio.run(self._tail(job_id, log))
+        while not (details := self._details(job_id)).status.is_terminal():
+            asyncio.run(self._tail_while_running(job_id, log))
             time.sleep(RECONNECT_SECONDS)
         log.update(0, self._client.get_job_logs(job_id))
         return details
 
+    def _details(self, job_id: str) -> JobDetails:
+        deadline = time.monotonic() + SILENCE_SECONDS
+        while True:
+            try:
+                return self._client.get_job_info(job_id)
+            except (OSError, RuntimeError):
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(RECONNECT_SECONDS)
+
+    async def _tail_while_running(self, job_id: str, log: "_Log") -> None:
+        tail = asyncio.create_task(self._tail(job_id, log))
+        while not (await asyncio.wait([tail], timeout=QUIET_SECONDS))[0]:
+            if self._details(job_id).status.is_terminal():
+                return
+        tail.result()
+
     async def _tail(self, job_id: str, log: "_Log") -> None:
         position = 0
-        async for text in self._client.tail_job_logs(job_id):
-            log.update(position, text)
-            position += len(text)
+        with suppress(RuntimeError, aiohttp.ClientError, TimeoutError):  # proxies cut connections
+            async for text in self._client.tail_job_logs(job_id):
+                log.update(position, text)
+                position += len(text)
 
     @contextmanager
     def _in_contact(self, job_id: str) -> Iterator[None]:
@@ -78,7 +97,7 @@ class JobServer:
         except (OSError, RuntimeError, AuthenticationError):
             raise RunStoppedError(
                 f"Lost contact with {self._address}. Ray job {job_id} may still be running: "
-                "`optworkers status` tells."
+                "`optworkers status` tells. If the head is gone, start a new cluster."
             ) from None
 
     def _explain_authentication(self, error: AuthenticationError) -> str:

@@ -1,24 +1,39 @@
 """Pools of Ray actors and of Ray tasks."""
 
 import os
+import socket
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import ray
 from ray import exceptions
 from threadpoolctl import threadpool_limits
 
+from optworkers import __version__
 from optworkers.engine.pool import WAIT_SECONDS, Call, Lost, require_few_crashes
 from optworkers.engine.ray.embedded import restore_home
+from optworkers.engine.ray.head import ask_head
+from optworkers.engine.ray.nodes import Nodes, require_same_version
 from optworkers.errors import InputError, RunStoppedError
+from optworkers.io.storage import may_pass, without_credentials
 
 IDLE_SECONDS = 5.0  # before a spare actor is released; a slice under way may yet leave it work
 FEWEST_PENDING = 16  # requests beyond the present nodes, which make an autoscaler add more
 
 _NODE_LOST = Lost("its node was lost.", crashed=False)
+_STORAGE_LOST = Lost("its storage failed.", crashed=False)
+
+
+class _Stranded(NamedTuple):
+    """Stands for the result of a call that storage failed, which may be so on that node alone."""
+
+    node: str
+    error: OSError
 
 
 class _Host:
@@ -27,25 +42,39 @@ class _Host:
     def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
-    def start(self, recipe: list[ray.ObjectRef]) -> None:
+    def start(self, recipe: list[ray.ObjectRef], version: str) -> _Stranded | None:
+        require_same_version(socket.gethostname(), __version__, version)
         restore_home()
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
         pa.set_cpu_count(1)
         factory, shared = ray.get(recipe[0])  # only now, as unpickling imports the kernels
-        self._worker = factory(*shared)
+        self._worker = self._unless_stranded(factory, shared)
         threadpool_limits(1)
+        return self._worker if isinstance(self._worker, _Stranded) else None
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        return getattr(self._worker, method)(*arguments)
+        return self._unless_stranded(getattr(self._worker, method), arguments)
+
+    def _unless_stranded(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        try:
+            return function(*arguments)
+        except (OSError, InputError) as error:
+            if isinstance(error, InputError) and not may_pass(error):
+                raise
+            said = f"The host {socket.gethostname()} cannot use the storage: {error}"
+            return _Stranded(self.node(), OSError(without_credentials(said)))
 
 
 _hosts: dict[str, _Host] = {}  # Ray reuses a process for many tasks
 
 
-def _call_as_task(recipe: list[ray.ObjectRef], method: str, arguments: tuple[Any, ...]) -> Any:
+def _call_as_task(
+    recipe: list[ray.ObjectRef], version: str, method: str, arguments: tuple[Any, ...]
+) -> Any:
     if (key := recipe[0].hex()) not in _hosts:
         host = _Host()
-        host.start(recipe)
+        if stranded := host.start(recipe, version):
+            return stranded
         _hosts.clear()
         _hosts[key] = host
     return _hosts[key].call(method, arguments)
@@ -53,42 +82,46 @@ def _call_as_task(recipe: list[ray.ObjectRef], method: str, arguments: tuple[Any
 
 class _RayPool:
     def __init__(
-        self, factory: Callable[..., Any], shared: Sequence[Any], most: int | None
+        self, factory: Callable[..., Any], shared: Sequence[Any], most: int | None, nodes: Nodes
     ) -> None:
         self._recipe = [ray.put((factory, shared))]  # in a list, or Ray would unpickle it early
         self._most = most
-        self._cpus, self._cpus_counted_at = 0, float("-inf")
+        self._nodes = nodes
 
     @property
     def capacity(self) -> int:
-        return max(1, self._limited(self._cluster_cpus()))
-
-    def _cluster_cpus(self) -> int:
-        if time.monotonic() - self._cpus_counted_at > 1:
-            self._cpus = int(ray.cluster_resources().get("CPU", 0))
-            self._cpus_counted_at = time.monotonic()
-        return self._cpus
+        return max(1, self._limited(self._nodes.cpus))
 
     def _limited(self, wanted: int) -> int:
         """Demand may double the cluster at each step, without flooding Ray with requests."""
-        cpus = self._cluster_cpus()
+        cpus = self._nodes.cpus
         return min(wanted, self._most or wanted, cpus + max(cpus, FEWEST_PENDING))
+
+    def _outcome(self, ref: ray.ObjectRef) -> Any:
+        """A call's result, or `Lost`. What the call itself raised is raised here."""
+        try:
+            result = _result(ref)
+        except exceptions.RayError as error:
+            self._nodes.require_this_version()  # another release may fail before it can say so
+            raise RunStoppedError(f"A worker failed: {error}") from error
+        if isinstance(result, _Stranded):
+            self._nodes.avoid(*result)
+            return _STORAGE_LOST
+        return result
 
 
 class TaskPool(_RayPool):
     """Plain remote tasks. Those that wait for a CPU are the demand that an autoscaler sees."""
 
-    def __init__(
-        self, factory: Callable[..., Any], shared: Sequence[Any], most: int | None
-    ) -> None:
-        super().__init__(factory, shared, most)
-        self._task = ray.remote(num_cpus=1, max_retries=0)(_call_as_task)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._task: Any = ray.remote(num_cpus=1, max_retries=0)(_call_as_task)
         self._calls: dict[ray.ObjectRef, Call] = {}
         self._wanted = 0
 
     @property
     def size(self) -> int:
-        return min(self._wanted, self._cluster_cpus())
+        return min(self._wanted, self._nodes.cpus)
 
     def resize(self, wanted: int) -> None:
         self._wanted = self._limited(wanted)
@@ -97,31 +130,34 @@ class TaskPool(_RayPool):
         return len(self._calls) < self._wanted
 
     def submit(self, call: Call) -> None:
-        self._calls[self._task.remote(self._recipe, call.method, call.arguments)] = call
+        selector = self._nodes.selector
+        task = self._task.options(label_selector=selector) if selector else self._task
+        self._calls[task.remote(self._recipe, __version__, call.method, call.arguments)] = call
 
     def wait(self) -> list[tuple[Call, Any]]:
-        return [(self._calls.pop(ref), _result(ref)) for ref in _ended(list(self._calls))]
+        return [(self._calls.pop(ref), self._outcome(ref)) for ref in _ended(list(self._calls))]
 
     def close(self) -> None:
         for ref in self._calls:
             ray.cancel(ref, force=True)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Actor:
     handle: Any
     node: ray.ObjectRef
     call: Call | None = None  # None while it starts
     idle_since: float = 0.0
 
+    def kill(self) -> None:
+        ask_head(partial(ray.kill, self.handle))
+
 
 class ActorPool(_RayPool):
     """Long-lived actors, replaced here when lost and released when no longer wanted."""
 
-    def __init__(
-        self, factory: Callable[..., Any], shared: Sequence[Any], most: int | None
-    ) -> None:
-        super().__init__(factory, shared, most)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._host: Any = ray.remote(num_cpus=1, max_restarts=0)(_Host)
         self._starting: dict[ray.ObjectRef, _Actor] = {}
         self._busy: dict[ray.ObjectRef, _Actor] = {}
@@ -135,14 +171,14 @@ class ActorPool(_RayPool):
     def resize(self, wanted: int) -> None:
         wanted = self._limited(wanted)
         while self.size + len(self._starting) < wanted:
-            handle = self._host.remote()
+            handle = ask_head(self._host.options(label_selector=self._nodes.selector).remote)
             actor = _Actor(handle, handle.node.remote())
-            self._starting[handle.start.remote(self._recipe)] = actor
+            self._starting[handle.start.remote(self._recipe, __version__)] = actor
         while self._starting and self.size + len(self._starting) > max(wanted, self.capacity):
-            ray.kill(self._starting.popitem()[1].handle)
+            self._starting.popitem()[1].kill()
         long_ago = time.monotonic() - IDLE_SECONDS
         while self._idle and self.size > wanted and self._idle[0].idle_since < long_ago:
-            ray.kill(self._idle.pop(0).handle)
+            self._idle.pop(0).kill()
 
     def has_room(self) -> bool:
         return bool(self._idle)
@@ -155,24 +191,29 @@ class ActorPool(_RayPool):
     def wait(self) -> list[tuple[Call, Any]]:
         ended = []
         for ref in _ended([*self._busy, *self._starting]):
-            result = _result(ref)
+            result = self._outcome(ref)
             actor = self._busy.pop(ref, None) or self._starting.pop(ref)
-            if isinstance(result, Lost) and not _is_alive(_result(actor.node)):
+            if isinstance(result, Lost) and not self._nodes.is_alive(_result(actor.node)):
                 result = _NODE_LOST
             if actor.call is None:
                 self._note_start(result)
             else:
                 ended.append((actor.call, result))
             if isinstance(result, Lost):
-                ray.kill(actor.handle)
+                actor.kill()
             else:
                 actor.idle_since = time.monotonic()
                 self._idle.append(actor)
+        if self._nodes.selector:
+            for actor in [each for each in self._idle if self._nodes.avoids(_result(each.node))]:
+                self._idle.remove(actor)
+                actor.kill()
         return ended
 
     def close(self) -> None:
-        for actor in (*self._idle, *self._busy.values(), *self._starting.values()):
-            ray.kill(actor.handle)
+        with suppress(RunStoppedError):  # without a head, they end by themselves
+            for actor in (*self._idle, *self._busy.values(), *self._starting.values()):
+                actor.kill()
 
     def _note_start(self, result: Any) -> None:
         if not isinstance(result, Lost):
@@ -180,10 +221,6 @@ class ActorPool(_RayPool):
         elif not self.size:
             self._failed_starts += result.crashed
             require_few_crashes(self._failed_starts // self.capacity, result)
-
-
-def _is_alive(node_id: str | Lost) -> bool:
-    return any(node["Alive"] and node["NodeID"] == node_id for node in ray.nodes())
 
 
 def _ended(refs: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
@@ -195,20 +232,19 @@ def _ended(refs: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
 
 
 def _result(ref: ray.ObjectRef) -> Any:
-    """A call's result, or `Lost`. What the call itself raised is raised here."""
     try:
         return ray.get(ref)
     except exceptions.RayTaskError as error:
-        if isinstance(error.cause, InputError | RunStoppedError | OSError):
+        if isinstance(error.cause, InputError | RunStoppedError):
             raise error.cause from None
-        raise RunStoppedError(f"A worker failed: {error}") from error
+        raise
     except exceptions.OutOfMemoryError:
         return Lost("it ran out of memory.", crashed=True)
     except exceptions.WorkerCrashedError:
         return Lost("its process died.", crashed=True)
     except exceptions.ActorDiedError as error:
         if error.actor_init_failed:
-            raise RunStoppedError(f"A worker could not start: {error}") from error
+            raise
         return _NODE_LOST if error.preempted else Lost("its process died.", crashed=True)
     except (
         exceptions.ActorUnavailableError,
@@ -217,5 +253,3 @@ def _result(ref: ray.ObjectRef) -> Any:
         exceptions.ObjectLostError,
     ):
         return _NODE_LOST
-    except exceptions.RayError as error:
-        raise RunStoppedError(f"Ray failed: {error}") from error

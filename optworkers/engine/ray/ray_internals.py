@@ -44,6 +44,20 @@ def without_worker_notices() -> Iterator[None]:
         yield
 
 
+def has_node_here(address: str) -> bool:
+    """Whether this machine runs a node of that cluster. In doubt it does, and `ray.init` tells."""
+    try:
+        from ray._private.services import find_node_ids
+        from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+        here = find_node_ids()
+        return bool(here) and any(
+            node.hex() in here for node in GcsClient(address=address).get_all_node_info()
+        )
+    except Exception:
+        return True
+
+
 def jobs_client(address: str, timeouts: tuple[float, float]) -> Any:
     """Ray's own client waits for ever on a host that does not answer."""
     from ray.job_submission import JobSubmissionClient
