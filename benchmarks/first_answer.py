@@ -32,7 +32,7 @@ from optworkers.projection import Tree, project
 
 stores = [{"name": name, "min": 0, "max": 60} for name in "abc"]
 tree = Tree.from_dict({"name": "all", "equals": 100, "children": stores})
-print(project([[70, 30, 20]], tree).tolist())
+print(project([[70, 30, 20]], tree).allocation.tolist())
 """
 SCRIPTS = {
     "The README's example": WINE.format(

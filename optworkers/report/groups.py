@@ -13,6 +13,7 @@ from optworkers._util.arrays import Floats, Ints
 from optworkers._util.wording import number
 from optworkers.errors import InputError
 from optworkers.io.tables import ColumnType, python_values, read_matrix
+from optworkers.io.tables.times import Times, read_times
 from optworkers.report.page import (
     MOST_TABLE_ROWS,
     Bar,
@@ -41,7 +42,7 @@ PERIODS = {  # each with its length in days, and its name
     "quarter": (92, "%Y Q{quarter}"),
     "year": (366, "%Y"),
 }
-MICROSECONDS_A_DAY = 86_400e6
+SECONDS_A_DAY = 86_400
 NO_VALUE = "(empty)"
 
 
@@ -49,9 +50,15 @@ class Groups:
     """The mean of each measure in each group: a column's values, ranges at `cuts`, or periods."""
 
     def __init__(
-        self, column: str, measures: Sequence[Measure], cuts: Floats | None = None, period: str = ""
+        self,
+        column: str,
+        measures: Sequence[Measure],
+        cuts: Floats | None = None,
+        period: str = "",
+        day_first: bool | None = None,
     ) -> None:
         self.column, self.measures, self.cuts, self.period = column, measures, cuts, period
+        self._day_first = day_first
         self._numbers: dict[object, int] = {}
         self._rows = np.zeros(MOST_GROUPS, dtype=np.int64)
         self._moments = np.zeros((len(measures), 3, MOST_GROUPS))
@@ -143,7 +150,9 @@ class Groups:
             values = floats(keys)
             keys = pa.array(np.searchsorted(self.cuts, values, "right"), mask=np.isnan(values))
         elif self.period:
-            keys = pc.floor_temporal(_as_times(keys), unit=self.period)
+            seconds = read_times(pa.table({"": keys}), "", self._day_first).local
+            times = pa.array(np.floor(seconds), from_pandas=True).cast(pa.int64())
+            keys = pc.floor_temporal(times.cast(pa.timestamp("s")), unit=self.period)
         elif pa.types.is_floating(keys.type) or pa.types.is_null(keys.type):
             keys = pa.array(floats(keys), from_pandas=True)  # NaN is no key: it equals nothing
         elif pa.types.is_dictionary(keys.type):
@@ -185,20 +194,20 @@ def add_comparisons(page: Page, results: Results, by: Sequence[str]) -> None:
             found = [text for text, differs in groups.findings(comparisons).items() if differs]
             leading += found[:1]
             cards.append(groups.card(comparisons))
-    page.findings += leading
+    page.findings[:0] = leading
     page.cards[:0] = cards
 
 
 def _groupings(results: Results, column: str, measures: Sequence[Measure]) -> Iterator[Groups]:
     """Many numbers are cut into ranges of about equal size, and many times into periods."""
-    sample, is_time = Sample(), False
+    sample, times = Sample(), None
     for _, keys in _one_record_a_row(results, [column], []):
         if pa.types.is_nested(kind := keys[column].type):
             raise InputError(f"`--by {column}` holds {kind}. Choose a column of plain values.")
         if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
             sample.add(floats(keys[column]))
-        elif is_time := (times := _as_times(keys[column])) is not None:
-            sample.add(floats(times.cast(pa.int64())) / MICROSECONDS_A_DAY)
+        elif times := _as_times(keys[column], times.day_first if times else None):
+            sample.add(times.local / SECONDS_A_DAY)
         else:
             yield Groups(column, measures)
             return
@@ -206,9 +215,10 @@ def _groupings(results: Results, column: str, measures: Sequence[Measure]) -> It
     if len(values) <= MOST_NUMBERS_AS_GROUPS:
         yield Groups(column, measures)
         return
-    if is_time:
-        fits = (name for name, (days, _) in PERIODS.items() if np.ptp(values) < GROUPS_SHOWN * days)
-        yield Groups(column, measures, period=next(fits, "year"))
+    if times:
+        span = np.ptp(np.quantile(values, [0.02, 0.98]))  # less a stand-in such as 9999-12-31
+        fits = (name for name, (days, _) in PERIODS.items() if span < GROUPS_SHOWN * days)
+        yield Groups(column, measures, period=next(fits, "year"), day_first=times.day_first)
         return
     cuts = np.quantile(sample.values, np.arange(1, RANGES) / RANGES, method="higher")
     yield Groups(column, measures, np.unique(np.maximum(cuts, values[1])))
@@ -217,13 +227,17 @@ def _groupings(results: Results, column: str, measures: Sequence[Measure]) -> It
         yield Groups(column, measures)
 
 
-def _as_times(cells: pa.Array) -> pa.Array | None:
-    """None unless they are dates or times, or text that spells them."""
-    if pa.types.is_timestamp(cells.type):
-        return cells.cast(pa.timestamp("us", cells.type.tz), safe=False)
-    for zone in (None, "UTC"):
-        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            return cells.cast(pa.timestamp("us", zone))
+def _as_times(cells: pa.Array, day_first: bool | None) -> Times | None:
+    """None unless they are dates or times, or text of which nearly all plainly spells them."""
+    table = pa.table({"": cells})
+    if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
+        return read_times(table, "", None)
+    with suppress(InputError, pa.ArrowException):  # day and month may be either way round
+        is_given = pc.not_equal(pc.utf8_trim_whitespace(cells.cast(pa.string())), "")
+        times = read_times(table, "", day_first)
+        is_date = np.isfinite(times.local) & np.isnan(read_matrix(table, [""])[:, 0])
+        if is_date.sum() >= 0.9 * is_given.true_count:
+            return times
     return None
 
 

@@ -166,6 +166,7 @@ def plot(
         (each.min(initial=np.inf), each.max(initial=-np.inf))
         for each in (np.append(x, band), ys[np.isfinite(ys)])
     )
+    up = (up[0] - 1, up[1] + 1) if up[0] == up[1] else up  # a flat line runs through the middle
     paths = []
     for colour, y in lines.items():
         shown = np.flatnonzero(np.isfinite(y))

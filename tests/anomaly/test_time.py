@@ -14,9 +14,9 @@ import optworkers
 from optworkers.anomaly import AnomalyDetector
 from optworkers.anomaly.demo import meter_readings
 from optworkers.anomaly.inputs import training
-from optworkers.anomaly.inputs.times import read_times
 from optworkers.engine.plan import plan_run
 from optworkers.errors import InputError
+from optworkers.io.tables.times import read_times
 from optworkers.jobs.schema import load_job
 from optworkers.report import write_report
 

@@ -21,6 +21,8 @@ from optworkers.cli.commands import app
 from optworkers.counterfactual import save_model
 from optworkers.errors import InputError
 from optworkers.report import write_report
+from optworkers.report.groups import add_comparisons
+from optworkers.report.page import Page
 from tests.released.make import FOLDER
 from tests.report import jobs
 from tests.report.jobs import IMAGE, SCRIPT
@@ -258,3 +260,25 @@ def test_a_column_that_the_input_lacks_is_refused(tmp_path):
     with pytest.raises(InputError, match="Did you mean 'team'"):
         write_report(jobs.projection(tmp_path, [4]), by="taem")
     assert not (tmp_path / "run" / "report.html").exists()
+
+
+DAYS = pd.date_range("2024-09-01", periods=199)
+
+
+@pytest.mark.parametrize(
+    ("cells", "first"),
+    [
+        (pd.date_range("2024-09-01", periods=200, freq="h", tz="America/Santiago"), "2024-09-01"),
+        (pd.date_range("2024-10-27", periods=200, freq="2min", tz="Europe/Berlin"), "00:00"),
+        ([*DAYS.strftime("%m/%d/%Y"), ""], "2024-09"),
+        ([*DAYS.strftime("%d.%m.%Y"), "31.12.9999"], "2024-09"),
+        (pd.date_range("2024-09-01", periods=200, freq="h").strftime("%FT%T+09:00"), "2024-09-01"),
+        ([f"{code:04}" for code in range(20)] * 10, "0000"),
+    ],
+)
+def test_dates_are_grouped_by_their_own_clock_however_spelt(tmp_path, cells, first):
+    results = jobs.projection(tmp_path, [9] * 200, day=pa.array(cells))
+    add_comparisons(page := Page(""), results, ["day"])
+    names = [row[0] for row in page.cards[0].rows]
+    assert names[0].endswith(first)
+    assert page.cards[0].total_rows <= 20

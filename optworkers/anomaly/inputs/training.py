@@ -20,7 +20,6 @@ from optworkers.anomaly.inputs.cells import (
     usable_rows,
 )
 from optworkers.anomaly.inputs.roles import Role, role_of
-from optworkers.anomaly.inputs.times import read_times
 from optworkers.anomaly.job import AnomalyJob, TuningOptions
 from optworkers.anomaly.objectives.tiles import is_impossible
 from optworkers.anomaly.series.hints import ROWS_FOR_HINT, hint_of_time, time_columns
@@ -31,6 +30,7 @@ from optworkers.io.storage import read_bytes
 from optworkers.io.tables import ColumnType, column_names, open_table
 from optworkers.io.tables.cells import Faults
 from optworkers.io.tables.columns import fold
+from optworkers.io.tables.times import read_times
 
 FEWEST_ROWS = 20
 LEFT_OUT = "Columns left out: "

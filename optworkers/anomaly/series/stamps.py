@@ -7,12 +7,12 @@ import pyarrow as pa
 
 from optworkers._util.arrays import Floats, Ints
 from optworkers.anomaly.inputs.cells import complain, distinct_cells
-from optworkers.anomaly.inputs.times import read_times
 from optworkers.anomaly.likelihood.columns import Cells
 from optworkers.anomaly.series.history import History
 from optworkers.errors import InputError
 from optworkers.io.tables.cells import Faults
 from optworkers.io.tables.columns import fold
+from optworkers.io.tables.times import read_times
 
 _SUMMER_TIME = 3600
 # The seconds in a unit of the calendar, and the units after which it comes round.

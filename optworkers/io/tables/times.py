@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from optworkers._util.arrays import Floats
 from optworkers.errors import InputError
-from optworkers.io.tables import read_matrix
+from optworkers.io.tables.cells import read_matrix
 
 _DATE_AND_CLOCK = (
     r"(?i)^\s*(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[.,]*\s+)?(?P<date>.{6,24}?)"
