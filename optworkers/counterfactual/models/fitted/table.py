@@ -190,8 +190,8 @@ class TableColumn(Origin):
             dtypes = narrow if self.input.dtype else [np.int64]
             with np.errstate(all="ignore"):
                 typed = [cells.astype(dtype) for dtype in dtypes]
-            fits = (x for x in typed if ((x == cells) | np.isnan(x)).all())
-            return next(fits, cells.copy())  # a copy, so the model may write to its frame
+            fits = [x for x in typed if np.array_equal(x, cells, equal_nan=x.dtype.kind == "f")]
+            return fits[0] if fits else cells.copy()  # so that the model may write to its frame
         import pandas as pd
 
         positions = np.nan_to_num(cells, nan=-1).astype(np.int64)

@@ -185,11 +185,7 @@ class PredictSearch(Backend):
             heights, at = np.full(len(points), -np.inf), space.allows(limits, points)
             heights[at] = scale.of(owners[at], self.problem.score(points[at])) if at.any() else 0
             return heights
-        heights = scale.of(owners, self.problem.score(points))
-        if space.constraints and len(hits := np.flatnonzero(heights >= 0)):
-            obeys = space.allows(instances.limits.take(owners[hits]), points[hits])
-            heights[hits[~obeys]] = -np.inf
-        return heights
+        return scale.of(owners, self.problem.score(points))
 
 
 @cache

@@ -10,7 +10,7 @@ import numpy as np
 
 from optworkers._jit.arrays import copy_into
 from optworkers._jit.decorators import inline, kernel, noalloc_kernel, subroutine
-from optworkers._util.arrays import Floats, Ints, Records, record_type
+from optworkers._util.arrays import Flags, Floats, Ints, Records, record_type
 from optworkers.counterfactual.solvers.black_box.row_space import (
     RowSpace,
     is_changed,
@@ -38,7 +38,9 @@ class Points(NamedTuple):
 
 
 @kernel
-def screen(space: RowSpace, cells: Floats, memory: Records) -> tuple[Points, Ints, Floats]:
+def screen(
+    space: RowSpace, cells: Floats, is_broken: Flags, memory: Records
+) -> tuple[Points, Ints, Floats]:
     """The points, their digests, and those that the model must score, whose height is NaN.
 
     It never sees one that breaks a rule, whose height is minus infinity, nor one in the memory.
@@ -48,6 +50,8 @@ def screen(space: RowSpace, cells: Floats, memory: Records) -> tuple[Points, Int
     for at in range(len(cells)):
         point = cells[at]
         points.costs[at], digests[at] = price(space, point), _digest(space, point)
+        if len(is_broken) and is_broken[at]:
+            points.costs[at] = np.inf
         seen = memory[digests[at] & (MEMORY_SIZE - 1)]
         points.heights[at] = seen.height if seen.digest == digests[at] else np.nan
         if points.costs[at] == np.inf:

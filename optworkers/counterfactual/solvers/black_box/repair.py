@@ -3,35 +3,37 @@
 import numpy as np
 
 from optworkers._jit.arrays import add_scaled, clear, dot
-from optworkers._jit.decorators import kernel, subroutine
-from optworkers._util.arrays import Flags, Floats, Ints
+from optworkers._jit.decorators import inline, kernel, subroutine
+from optworkers._util.arrays import Flags, Floats, Ints, Record
 from optworkers.counterfactual.solvers.black_box.row_space import (
     NO_MOVE,
     RowSpace,
     amount_of,
-    broken_constraint,
     cost_of,
     move_to,
     uniform,
     value_at,
-    violation,
 )
 
-MOST_REPAIRS = 12  # of one point
+# What rounding may leave of the terms that change. A proof needs all that the action space allows
+# on steps to pass, and an answer must not miss by more than it allows.
+ON_STEPS, CONTINUOUS = 1e-14, 1e-11
 RELUCTANCE = 1e6  # to move a feature that was just set
 NOISE = 4.0  # a repair may be this many times dearer than the best, so that all get their turn
 
 
 @kernel
-def repair(space: RowSpace, points: Floats, pinned: Ints) -> None:
-    """In place. Each of the first points has a feature that should stay as it is."""
+def repair(space: RowSpace, points: Floats, pinned: Ints, most_repairs: int) -> Flags:
+    """In place, and returns which stay broken. The first points have a feature to leave alone."""
+    is_broken = np.empty(len(points), np.bool_)
     is_set, is_held = np.empty(len(space.row), np.bool_), np.empty(len(space.constraints), np.bool_)
     normals, shift = np.empty((len(is_held), len(is_set))), np.empty(len(is_set))
     for at in range(len(points)):
         point, own = points[at], pinned[at] if at < len(pinned) else -1
-        for n_repairs in range(MOST_REPAIRS):
-            constraint = broken_constraint(space, point)
-            if constraint < 0:
+        for n_repairs in range(most_repairs + 1):
+            constraint = _broken_constraint(space, point)
+            is_broken[at] = constraint >= 0
+            if constraint < 0 or n_repairs == most_repairs:
                 break
             if n_repairs == 0:
                 is_set[:], is_held[:] = False, False
@@ -40,15 +42,41 @@ def repair(space: RowSpace, points: Floats, pinned: Ints) -> None:
                 break
             is_set[feature] = is_held[constraint] = True
             if n_repairs:
-                broken_constraint(space, point)
+                _broken_constraint(space, point)
                 _project(space, point, is_set, is_held, normals, shift)
+    return is_broken
+
+
+@inline
+def _violation(rule: Record, total: float) -> float:
+    """What must be added to a total to meet the constraint."""
+    return min(max(total, rule.least), rule.most) - total
+
+
+@subroutine
+def _broken_constraint(space: RowSpace, point: Floats) -> int:
+    """One that the point breaks, or -1. Leaves the `total` of each."""
+    for rule in space.constraints:
+        rule.total, rule.give = 0.0, rule.slack
+    for feature in range(len(point)):
+        at = move_to(space, feature, point[feature])
+        if at != NO_MOVE:
+            amount = amount_of(space.moves[at], point[feature])
+            tolerance = ON_STEPS if space.moves[at].step else CONTINUOUS
+            for constraint, rule in enumerate(space.constraints):
+                rule.total += space.effects[at, constraint] * amount
+                rule.give += tolerance * abs(space.effects[at, constraint]) * amount
+    for constraint, rule in enumerate(space.constraints):
+        if abs(_violation(rule, rule.total)) > rule.give:
+            return constraint
+    return -1
 
 
 @subroutine
 def _mend(space: RowSpace, point: Floats, constraint: int, pinned: int, is_set: Flags) -> int:
     """Change the one feature that mends most of a constraint for its cost, and return it."""
     rule = space.constraints[constraint]
-    miss = violation(rule, rule.total)
+    miss = _violation(rule, rule.total)
     least_effort, chosen, chosen_value = np.inf, -1, 0.0
     for feature in range(len(point)):
         first, end = space.first_move[feature], space.first_move[feature + 1]
@@ -70,7 +98,7 @@ def _mend(space: RowSpace, point: Floats, constraint: int, pinned: int, is_set: 
                 amount = (share + miss) / effect if effect else 0.0
                 value = value_at(move, amount, 1.0 if effect * miss > 0 else -1.0)
                 new_share, cost = effect * amount_of(move, value), cost_of(move, value)
-            mended = 1 - abs(violation(rule, rule.total - share + new_share) / miss)
+            mended = 1 - abs(_violation(rule, rule.total - share + new_share) / miss)
             if mended > 1e-9:
                 effort = (abs(cost - paid) + 1e-12) * NOISE ** uniform(space) / mended**2
                 effort *= RELUCTANCE ** (2 * (feature == pinned) + is_set[feature])
@@ -98,7 +126,7 @@ def _project(
             at, normal[feature] = space.first_move[feature], 0.0
             if is_set[feature] and space.moves[at].step == 0:
                 normal[feature] = space.moves[at].sense * space.effects[at, constraint]
-        miss, whole = violation(rule, rule.total) - dot(normal, shift), dot(normal, normal)
+        miss, whole = _violation(rule, rule.total) - dot(normal, shift), dot(normal, normal)
         for earlier in range(constraint):  # Gram-Schmidt
             if is_held[earlier]:
                 add_scaled(normal, normals[earlier], -dot(normal, normals[earlier]))

@@ -16,7 +16,6 @@ from optworkers.counterfactual.problem.moves import (
     nearest_multiple,
     offers,
 )
-from optworkers.counterfactual.problem.steps import ROUNDOFF
 
 # A move of some amount ends on `origin + sense * amount`. A switch rises by 1 to its level.
 MOVE = record_type(
@@ -37,13 +36,12 @@ MOVE = record_type(
     phase=float,  # where its last probes lay between two points of their grid
     promise=float,  # how much it has gained beside the best move, from 0 to 1; or `UNTRIED`
 )
-# `slack` is what rounding can leave on it, and `total` what the point last checked adds to it.
-CONSTRAINT = record_type(least=float, most=float, slack=float, total=float)
+# `slack` is what rounding can leave on it. The point last checked adds `total`, and may miss by
+# `give`.
+CONSTRAINT = record_type(least=float, most=float, slack=float, total=float, give=float)
 UNTRIED = 1.001
 ZERO_AS_SHARE = 4e-3  # of its range: the size that a feature counts as having on its lower bound
 NO_MOVE = -1
-# Of the terms that change. It lets pass all that the action space allows, which has the last word.
-RULE_TOLERANCE = 1e-12
 # The Lehmer generator of Park and Miller, whose state is cheap to hand to a kernel.
 MULTIPLIER, MODULUS, SEED = 48271, 2**31 - 1, 20240229
 
@@ -63,8 +61,7 @@ def row_spaces(space: ActionSpace, moves: Moves, instances: Instances) -> Iterat
     limits, features = instances.limits, np.arange(len(space.features) + 1)
     table, constraints = _table(space, moves, instances), np.zeros(limits.least.shape, CONSTRAINT)
     constraints["least"], constraints["most"] = limits.least, limits.most
-    sizes = np.fmax(abs(limits.rows), 0)
-    constraints["slack"] = 4 * ROUNDOFF * np.einsum("rf,cf->rc", sizes, abs(space.terms))
+    constraints["slack"] = space.matrix.slack(limits.rows, limits.rows, limits.factors)
     for at, is_possible in enumerate(table["furthest"] > 0):
         row, own = limits.rows[at].copy(), table[at][is_possible]
         on_constraints = np.empty((len(own), 0))
@@ -152,33 +149,8 @@ def value_at(move: Record, amount: float, rounding: float) -> float:
 
 
 @inline
-def violation(rule: Record, total: float) -> float:
-    """What must be added to a total to meet the constraint."""
-    return min(max(total, rule.least), rule.most) - total
-
-
-@subroutine
-def broken_constraint(space: RowSpace, point: Floats) -> int:
-    """One that the point breaks, or -1. Leaves the `total` of each."""
-    rules, size = space.constraints, 0.0
-    for rule in rules:
-        rule.total = 0.0
-    for feature in range(len(point)):
-        at = move_to(space, feature, point[feature])
-        if at != NO_MOVE:
-            amount = amount_of(space.moves[at], point[feature])
-            for constraint in range(len(rules)):
-                rules[constraint].total += space.effects[at, constraint] * amount
-                size = max(size, abs(space.effects[at, constraint]) * amount)
-    for constraint, rule in enumerate(rules):
-        if abs(violation(rule, rule.total)) > rule.slack + RULE_TOLERANCE * size:
-            return constraint
-    return -1
-
-
-@inline
 def price(space: RowSpace, point: Floats) -> float:
-    """The cost of a point, which is infinite if it breaks a rule."""
+    """The cost of a point, which is infinite if it breaks a rule other than a constraint."""
     cost, n_changes = 0.0, 0
     for feature in range(len(point)):
         if is_changed(space, point, feature):
@@ -195,7 +167,7 @@ def price(space: RowSpace, point: Floats) -> float:
             changes_all &= is_changed(space, point, feature) or not space.excluded[members, feature]
         if changes_all:
             return np.inf
-    return np.inf if len(space.constraints) and broken_constraint(space, point) >= 0 else cost
+    return cost
 
 
 @subroutine

@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 import numpy as np
 
-from optworkers._util.arrays import Floats
+from optworkers._util.arrays import Floats, Ints
 from optworkers.counterfactual.solvers.black_box.enumeration import list_cheaper, points_of
 from optworkers.counterfactual.solvers.black_box.knapsack import combine
 from optworkers.counterfactual.solvers.black_box.mutants import mutants
@@ -34,9 +34,13 @@ FEW_POINTS, MANY_POINTS, MANY_VALUES = 2_048, 200_000, 1_000
 FIRST_BATCH, LARGEST_BATCH = 32, 4_096
 # Without an answer, and then by its changes: the share that a round must gain not to be stale,
 # and how many stale rounds in a row end the search.
-PROGRESS = (1e-3, 0.1, 0.02, 2e-3, 1e-3)
+PROGRESS = (1e-3, 0.1, 0.02, 0.01, 0.005)
 PATIENCE = (10, 2, 3, 10, 16)
+# An answer of up to three changes is also left once stale rounds have scored this many cells.
+FEW_CHANGES, MOST_STALE_CELLS = 3, 180_000
 FIRST_ZOOM, ZOOM_STEP, LEAST_ZOOM, MOST_POLISHES = 0.1, 10.0, 1e-9, 16
+MOST_REPAIRS = 12  # of one point
+NO_FEATURES, NO_FLAGS = np.empty(0, np.int64), np.empty(0, bool)
 
 
 class RowSearch:
@@ -54,7 +58,7 @@ class RowSearch:
         self._bar = 0.0  # the height of an answer
         self._pool = Points(np.array([space.row] * 2), np.zeros(2), np.array([height, -np.inf]))
         self._memory, self._n_predictions = np.zeros(MEMORY_SIZE, SEEN), 0
-        if screen(space, self._pool.cells, self._memory)[0].costs[ROW] == 0:
+        if self._screen(self._pool.cells, NO_FEATURES, 0)[0].costs[ROW] == 0:
             self._note(self._pool)
 
     @property
@@ -90,7 +94,7 @@ class RowSearch:
         order, size = np.argsort(nodes["cost"], kind="stable")[1:], FIRST_BATCH
         while len(order) and nodes["cost"][order[0]] < self.limit:
             self.lower_bound = max(self.lower_bound, nodes["cost"][order[0]])
-            yield from self._score(points_of(self.space.row, nodes, order[:size]))
+            yield from self._score(points_of(self.space.row, nodes, order[:size]), NO_FEATURES, 0)
             order, size = order[size:], min(2 * size, LARGEST_BATCH)
         self.lower_bound = min(limit, self.limit)
         self.has_tried_all = self.limit <= limit and not self.has_answer
@@ -108,17 +112,23 @@ class RowSearch:
             return
         space, visits = self.space, np.zeros((2, N_KEYS), np.int64)
         bases, n_wide, n_changes, n_stale = np.array([ROW]), 1, 0, 0
-        changed = np.zeros(len(space.row), bool)
+        changed, stale_from = list[int](), 0
         while True:
             pool, limit, height = self._pool, self.limit, self._pool.heights[BEST]
             strays = mutants(space, pool, limit, n_changes, n_stale) if n_changes != 1 else None
             tried = yield from self._round(Round(pool.take(bases), n_wide, limit, 1.0), strays)
-            n_changes, former, changed = self._n_changes(), changed, pool.cells[BEST] != space.row
+            former, changed = changed, (abs(pool.cells[BEST] - space.row) > 0).nonzero()[0].tolist()
+            n_changes = self._n_changes(len(changed))
             effort = min(n_changes, len(PATIENCE) - 1)
             before, after = (limit, self.limit) if n_changes else (-height, -pool.heights[BEST])
-            is_new = n_changes == 1 and (changed != former).any()
-            n_stale = 0 if is_new or after < (1 - PROGRESS[effort]) * before else n_stale + 1
-            if n_stale >= PATIENCE[effort] or self.is_proved or self._n_predictions > BUDGET:
+            is_new = n_changes == 1 and changed != former
+            n_stale += 1
+            if is_new or after < (1 - PROGRESS[effort]) * before:
+                n_stale, stale_from = 0, self._n_predictions
+            in_vain = (self._n_predictions - stale_from) * len(space.row) if n_stale > 1 else 0
+            is_spent = n_stale >= PATIENCE[effort]
+            is_spent |= 0 < n_changes <= FEW_CHANGES and in_vain > MOST_STALE_CELLS
+            if is_spent or self.is_proved or self._n_predictions > BUDGET:
                 return
             if n_changes == 1:  # no point of the pool could afford another change
                 bases, n_wide = np.array([ROW, BEST]), 1
@@ -128,9 +138,8 @@ class RowSearch:
             self._pool = points.take(survivors(space, points, to_beat))
             bases, n_wide = choose_bases(space, self._pool, visits, to_beat, n_changes)
 
-    def _n_changes(self) -> int:
+    def _n_changes(self, count: int) -> int:
         """Of the answer, and one more if a cheaper answer could afford that many; or 0."""
-        count = int(np.count_nonzero(abs(self._pool.cells[BEST] - self.space.row) > 0))
         return count + int((count + 1) * self._least_entry < self.limit) if self.has_answer else 0
 
     def _polish(self, zoom: float) -> Steps:
@@ -155,21 +164,26 @@ class RowSearch:
         space = self.space
         cells, features, starts = sweep(space, plan, self._pool)
         cells = cells if strays is None else np.concatenate([cells, strays])
-        if len(space.constraints):
-            repair(space, cells, features)
-        swept = yield from self._score(cells)
+        swept = yield from self._score(cells, features, MOST_REPAIRS)
         if plan.n_wide:
             update_promise(space, plan, swept, features, starts)
         if self.limit <= 2 * self._least_entry:  # no second change is affordable
             return (swept,)
         plan = plan._replace(limit=self.limit)
         cells = combine(space, plan, swept, features, starts, self._bar)
-        if len(space.constraints):
-            repair(space, cells, features[:0])
-        return swept, (yield from self._score(cells))
+        return swept, (yield from self._score(cells, NO_FEATURES, MOST_REPAIRS))
 
-    def _score(self, cells: Floats) -> Generator[Floats, Floats, Points]:
-        points, digests, unknown = screen(self.space, cells, self._memory)
+    def _screen(
+        self, cells: Floats, pinned: Ints, most_repairs: int
+    ) -> tuple[Points, Ints, Floats]:
+        space = self.space
+        broken = repair(space, cells, pinned, most_repairs) if len(space.constraints) else NO_FLAGS
+        return screen(space, cells, broken, self._memory)
+
+    def _score(
+        self, cells: Floats, pinned: Ints, most_repairs: int
+    ) -> Generator[Floats, Floats, Points]:
+        points, digests, unknown = self._screen(cells, pinned, most_repairs)
         if len(unknown):
             fill_in(points, digests, (yield unknown), self._memory)
         self._n_predictions += len(cells)

@@ -26,10 +26,10 @@ from optworkers.counterfactual.solvers.black_box.row_space import (
 NEARBY_PROBES, PROBES_OF_ONE_CHANGE = 8, 20  # each way, for each change
 # For a move that a base lacks, at full promise. The row gets more, since each may be an answer.
 PROBES_PER_MOVE, PROBES_FROM_ROW, MOST_PROBES = 5, 20, 2_000
-FEW_MOVES = 24  # fewer share the probes of this many
+USUAL_MOVES, LEAST_SHARE = 26, 0.4  # any number of moves share the probes of so many, down to that
 UNTRIED_SHARE = 0.4  # of those probes
 LEAST_PROMISE, PROMISE_DECAY = 0.08, 0.8
-DONORS = 12
+DONORS = 8
 SHORT = 0.9995  # of the limit, so that a single change which is enough takes the lead
 STRETCH = 1.02  # a probe overshoots its threshold, so a wide sweep may be this much too dear
 # A range this many times a feature's own size is vast, and gets a probe in each decade besides.
@@ -155,7 +155,7 @@ def _add_nearby(space: RowSpace, base: Floats, spare: float, zoom: float, probes
 def _add_new(space: RowSpace, base: Floats, rooms: Floats, is_row: bool, probes: Probes) -> None:
     """Each affordable move gets probes by its promise, the last of them as far as it may go."""
     usual = PROBES_FROM_ROW if is_row else PROBES_PER_MOVE
-    most = min(usual * max(FEW_MOVES / len(rooms), 1.0), MOST_PROBES / len(rooms))
+    most = min(usual * max(USUAL_MOVES / len(rooms), LEAST_SHARE), MOST_PROBES / len(rooms))
     for at, room in enumerate(rooms):
         move = space.moves[at]
         share = UNTRIED_SHARE if move.promise > 1 else move.promise ** (1.6 if is_row else 1.0)
