@@ -118,6 +118,8 @@ def _linearize(tape: Tape, node: int, nodes: Floats, forms: Floats) -> None:
     if code in (ops.LOAD, ops.NUMBER) or nodes[node, 0] == nodes[node, 1]:
         return
     x, y = interval(nodes, left), interval(nodes, right)
+    if not max(x[1], -x[0], y[1], -y[0], form[-1], -form[-2]) < 1e100:  # as beside a pole
+        return
     if code in (ops.ADD, ops.SUBTRACT):
         _combine(form, 1.0, forms[left], 1.0 if code == ops.ADD else -1.0, forms[right])
     elif code == ops.MULTIPLY:

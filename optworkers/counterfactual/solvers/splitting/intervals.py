@@ -15,6 +15,7 @@ from optworkers.counterfactual.solvers.splitting.tape import Mode, Tape
 Interval = tuple[float, float]
 
 NOISE = 1e-13
+TINY = 1e-300  # a smaller result may have underflowed
 PASSES = 3
 EMPTY, ALL = (np.inf, -np.inf), (-np.inf, np.inf)
 
@@ -113,7 +114,7 @@ def _preimages(code: int, z: Interval, x: Interval, y: Interval) -> tuple[Interv
         return (z[0], z[1] if y[0] > z[1] else np.inf), (z[0], z[1] if x[0] > z[1] else np.inf)
     if code == ops.MAXIMUM:
         return (z[0] if y[1] < z[0] else -np.inf, z[1]), (z[0] if x[1] < z[0] else -np.inf, z[1])
-    return _inverse(code, z, x, y), ALL
+    return _inverse(code, _widened(z), x, y), ALL
 
 
 @inline
@@ -123,17 +124,16 @@ def _inverse(code: int, z: Interval, x: Interval, y: Interval) -> Interval:
     if code == ops.LOG1P:
         return np.expm1(z[0]), np.expm1(z[1])
     if code == ops.EXP:
-        return np.log(max(z[0], 0.0)) - NOISE, np.log(max(z[1], 1e-300)) + NOISE
+        return np.log(z[0] if z[0] > TINY else 0.0) - NOISE, np.log(max(z[1], TINY)) + NOISE
     if code == ops.ABS:
         return z[0] if x[0] > -z[0] else -z[1], -z[0] if x[1] < z[0] else z[1]
     if code == ops.FLOOR:
         return np.ceil(z[0]), np.floor(z[1]) + 1
     if code == ops.ROUND:
         unit = 10.0 ** -y[0]
-        first, last = _widened((z[0] / unit, z[1] / unit))
-        return (np.ceil(first) - 0.5) * unit, (np.floor(last) + 0.5) * unit
+        return (np.ceil(z[0] / unit) - 0.5) * unit, (np.floor(z[1] / unit) + 0.5) * unit
     if y[0] == y[1] != 0 and max(x[0], domain_start(code, y)) >= 0:
-        a, b = abs(max(z[0], 0.0)) ** (1 / y[0]), abs(max(z[1], 0.0)) ** (1 / y[0])
+        a, b = (z[0] if z[0] > TINY else 0.0) ** (1 / y[0]), max(z[1], TINY) ** (1 / y[0])
         return min(a, b), max(a, b)
     return ALL
 
