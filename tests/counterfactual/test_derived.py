@@ -140,6 +140,38 @@ def test_a_written_formula_is_rounded_as_its_column_is():
     pd.testing.assert_frame_equal(answers, data.recomputed(answers))
 
 
+@pytest.mark.parametrize(
+    "rounded",
+    [
+        lambda t: (200 * t.amount + t.income) // (2 * t.income) / 100,
+        lambda t: (t.amount / t.income).map("{:.2f}".format).astype(float),
+    ],
+    ids=["half up", "as text"],
+)
+def test_answers_hold_whichever_way_the_table_takes_ties(rounded):
+    rng = np.random.default_rng(0)
+    cells = {"amount": rng.integers(1, 99, 2_000), "income": rng.choice([200, 400, 700], 2_000)}
+    table, most = pd.DataFrame(cells).assign(share=rounded), np.arange(5, 25) / 100 + 0.001
+    rows = table[:20].assign(amount=98, income=200, share=0.49, most=most)
+    features = {"order": list(table), "ranges_from": table, "only": ["amount"]}
+    found = explain(
+        loans.linear_model(0, 0, 1), rows, target={"at_most": "most"}, features=features
+    )
+    answers = found.counterfactuals().to_pandas()
+    assert answers.share.tolist() == rounded(answers).tolist() == approx(most - 0.001)
+
+
+def test_a_cell_that_stands_in_for_an_empty_operand_stays_and_others_follow_it():
+    data, rng = credit(500).table[["amount", "price", "ltv"]], np.random.default_rng(0)
+    table = data.assign(rate=rng.uniform(1, 9, 500), load=lambda t: t.ltv * t.rate)
+    model = XGBClassifier(n_estimators=5, max_depth=1).fit(table, table.load < 3)
+    rows = pd.DataFrame([[9e4, np.nan, 0.5, 8, 4], [9e4, -1, 0.5, 8, 4]], columns=table.columns)
+    keys = {"features": {"ranges_from": table}, "feature": {"price": {"missing": [-1]}}}
+    answers = explain(model, rows, target=TARGET, **keys).counterfactuals().to_pandas()
+    assert answers.ltv.tolist() == [0.5, 0.5]
+    assert answers.load.tolist() == approx(0.5 * answers.rate)
+
+
 def test_a_row_keeps_its_own_cell_until_an_operand_changes():
     data, model, rows = fitted("credit", "trees")
     rows = rows.assign(ltv=np.where(np.arange(len(rows)) % 2, np.nan, rows.ltv + 0.1))

@@ -57,6 +57,13 @@ FORMULAS = {
     "b / a": lambda t: (t.b / t.a).map("{:.6g}".format).astype(float),
     "a / b ** 2": lambda t: t.a / t.b**2,
     "min(b, n)": lambda t: np.minimum(t.b, t.n),
+    "min(a / b, 30)": lambda t: (t.a / t.b).clip(upper=30),
+    "max(b - n, 0)": lambda t: (t.b - t.n).clip(lower=0),
+    "floor(n / 10) * 10": lambda t: t.n // 10 * 10,
+    "floor(n / 2)": lambda t: t.n // 2,
+    "-floor(-(a / b))": lambda t: np.ceil(t.a / t.b),
+    "round(n / 4 + 1e-08, 0)": lambda t: (t.n + 2) // 4,  # as a spreadsheet rounds
+    "round(log(a) / 2.30258509299405, 3)": lambda t: np.log10(t.a).round(3),
 }
 
 
@@ -85,6 +92,18 @@ def test_a_column_that_is_nearly_a_formula_is_none():
     rng = np.random.default_rng(1)
     table = sources().assign(y=lambda t: (t.a / t.b + rng.normal(0, 0.01, len(t))).round(2))
     assert not [each for each in relations_in(table) if " = " in each]
+
+
+def test_large_whole_numbers_that_are_merely_close_are_no_formula():
+    table = sources()[["signed"]].assign(opened=1_700_000_000 + 997 * sources().n)
+    table["closed"] = table.opened + np.random.default_rng(1).integers(0, 90, len(table))
+    assert not [each for each in relations_in(table) if " = " in each]
+
+
+def test_a_table_that_was_rounded_as_a_whole_keeps_its_formulas():
+    table = sources().assign(total=lambda t: t.a + t.b, part=lambda t: t.n * t.signed / 400)
+    found = [each for each in relations_in(table.round(2)) if " = " in each]
+    assert found == ["total = a + b", "part = round(n * signed / 400, 2)"]
 
 
 def test_one_row_outside_the_sample_undoes_a_relation():

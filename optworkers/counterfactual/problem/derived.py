@@ -14,15 +14,16 @@ class DerivedColumns:
         self._features = features
         self.positions = {feature.name: at for at, feature in enumerate(features)}
         formulas = {feature.name: feature.formula for feature in features if feature.formula}
+        self._codes = {at: each.missing for at, each in enumerate(features) if each.missing}
         # By position, each after those that it reads.
         self.formulas = {self.positions[name]: formulas[name] for name in in_order(formulas)}
 
     def operands(self, at: int) -> list[int]:
         return [self.positions[name] for name in self.formulas[at].names]
 
-    def value(self, at: int, rows: Floats) -> Floats:
+    def value(self, at: int, rows: Floats, if_sure: bool = False) -> Floats:
         formula = self.formulas[at]
-        return formula({name: rows[:, self.positions[name]] for name in formula.names})
+        return formula({name: rows[:, self.positions[name]] for name in formula.names}, if_sure)
 
     def fill(self, rows: Floats) -> None:
         """Compute the cells that the input does not give."""
@@ -30,24 +31,36 @@ class DerivedColumns:
             if not self._features[at].is_read:
                 rows[:, at] = self.value(at, rows)
 
-    def is_held(self, at: int, rows: Floats) -> Flags:
-        """Whether a cell is empty or a missing code although its formula has a value. It stays."""
-        no_amount = np.isnan(rows[:, at]) | np.isin(rows[:, at], self._features[at].missing)
-        return no_amount & ~np.isnan(self.value(at, rows)) if no_amount.any() else no_amount
+    def held(self, rows: Floats) -> Flags:
+        """The derived cells that stay, whatever the operands do.
+
+        Either the cell or an operand is no amount, and the formula is not what made the cell.
+        """
+        is_held, no_amount = np.zeros(rows.shape, bool), np.isnan(rows)
+        for at, codes in self._codes.items():
+            no_amount[:, at] |= np.isin(rows[:, at], codes)
+        for at in self.formulas if no_amount.any() else ():
+            values, operands = self.value(at, rows), self.operands(at)
+            # A derived operand that is undefined at the row may yet get a value.
+            is_fixed = is_held[:, operands] | [each not in self.formulas for each in operands]
+            is_held[:, at] = (no_amount[:, operands] & is_fixed).any(axis=1)
+            is_held[:, at] &= ~np.isclose(values, rows[:, at], rtol=1e-5, atol=0)
+            is_held[:, at] |= no_amount[:, at] & ~np.isnan(values)
+        return is_held
 
     def completed(self, rows: Floats, answers: Floats) -> Floats:
-        """The answers with their derived cells recomputed; NaN where that is undefined.
+        """The answers with their derived cells recomputed; NaN where that is undefined or unsure.
 
         A row keeps its own cell until an operand changes, and while the formula stays undefined.
         """
         if not self.formulas:
             return answers
-        answers = answers.copy()
+        answers, is_held = answers.copy(), self.held(rows)
         for at in self.formulas:
-            values, operands = self.value(at, answers), self.operands(at)
+            values, operands = self.value(at, answers, if_sure=True), self.operands(at)
             before, after = rows[:, operands], answers[:, operands]
-            stays = ((before == after) | np.isnan(after)).all(axis=1) | self.is_held(at, rows)
-            if (is_undefined := np.isnan(values)).any():
-                stays |= is_undefined & np.isnan(self.value(at, rows))
+            stays = ((before == after) | np.isnan(after)).all(axis=1) | is_held[:, at]
+            if np.isnan(values).any():
+                stays |= np.isnan(self.value(at, answers)) & np.isnan(self.value(at, rows))
             answers[:, at] = np.where(stays, rows[:, at], values)
         return answers

@@ -51,6 +51,7 @@ class Formula:
     operands: tuple["Formula", ...] = ()
     name: str = ""
     value: float = 0.0
+    doubt: float = 0.0  # of a rounding: within this share of a tie, it may go either way
 
     @classmethod
     def column(cls, name: str) -> "Formula":
@@ -88,16 +89,20 @@ class Formula:
         operands = tuple(operand.with_columns(formulas) for operand in self.operands)
         return formulas.get(self.name) or replace(self, operands=operands)
 
-    def __call__(self, columns: Mapping[str, Floats]) -> Floats:
+    def __call__(self, columns: Mapping[str, Floats], if_sure: bool = False) -> Floats:
         """NaN where it is undefined: where a cell is empty, or some part is no finite number."""
         with np.errstate(all="ignore"):
-            return self._evaluate(columns)
+            return self._evaluate(columns, if_sure)
 
-    def _evaluate(self, columns: Mapping[str, Floats]) -> Floats:
+    def _evaluate(self, columns: Mapping[str, Floats], if_sure: bool) -> Floats:
         if not self.operands:
             return columns[self.name] if self.name else np.array(self.value)
-        operands = [operand._evaluate(columns) for operand in self.operands]
-        values = OPERATIONS[self.operation](*operands)
+        operands = [operand._evaluate(columns, if_sure) for operand in self.operands]
+        operation = OPERATIONS[self.operation]
+        values = operation(*operands)
+        if if_sure and self.doubt:
+            ends = (operation(operands[0] * (1 + s * self.doubt), *operands[1:]) for s in (1, -1))
+            values = np.where(np.equal(*ends), values, np.nan)
         if self.operation == "**":  # NaN ** 0 and 1 ** NaN would be 1
             values = values + 0 * sum(operands)
         return values + 0 * values  # which makes NaN of an infinity

@@ -55,7 +55,6 @@ def find_dummies(flags: Cells, taken: Collection[str]) -> list[Dummies]:
     for propose, needed in (
         # Twice, since `job_type_a` hides the dummies of `job` until it has a group of its own.
         *[(_sharing_a_name, BREAKS_NEEDED_IF_NAMED)] * 2,
-        (_side_by_side, breaks_needed(len(flags))),
         (_scattered, breaks_needed(len(flags) ** 2)),
     ):
         for columns in propose(dict(left)):
@@ -72,19 +71,6 @@ def _sharing_a_name(flags: Cells) -> list[list[str]]:
         for separator in SEPARATOR.finditer(name, 1):
             groups.setdefault(name[: separator.end()], []).append(name)
     return [groups[prefix] for prefix in sorted(groups, key=len)]
-
-
-def _side_by_side(flags: Cells) -> Iterator[list[str]]:
-    """Neighbours that give each row one level, however rare some of them are."""
-    names = [name for name, column in flags.items() if (column == 1).any()]
-    for first in range(len(names)):
-        counts = 0.0
-        for last in range(first, len(names)):
-            counts = counts + flags[names[last]]
-            if not np.any(counts == 0) or np.any(counts > 1):
-                break
-        if not np.any(counts == 0):
-            yield names[first : last + 1]
 
 
 def _scattered(flags: Cells) -> Iterator[list[str]]:

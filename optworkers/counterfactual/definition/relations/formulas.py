@@ -6,20 +6,22 @@ the formula must then agree with every row.
 """
 
 from collections.abc import Collection, Iterator, Mapping
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from optworkers._util.arrays import Floats, Ints
+from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.definition.relations.agreement import (
     FLOAT32_NOISE,
     TEXT_NOISE,
     Cells,
     Derivation,
+    Storage,
     as_stored,
-    decimals_of,
+    storage_of,
 )
-from optworkers.counterfactual.definition.relations.operands import likely_operands
+from optworkers.counterfactual.definition.relations.operands import LARGEST, likely_operands
 from optworkers.counterfactual.problem.formula import Formula, parse
 
 # The terms of each shape, the plainest first. Each gets a factor, and their sum an offset.
@@ -29,7 +31,8 @@ SHAPES = [
         *("a", "log(a)", "log1p(a)", "sqrt(a)", "a ** 2", "a ** 3", "1 / a", "abs(a)", "exp(a)"),
         *("a; b", "a / b", "a * b", "a; a * b", "a / (b + 1)", "a / (a + b)", "a / b ** 2"),
         *("min(a, b)", "max(a, b)", "abs(a - b)", "a / max(b, 1)", "(a + 1) / (b + 1)"),
-        *("log(a / b)", "log1p(a / b)", "max(a - b, 0)"),
+        *("log(a / b)", "log1p(a / b)", "log1p(a); log1p(b)", "a * log(b)", "a * log1p(b)"),
+        *("sqrt(a * b)", "sqrt(a ** 2 + b ** 2)"),
     )
 ]
 SCREENED_ROWS, PROBED_ROWS = 2_000, 64
@@ -37,7 +40,10 @@ SCREENED_ROWS, PROBED_ROWS = 2_000, 64
 LEAST_EVIDENCE = 30
 MOST_LEFT_OVER = 0.4  # of the column's spread, however coarse its rounding
 MOST_TRIES = 12  # of one column's candidates
-STANDARD_ERRORS = 5  # a round number may be this far from a fitted constant
+# A round constant may move the fit by so many times its error. Ties bias a fit, hence the first.
+LEEWAYS = (1.5, 0.4, 0.1, 0.02)
+LOGARITHM_FACTORS = (1 / np.log(10), 1 / np.log(2))
+FEW_VALUES = 16  # a column with more may have been clipped at its extremes
 
 
 class Candidate(NamedTuple):
@@ -60,12 +66,13 @@ def find_formulas(
         return []
     picked = np.linspace(0, n_rows - 1, min(n_rows, SCREENED_ROWS)).astype(np.int64)
     columns = np.array([column[picked] for column in sample.values()])
-    decimals = list(map(decimals_of, sample.values()))
+    storages = {name: storage_of(column) for name, column in sample.items()}
+    by_place = list(storages.values())
     candidates = [
         candidate
         for target, pairs in likely_operands(columns).items()
         if names[target] in targets
-        for candidate in _candidates(columns, decimals, target, pairs)
+        for candidate in _candidates(columns, by_place, target, pairs)
     ]
     tries = [0] * len(names)
     for *_, shape, operands, target in sorted(candidates):
@@ -75,7 +82,7 @@ def find_formulas(
         tries[target] += 1
         placed = dict(zip("ab", map(Formula.column, sources), strict=False))
         terms = [term.with_columns(placed) for term in SHAPES[shape]]
-        if derivation := _confirmed(sample, name, terms, decimals[target]):
+        if derivation := _confirmed(sample, name, terms, storages):
             formulas[name] = derivation.formula
             found.append(derivation)
     return found
@@ -91,21 +98,18 @@ def _reads(sources: Collection[str], name: str, formulas: Mapping[str, Formula])
     return name in seen
 
 
-def _unit(decimals: int | None) -> float:
-    return 0.0 if decimals is None else 10.0**-decimals
-
-
 def _candidates(
-    columns: Floats, decimals: list[int | None], target: int, pairs: Ints
+    columns: Floats, storages: list[Storage], target: int, pairs: Ints
 ) -> Iterator[Candidate]:
-    rows = _varied_rows(columns[target])
+    rows, unit = _varied_rows(columns[target]), storages[target].unit
     values, cells = columns[target, rows], columns[:, rows]
     if len(rows) < LEAST_EVIDENCE:
         return
     singles, pairs = np.unique(pairs)[:, None], np.vstack([pairs, pairs[:, ::-1]])
-    noise = TEXT_NOISE * np.sqrt(np.mean(np.minimum(np.abs(values), 1e100) ** 2))
-    # An error that is uniform over a unit has 0.29 of it as its standard deviation.
-    allowed = min(noise + 0.4 * _unit(decimals[target]), MOST_LEFT_OVER * values.std())
+    size = np.sqrt(np.mean(np.minimum(np.abs(values), LARGEST) ** 2))
+    # An error that is uniform over a unit has 0.29 of it as its standard deviation. Operands that
+    # were rounded to decimals along with the column add theirs.
+    allowed = TEXT_NOISE * size + unit * (2 if unit < 1 else 0.4)
     fits = []
     for shape, terms in enumerate(SHAPES):
         operands = pairs if "b" in terms[-1].names else singles
@@ -114,51 +118,76 @@ def _candidates(
         fits += [(errors[at], shape, operands[at]) for at in np.flatnonzero(errors < allowed)]
     least = min((error for error, *_ in fits), default=0.0)
     for error, shape, own in fits:
-        if error <= 2 * least + noise:
-            is_whole = _unit(decimals[target]) >= 1 and error <= FLOAT32_NOISE * abs(values).mean()
-            loses_wholeness = is_whole and any(decimals[at] is None for at in own)
+        if error <= 2 * least + storages[target].noise * size:
+            is_whole = unit >= 1 and error <= FLOAT32_NOISE * size
+            loses_wholeness = is_whole and not all(storages[at].unit for at in own)
             looks_right = own.max() > target
             turn = -target if looks_right else target
             yield Candidate(loses_wholeness, looks_right, turn, shape, tuple(own.tolist()), target)
 
 
+def _is_unclipped(column: Floats) -> Flags:
+    distinct = np.unique(column[~np.isnan(column)])
+    if len(distinct) <= FEW_VALUES:
+        return ~np.isnan(column)
+    return (distinct[0] < column) & (column < distinct[-1])
+
+
 def _varied_rows(column: Floats) -> Ints:
     """Some rows that have a value, and as many of its less common values as of its usual ones."""
-    known = np.flatnonzero(~np.isnan(column))
+    known = np.flatnonzero(_is_unclipped(column))
     distinct = known[np.unique(column[known], return_index=True)[1]]
     return np.union1d(*(rows[:: 2 * len(rows) // PROBED_ROWS or 1] for rows in (known, distinct)))
 
 
 def _errors(values: Floats, terms: list[Floats]) -> Floats:
     """For each line of the terms, the root mean square error of fitting `values` with them."""
-    is_defined = ~np.isnan(sum(terms))
+    is_defined = (np.abs(terms) < LARGEST).all(axis=0)
     counts = is_defined.sum(axis=1)
     with np.errstate(all="ignore"):
         lines = [np.where(is_defined, each, 0) for each in (*terms, values)]
         lines = [each - is_defined * (each.sum(axis=1) / counts)[:, None] for each in lines]
+        spreads = np.sqrt(np.vecdot(lines[-1], lines[-1]) / counts)
         while len(lines) > 1:  # Gram-Schmidt
             unit = lines[0] / np.sqrt(np.vecdot(lines[0], lines[0]))[:, None]
             lines = [each - np.vecdot(each, unit)[:, None] * unit for each in lines[1:]]
         errors = np.sqrt(np.vecdot(lines[0], lines[0]) / counts)
-    return np.where(counts >= len(values) / 4, errors, np.inf)
+    return np.where(
+        (counts >= len(values) / 4) & (errors < MOST_LEFT_OVER * spreads), errors, np.inf
+    )
 
 
 def _confirmed(
-    sample: Cells, name: str, terms: list[Formula], decimals: int | None
+    sample: Cells, name: str, terms: list[Formula], storages: Mapping[str, Storage]
 ) -> Derivation | None:
-    design = np.column_stack([np.ones(len(sample[name])), *(term(sample) for term in terms)])
-    is_known = ~np.isnan(design.sum(axis=1) + sample[name])
-    design, values, unit = design[is_known], sample[name][is_known], _unit(decimals)
+    column, unit = sample[name], storages[name].unit
+    design = np.column_stack([np.ones(len(column)), *(term(sample) for term in terms)])
+    is_fitted = (np.abs(design) < LARGEST).all(axis=1) & _is_unclipped(column)
+    design, values = design[is_fitted], column[is_fitted]
     if len(values) - np.unique(values, return_counts=True)[1].max(initial=0) < LEAST_EVIDENCE:
         return None
-    for shift in (0.0, 0.5) if decimals == 0 else (0.0,):  # which `floor` takes off, on average
-        offset, *factors = _round_constants(design, values + shift, unit, 0.5 * shift)
-        if not all(factors):
-            continue
-        for derivation in as_stored(name, _sum(terms, factors, offset), decimals):
-            if not derivation.breaks(sample).any():
+    # Counts that merely correlate end here, at little cost.
+    errors = np.abs(values - design @ np.linalg.lstsq(design, values)[0])
+    if unit >= 1 and errors.max() > 0.75 * unit + TEXT_NOISE * np.abs(values).max():
+        return None
+    # Rounding down takes off half a unit on average.
+    for leeway, shift in product(LEEWAYS, (0, unit / 2) if unit else (0,)):
+        offset, *factors = _round_constants(design, values + shift, unit, leeway)
+        if all(factors):
+            formula = _clipped(_sum(terms, factors, offset), sample, column, unit)
+            if not (derivation := as_stored(name, formula, sample, storages)).breaks(sample).any():
                 return derivation
     return None
+
+
+def _clipped(formula: Formula, sample: Cells, column: Floats, unit: float) -> Formula:
+    """Limited to the column's own extremes, where it goes beyond them in several rows."""
+    values = formula(sample)
+    for limit, end, sense in (("max", np.nanmin(column), -1), ("min", np.nanmax(column), 1)):
+        is_beyond = sense * (values - end) >= max(unit, 1e-3 * np.nanstd(column))
+        if np.count_nonzero(is_beyond & (column == end)) > 1:
+            formula = formula.then(limit, end)
+    return formula
 
 
 def _round_constants(design: Floats, values: Floats, unit: float, leeway: float) -> list[float]:
@@ -166,16 +195,15 @@ def _round_constants(design: Floats, values: Floats, unit: float, leeway: float)
     sizes = np.abs(values) + np.median(np.abs(values[values != 0]))
     weights = 1 / (unit + TEXT_NOISE * sizes)
     design, values, constants = design * weights[:, None], values * weights, []
-    for column in design.T:
-        lengths = np.linalg.norm(design[:, len(constants) :], axis=0)
-        inverse = np.linalg.pinv(design[:, len(constants) :] / lengths) / lengths[:, None]
+    while design.size:
+        lengths = np.linalg.norm(design, axis=0)
+        inverse = np.linalg.pinv(design / lengths) / lengths[:, None]
         fitted = inverse @ values
-        spread = (values - design[:, len(constants) :] @ fitted).std()
-        error = np.linalg.norm(inverse[0]) * max(
-            spread, 1e-3 * TEXT_NOISE * (sizes * weights).min()
+        error = max(
+            np.linalg.norm(values - design @ fitted), 1e-9 * np.linalg.norm(sizes * weights)
         )
-        constants.append(_roundest(fitted[0], STANDARD_ERRORS * error + leeway * (not constants)))
-        values = values - constants[-1] * column
+        constants.append(_roundest(fitted[0], leeway * error * float(np.linalg.norm(inverse[0]))))
+        design, values = design[:, 1:], values - constants[-1] * design[:, 0]
     return constants
 
 
@@ -184,7 +212,8 @@ def _roundest(value: float, reach: float) -> float:
     if abs(value) <= reach:
         return 0.0
     for digits in range(1, 16):
-        for near in (float(f"{value:.{digits}g}"), 1 / float(f"{1 / value:.{digits}g}")):
+        nearest = float(f"{value:.{digits}g}"), 1 / float(f"{1 / value:.{digits}g}")
+        for near in (*LOGARITHM_FACTORS * (digits == 3), *nearest):
             if abs(near - value) <= reach:
                 return near
     return float(value)

@@ -14,6 +14,7 @@ from optworkers._util.arrays import Flags, Floats, Ints
 MOST_CORRELATED, MOST_PARTIALLY_CORRELATED, SECOND_OPERANDS = 3, 2, 2
 CLOSEST_COLUMNS = 8  # all pairs of these are tried as well
 RIDGE = 1e-4
+LARGEST = 1e50  # whose square is still far from overflow
 # A target is passed over unless two columns explain this share of its variance in some view.
 LEAST_EXPLAINED = 0.05
 
@@ -53,7 +54,7 @@ def _ranks(column: Floats) -> Floats:
 
 def _standardized(view: Floats, is_known: Flags) -> Floats:
     """Each line with mean 0 and length 1, and 0 where it is not known."""
-    values = _centred(np.where(is_known, np.clip(view, -1e100, 1e100), 0), is_known)
+    values = _centred(np.where(is_known, np.clip(view, -LARGEST, LARGEST), 0), is_known)
     return values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-150)
 
 

@@ -16,7 +16,7 @@ from optworkers.counterfactual.definition.relations.agreement import (
     Cells,
     Derivation,
     as_stored,
-    decimals_of,
+    storage_of,
 )
 from optworkers.counterfactual.definition.relations.dummies import (
     Dummies,
@@ -69,8 +69,13 @@ def survey(
     columns = table.first_pass(finder, with_deviations=settings.cost.scale == "mad")
     observed, sample = {name: columns[name] for name in numbers}, table.sampled()
 
-    stated = [_as_the_table_has(name, own, sample) for name, own in written.items()]
-    checked = [each for each in stated if sample.keys() >= set(each.columns)]
+    checked = [
+        as_stored(
+            name, own, sample, {each: storage_of(sample[each]) for each in (name, *own.names)}
+        )
+        for name, own in written.items()
+        if sample.keys() >= {name, *own.names}
+    ]
     found = _search(sample, by_name, compared, written) if keeps else []
     found = _hold_to_every_row(table, checked, found)
     orders = finder.orders(sample, table.sample.stride)
@@ -81,7 +86,7 @@ def survey(
     apart.update(name for each in found if isinstance(each, Dummies) for name in each.columns)
     found += [each for each in orders if each not in ignored and apart.isdisjoint(each)]
     whole = [name for name in numbers if not (sample[name] % 1 > 0).any()]
-    formulas = {each.name: each.formula for each in stated}
+    formulas = {**written, **{each.name: each.formula for each in checked}}
     integers = reference.integers(whole) if whole else ()
     return Survey(observed, integers, formulas, found, passed_over)
 
@@ -163,14 +168,6 @@ def _search(
     return [*formulas, *groups, *pairs]
 
 
-def _as_the_table_has(name: str, formula: Formula, sample: Cells) -> Derivation:
-    if not sample.keys() >= {name, *formula.names}:
-        return Derivation(name, formula)
-    ways = as_stored(name, formula, decimals_of(sample[name]))
-    misses = {way: np.count_nonzero(way.breaks(sample)) for way in ways}
-    return min(misses, key=lambda way: min(misses[way], len(sample[name]) // 2))
-
-
 def _hold_to_every_row(
     table: _Table, stated: Sequence[Derivation], found: list[Relation]
 ) -> list[Relation]:
@@ -186,7 +183,7 @@ def _hold_to_every_row(
 
 
 def _refuse_disagreement(stated: Derivation, cells: Cells, first_row: int) -> None:
-    name, formula, _ = stated
+    name, formula = stated.name, stated.formula
     values, operands = formula(cells), sum(cells[each] for each in formula.names)
     is_wrong: Flags = stated.breaks(cells) | (np.isnan(values) > np.isnan(operands + cells[name]))
     if is_wrong.any():

@@ -6,9 +6,9 @@ import numpy as np
 
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
-from optworkers.counterfactual.problem import Instances, Problem
+from optworkers.counterfactual.problem import Problem
+from optworkers.counterfactual.problem.formula import Formula
 from optworkers.counterfactual.problem.solution import Stop
-from optworkers.counterfactual.solvers.acceptance import depth_in
 from optworkers.counterfactual.solvers.backend import Attempts
 from optworkers.counterfactual.solvers.splitting.relaxation import Boxes, Relaxation
 
@@ -29,16 +29,17 @@ class Splits(NamedTuple):
 
 class Branching:
     def __init__(self, problem: Problem, relaxation: Relaxation) -> None:
-        self._problem, self._relaxation = problem, relaxation
+        self._space, self._relaxation = problem.space, relaxation
         tape, variables, space = relaxation.tape, relaxation.variables, problem.space
         self._steps = space.steps[variables]
         self._scales = np.array([space.features[at].scale for at in variables])
         reads = np.eye(len(variables), dtype=bool)
-        for result, own in zip(
-            tape.result, np.split(tape.operands, tape.first_operand[1:-1]), strict=True
-        ):
-            reads[result] = reads[own].any(axis=0)
-        self.sources = reads[tape.result]  # for each formula, the raw variables behind it
+        self._units = []  # of each formula that rounds raw operands; else 0
+        for result, (at, formula) in zip(tape.result, space.derived.formulas.items(), strict=True):
+            operands = variables.searchsorted(space.derived.operands(at))
+            reads[result] = reads[operands].any(axis=0)
+            self._units.append(_unit_of(formula) * relaxation.is_raw[operands].all())
+        self._sources = reads[tape.result]  # for each formula, the raw variables behind it
         trees = [each.bins for each in problem.predictors if isinstance(each, Ensemble)]
         # For each formula, the least value of each bin that trees tell apart.
         self._thresholds = [
@@ -47,73 +48,54 @@ class Branching:
         ]
 
     def children(
-        self, boxes: Boxes, outer: Instances, tried: Attempts, is_vast: Flags
+        self, boxes: Boxes, rows: Floats, tried: Attempts, is_vast: Flags
     ) -> tuple[Boxes, Flags]:
         """Also returns which of the boxes were split."""
-        relaxed = np.where(tried.found[:, None], tried.answers, outer.limits.rows)
-        true = self._problem.space.completed(outer.limits.rows, relaxed)
-        formula = np.where(tried.found, self._culprits(outer, relaxed, true), -1)
-        formula = np.where(is_vast.any(axis=1), is_vast.argmax(axis=1), formula)
-        anywhere = (tried.stop != Stop.FINISHED)[:, None] & self._relaxation.is_raw
-        candidates = np.where(formula[:, None] >= 0, self.sources[formula], anywhere)
-        splits = self._on_operands(boxes, outer, relaxed, candidates)
-        for at, thresholds in enumerate(self._thresholds):
-            own = np.flatnonzero((formula == at) & np.isnan(splits.between))
-            if len(thresholds) > 1 and len(own):
-                self._on_threshold(splits, own, at, boxes, outer, relaxed, true)
-        parents = np.flatnonzero(splits.variable >= 0)
-        with_third = parents[~np.isnan(splits.between[parents])]
-        owners = np.concatenate([with_third, parents, parents])
-        children, variable = boxes.take(owners), splits.variable[owners]
-        third, lower, upper = np.split(
-            np.arange(len(owners)), np.cumsum([len(with_third), len(parents)])
+        relaxation = self._relaxation
+        answers = np.where(tried.found[:, None], tried.answers, rows)
+        relaxed = answers[:, relaxation.results]
+        true = self._space.completed(rows, answers)[:, relaxation.results]
+        errors = np.nan_to_num(abs(true - relaxed) / (abs(true) + abs(relaxed) + 1e-300))
+        errors += (np.isnan(true) != np.isnan(relaxed)) + 2.0 * is_vast
+        errors *= tried.found[:, None] | is_vast
+        formula = np.where(errors.any(axis=1), errors.argmax(axis=1), -1)
+        anywhere = (tried.stop != Stop.FINISHED)[:, None] & relaxation.is_raw
+        candidates = np.where(formula[:, None] >= 0, self._sources[formula], anywhere)
+        splits = self._on_operands(boxes, rows, answers, candidates)
+        for at, variable in enumerate(relaxation.tape.result):
+            own = np.flatnonzero((formula == at) & tried.found & np.isnan(splits.between))
+            if len(own):
+                low, high = boxes.ends[own, variable].T
+                below, above = self._jump(at, np.clip([relaxed[own, at], true[own, at]], low, high))
+                fits = (low <= below) & (above <= high)
+                splits.variable[own[fits]] = variable
+                splits.below[own[fits]], splits.above[own[fits]] = below[fits], above[fits]
+        children = Boxes.concatenate(
+            _part(boxes, splits.variable, splits.between, splits.between),
+            _part(boxes, splits.variable, -np.inf, splits.below),
+            _part(boxes, splits.variable, splits.above, np.inf),
         )
-        children.ends[third, variable[third]] = splits.between[with_third, None]
-        children.ends[lower, variable[lower], 1] = splits.below[parents]
-        children.ends[upper, variable[upper], 0] = splits.above[parents]
-        low, high = children.ends[np.arange(len(owners)), variable].T
-        return children.take(low <= high), splits.variable >= 0
-
-    def _culprits(self, outer: Instances, relaxed: Floats, true: Floats) -> Ints:
-        """The formula whose true value alone does the most harm; -1 if all are true already."""
-        results, count = self._relaxation.results, len(relaxed)
-        errors = (
-            np.abs(true - relaxed)[:, results] / (abs(true) + abs(relaxed) + 1e-300)[:, results]
-        )
-        errors[np.isnan(true[:, results]) != np.isnan(relaxed[:, results])] = 1
-        harm = np.zeros_like(errors)
-        box, formula = np.nonzero(errors > 0)
-        if len(results) > 1:
-            trials, own = relaxed[box], outer.take(box)
-            trials[np.arange(len(box)), results[formula]] = true[box, results[formula]]
-            misses = -depth_in(own, self._problem.score(trials)).min(axis=1)
-            obeys = self._problem.space.allows(own.limits, trials)
-            harm[box, formula] = np.where(obeys, misses, 1e30 * errors[box, formula])
-        harm[~(errors > 0)] = -np.inf
-        return np.where(harm.max(axis=1) > -np.inf, harm.argmax(axis=1), np.full(count, -1))
+        return children, splits.variable >= 0
 
     def _on_operands(
-        self, boxes: Boxes, outer: Instances, relaxed: Floats, candidates: Flags
+        self, boxes: Boxes, rows: Floats, answers: Floats, candidates: Flags
     ) -> Splits:
         """First on whether an operand falls, stays or rises, as that settles its fee."""
-        variables, every = self._relaxation.variables, np.arange(len(relaxed))
-        own, values = outer.limits.rows[:, variables], relaxed[:, variables]
+        variables, every = self._relaxation.variables, np.arange(len(rows))
+        own, values = rows[:, variables], answers[:, variables]
         low, high = boxes.ends[..., 0], boxes.ends[..., 1]
         with np.errstate(invalid="ignore"):
             widths = (high - low) / (abs(low) + abs(high) + NARROWEST * self._scales)
+            point = np.clip(
+                values, low + OFF_CENTRE * (high - low), high - OFF_CENTRE * (high - low)
+            )
         is_open = candidates & (widths > NARROWEST)
         may_stay = is_open & (low <= own) & (own <= high)
-        merits = np.where(is_open, widths + may_stay * (1 + (values == own)), -1)
-        variable = merits.argmax(axis=1)
-        own, values, low, high, may_stay = (
-            each[every, variable] for each in (own, values, low, high, may_stay)
-        )
-        is_stepped = self._steps[variable] > 0
-        with np.errstate(invalid="ignore"):
-            inset = OFF_CENTRE * (high - low)
-            point = np.clip(values, low + inset, high - inset)
+        variable = np.where(is_open, widths + may_stay * (1 + (values == own)), -1).argmax(axis=1)
+        own, point, may_stay = (each[every, variable] for each in (own, point, may_stay))
         least = LEAST_CHANGE * np.maximum(abs(own), 1e-2 * self._scales[variable])
-        least = np.where(is_stepped, np.minimum(least, 1e-3 * self._steps[variable]), least)
+        steps = self._steps[variable]
+        least = np.where(steps > 0, np.minimum(least, 1e-3 * steps), least)
         return Splits(
             variable=np.where(is_open.any(axis=1), variable, -1),
             below=np.where(may_stay, own - least, point),
@@ -121,35 +103,28 @@ class Branching:
             between=np.where(may_stay, own, np.nan),
         )
 
-    def _on_threshold(
-        self,
-        splits: Splits,
-        which: Ints,
-        formula: int,
-        boxes: Boxes,
-        outer: Instances,
-        relaxed: Floats,
-        true: Floats,
-    ) -> None:
-        """On the way from the relaxed value to the true one, at the first bin that fails."""
-        starts, feature = self._thresholds[formula], self._relaxation.results[formula]
-        variable = self._relaxation.tape.result[formula]
-        low, high = boxes.ends[which, variable].T
-        ends = relaxed[which, feature], np.clip(true[which, feature], low, high)
-        here, there = starts.searchsorted(ends, "right") - 1
-        counts = np.where(np.isnan(ends).any(axis=0), 0, abs(there - here))
-        if not counts.any():
-            return
-        firsts, owner = np.cumsum(counts) - counts, np.arange(len(which)).repeat(counts)
-        rises, distance = (there > here)[owner], np.arange(len(owner)) - firsts[owner]
-        crossed = starts[here[owner] + np.where(rises, distance + 1, -distance)]
-        trials, own = relaxed[which[owner]], outer.take(which[owner])
-        trials[:, feature] = np.where(rises, crossed, np.nextafter(crossed, -np.inf))
-        fails = (depth_in(own, self._problem.score(trials)) < -own.tolerance).any(axis=1)
-        # If no bin fails alone, the way is halved.
-        order = np.lexsort(
-            (np.where(fails, distance, abs(distance - counts[owner] // 2)), ~fails, owner)
-        )
-        chosen, at = crossed[order[firsts[counts > 0]]], which[counts > 0]
-        splits.variable[at], splits.between[at] = variable, np.nan
-        splits.below[at], splits.above[at] = np.nextafter(chosen, -np.inf), chosen
+    def _jump(self, formula: int, ends: Floats) -> tuple[Floats, Floats]:
+        """The two sides of a rounding step or a tree's threshold, halfway between two values."""
+        if unit := self._units[formula]:
+            steps = np.floor(ends.mean(axis=0) / unit)
+            noise = 1e-14 * (abs(steps) + 1)
+            return (steps + noise) * unit, (steps + 1 - noise) * unit
+        starts = np.append(self._thresholds[formula], np.nan)
+        first, last = np.sort(starts[:-1].searchsorted(ends, "right"), axis=0)
+        crossed = starts[np.where((first < last) & ~np.isnan(ends[1]), (first + last) // 2, -1)]
+        return np.nextafter(crossed, -np.inf), crossed
+
+
+def _unit_of(formula: Formula) -> float:
+    if formula.operation == "round":
+        return 10.0 ** -formula.operands[1].value
+    return float(formula.operation == "floor")
+
+
+def _part(boxes: Boxes, variable: Ints, low: Floats | float, high: Floats | float) -> Boxes:
+    """Of each box, what lies between these values of its variable, if anything does."""
+    cells = np.arange(len(variable)), variable
+    ends = boxes.ends.copy()
+    low, high = np.maximum(ends[cells][:, 0], low), np.minimum(ends[cells][:, 1], high)
+    ends[cells] = np.column_stack([low, high])
+    return boxes._replace(ends=ends).take((variable >= 0) & (low <= high))

@@ -69,8 +69,7 @@ class Trees:
         limits, relaxation = self._instances.limits, self._relaxation
         rows, space, tape = limits.rows, self._problem.space, relaxation.tape
         ends = np.stack([end[:, relaxation.variables] for end in (limits.low, limits.high)], axis=2)
-        is_held = np.column_stack([space.derived.is_held(at, rows) for at in relaxation.results])
-        is_held |= np.isnan(rows[:, relaxation.variables]) @ self._branching.sources.T
+        is_held = space.derived.held(rows)[:, relaxation.results]
         is_undefined = np.isnan(self._values) & ~is_held
         modes = np.where(is_held, Mode.HELD.value, Mode.UNDEFINED.value * is_undefined)
         row, formula = np.nonzero(modes)
@@ -145,7 +144,7 @@ class Trees:
         at = np.flatnonzero(is_live & (tried.found | ~proves | splits_anyway))
         children, is_split = boxes.take(at), np.zeros(len(rows), bool)
         if len(at):
-            own = self._instances.take(rows[at]), tried.take(at), is_vast[at]
+            own = self._instances.limits.rows[rows[at]], tried.take(at), is_vast[at]
             children, is_split[at] = self._branching.children(children, *own)
         self._attempts.stop[rows[is_stuck & ~is_split]] = tried.stop[is_stuck & ~is_split]
         goes_again = is_live & ~is_split & (tried.stop == Stop.TIME_LIMIT)
