@@ -93,8 +93,9 @@ class Derivatives:
         jacobians = np.empty(shape, self.dtype)
         row_set = np.empty(self.active_set.shape[1:], np.uint8)
         memory = tile_memory(TILE_COUNT, len(self.tree.names), 0)
-        weighing = None if self.weighing is None else self.weighing_by_row().repeat(LANES, axis=1)
-        layout, flags = self.tree.layout(), self.active_set
+        layout, flags, weighing = self.tree.layout(), self.active_set, self.weighing
+        if weighing is not None:
+            weighing = self.weighing_by_row().repeat(LANES, axis=1).reshape(-1, flags.shape[2])
         dense_jacobians(
             layout, self.joint, flags, row_set, weighing, self.proportional, jacobians, memory
         )
@@ -132,6 +133,7 @@ class Derivatives:
         """(rows, nodes): the leaves' weights, and the groups' shifts."""
         nodes = len(self.tree.names)
         tiles = np.reshape(self.weighing, (-1, nodes, LANES))  # type: ignore[arg-type]
+        tiles = np.broadcast_to(tiles, (len(self.active_set), nodes, LANES))
         return tiles.swapaxes(1, 2).reshape(-1, nodes)[: math.prod(self.batch_shape)]
 
     def set_weighing(self, by_row: NDArray[Any]) -> None:
@@ -154,11 +156,13 @@ class Derivatives:
     def _upstream(self, upstream: ArrayLike) -> NDArray[Any]:
         if self.index is not None:
             upstream = RowOrder(self.index).of_table(upstream, "upstream")
-        upstream = as_floats(upstream, "upstream", self.tree.leaf_names)
+        if type(upstream) is not np.ndarray or upstream.dtype is not self.dtype:
+            upstream = as_floats(upstream, "upstream", self.tree.leaf_names)
+            upstream = upstream.astype(self.dtype, copy=False)
         shape = (*self.batch_shape, len(self.tree.leaf_names))
         if upstream.shape != shape:
             raise InputError(f"`upstream` has shape {upstream.shape}, not the allocation's {shape}")
-        return as_rows(upstream if upstream.dtype is self.dtype else upstream.astype(self.dtype))
+        return np.ascontiguousarray(upstream if upstream.ndim == 2 else as_rows(upstream))
 
     def _multiply(self, transposed: bool | None, y: Any, limits: Floats, allocation: Any) -> None:
         constants = self.tree.packed_layout, self.joint, self.proportional, transposed

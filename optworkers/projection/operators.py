@@ -55,7 +55,8 @@ def solve(
     if is_weighted(limits, nodes):
         limits, weights = limits[..., :-nodes], limits[..., -nodes : projector.leaves - nodes]
         weights = PROPORTIONAL if proportional else weights.astype(np.float64)
-    projected = projector(np.ascontiguousarray(y), np.asarray(limits, np.float64), ranged, weights)
+    y, limits = np.ascontiguousarray(y), np.asarray(limits, np.float64)
+    projected = projector.project(y, limits, ranged, weights)
     result, derivatives = projected.allocation, projected.derivatives
     if weights is not None:
         shifts = with_batch(derivatives.weighing_by_row().take(_parents(tree), 1), y.shape[:-1])

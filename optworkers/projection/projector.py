@@ -105,11 +105,13 @@ def project(
         order = RowOrder()
         y, total, low, high, weights = order.of_call(y, total, low, high, weights)
         index = order.index
-    y = projector.proposals(y)
-    limits, ranged = projector.limits(y.shape[:-1], total, low, high)
+    y = as_floats(y, "y", projector.proposal_names)
+    y = y.reshape(0, projector.width) if y.shape == (0,) else y  # an empty list of rows
+    projector.check_shape(shape := y.shape)
+    limits, ranged = projector.limits(shape[:-1], total, low, high)
     if weights is not None:
-        weights = gather_weights(NUMPY, tree, y.shape[:-1], weights)
-    projected = projector(y, limits, ranged, weights)
+        weights = gather_weights(NUMPY, tree, shape[:-1], weights)
+    projected = projector.project(y, limits, ranged, weights)
     if index is not None:
         projected.derivatives.index = index
     return projected
@@ -148,13 +150,6 @@ class Projector:
             for ranged in (False, True)
         }
 
-    def proposals(self, y: Any) -> NDArray[Any]:
-        y = as_floats(y, "y", self.proposal_names)
-        if y.shape[-1:] != (self.width,):
-            y = y.reshape(0, self.width) if y.shape == (0,) else y  # an empty list of rows
-            self.check_shape(y.shape)
-        return y
-
     def check_shape(self, shape: Shape) -> None:
         if not shape or shape[-1] != self.width:
             each = "leaf" if self.width == self.leaves else "leaf and each group"
@@ -169,7 +164,7 @@ class Projector:
             return _total_for_all(total), False
         return gather_limits(NUMPY, self.tree, batch, total, low, high)
 
-    def __call__(
+    def project(
         self, y: NDArray[Any], limits: Floats, ranged: bool, weights: Any = None
     ) -> Projected:
         projected, faults = self.attempt(y, limits, ranged, weights)
@@ -194,8 +189,9 @@ class Projector:
         allocation, notes = empty_matrix(rows, self.leaves, y.dtype), np.empty((rows, NOTE_COUNT))
         weighing = None
         if weights is not None:
-            weighing = empty_matrix(rows + -rows % LANES, nodes, DOUBLE)
             weights = None if proportional else _rows_of(weights, batch)
+            distinct = rows if weights is None else len(weights)
+            weighing = empty_matrix(distinct + -distinct % LANES, nodes, DOUBLE)
         memory = tile_memory(TILE_COUNT, nodes, count)
         matrices = proposals, limits, allocation, notes, weights, weighing
         for bounded in (None, True) if count == 1 else (True,):

@@ -58,10 +58,11 @@ class ProjectionSolver:
             values, unreadable_bounds = _by_node(rows, self._bound_columns[key], no_limit)
             bounds.append(values or None)
             unreadable = unreadable_bounds | unreadable
-        weights = self._job.weights or None
+        weights: Any = self._job.weights or None
         if self._weights:
             values, unreadable_weights = _by_node(rows, self._weights, np.inf)
             weights = gather_weights(NUMPY, self._projector.tree, (rows.num_rows,), values)
+            weights = np.broadcast_to(weights, (rows.num_rows, weights.shape[-1]))  # for the shifts
             unreadable = unreadable_weights | unreadable
         limits, ranged = self._projector.limits((rows.num_rows,), total, *bounds)
         projected, faults = self._projector.attempt(proposals, limits, ranged, weights)

@@ -148,7 +148,7 @@ class _ProjectEagerly(torch.autograd.Function):
             ctx.ranged, ctx.weights = ranged, weights
         limits = limits.numpy(force=True) if isinstance(limits, Tensor) else limits
         weights = weights.numpy() if isinstance(weights, Tensor) else weights
-        projected = ctx.layer.projector(y.contiguous().numpy(), limits, ranged, weights)
+        projected = ctx.layer.projector.project(y.contiguous().numpy(), limits, ranged, weights)
         ctx.derivatives = projected.derivatives
         return torch.from_numpy(projected.allocation)
 

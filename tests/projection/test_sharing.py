@@ -244,3 +244,14 @@ def test_a_row_that_cannot_be_projected_may_be_left_nan(random, options, weights
             np.column_stack(getattr(p, name)(p.allocation)) for p in (partial, whole)
         )
         np.testing.assert_array_equal(found, np.where(bad[:, None], 0, expected))
+
+
+@each_method
+def test_one_row_of_weights_acts_as_if_repeated(method):
+    y, upstream = np.random.default_rng(0).normal(2, 1, (2, 21, 4))
+    once, repeated = (
+        project(y, TREE, method=method, weights=np.tile([1, 2, 3, 5], times))
+        for times in (1, (21, 1))
+    )
+    for read in (lambda p: p.allocation, lambda p: p.jacobian(), lambda p: p.vjp(upstream)):
+        np.testing.assert_equal(read(once), read(repeated))

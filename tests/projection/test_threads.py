@@ -28,7 +28,8 @@ def share_every_batch(monkeypatch):
 @pytest.mark.parametrize("rows", [0, 1, 9, 24, 101])
 @pytest.mark.parametrize("method", ["greedy", "joint"])
 @pytest.mark.parametrize("by_row", [False, True])
-def test_threads_change_nothing(monkeypatch, rows, method, by_row):
+@pytest.mark.parametrize("weights", [None, "proportional", [1, 2, 3, 4, 5]])
+def test_threads_change_nothing(monkeypatch, rows, method, by_row, weights):
     random = np.random.default_rng(rows)
     y, upstream = random.normal(3, 4, (2, rows, 5))
     total = random.uniform(6, 14, rows) if by_row else 10
@@ -36,7 +37,7 @@ def test_threads_change_nothing(monkeypatch, rows, method, by_row):
     low = random.random((rows, 5)) if by_row else None
 
     def both_passes():
-        projected = project(y, TREE, total, method, low=low)
+        projected = project(y, TREE, total, method, low=low, weights=weights)
         return projected.allocation, projected.distance, *projected.vjp(upstream)
 
     alone = both_passes()

@@ -102,19 +102,18 @@ def _project_tiles(
 ) -> int:
     proposals, limits, allocation, active_sets, notes, weight_tile = batch
     root, leaves, width = layout.groups[0].node, allocation.shape[1], proposals.shape[1]
-    outcome = PROJECTED
+    outcome, weightless = PROJECTED, unpack(0)
     for tile in range(len(active_sets)):
         row, active_set = tile * LANES, active_sets[tile]
         usable, has_masks = _read_proposals(proposals, row, workspace.proposal)
         fault = where(usable, 0.0, BAD_PROPOSAL)
         if weighing is not None:
-            numbers = workspace.proposal
-            if weights is not None:
-                numbers = weight_tile
-                if tile == 0 or len(weights) > 1:
-                    read_tile(weights, row, numbers)
-            weightless = weigh(layout, numbers, workspace.weight, weighing, row)
-            if weights is not None:
+            if weights is None:
+                weightless = weigh(layout, workspace.proposal, workspace.weight, weighing, row)
+            else:
+                if row < len(weighing):
+                    read_tile(weights, row, weight_tile)
+                    weightless = weigh(layout, weight_tile, workspace.weight, weighing, row)
                 fault = _first(fault, where(weightless, BAD_WEIGHT, 0.0))
         if given is not None:
             read_tile(limits, row, as_tile(given))
@@ -140,7 +139,8 @@ def _project_tiles(
                 layout, workspace, options.joint, options.ranged, given, margin, active_set
             )
         if weighing is not None:
-            write_shifts(layout, options.joint, workspace, active_set, weighing, row)
+            if row < len(weighing):
+                write_shifts(layout, options.joint, workspace, active_set, weighing, row)
             if any_true(weightless):
                 drop_traces(leaves, size, workspace)
         if options.most_units:

@@ -30,14 +30,14 @@ def in_chunks(
     active_set: Any,
     *matrices: Any,
 ) -> list[Result]:
-    """Call a kernel on each chunk of rows. A matrix of one row serves all, and so does None."""
+    """Call a kernel on each chunk of rows. A matrix of one row or tile serves all, as does None."""
     is_main = threading.current_thread() is threading.main_thread()  # others run side by side
     chunks = min(_thread_count(), len(active_set)) if is_main else 1
 
     @always_compiled()
     def work(first: int, end: int) -> Result:
         rows = (
-            each if each is None or len(each) == 1 else each[first * LANES : end * LANES]
+            each if each is None or len(each) <= LANES else each[first * LANES : end * LANES]
             for each in matrices
         )
         return kernel(

@@ -5,6 +5,7 @@ instead of none, so it moves only when no other can, and the search needs no cas
 
 A row's *weighing* is what its Jacobian needs beside the active set: for each leaf the number whose
 size is its weight, and for each group the shift of its children. It is stored tile after tile.
+If all rows have the same weights and no shifts are wanted, the first tile may serve them all.
 """
 
 from optworkers._jit.decorators import inline, subroutine
@@ -43,6 +44,8 @@ def weigh(layout: Layout, given: Tile, weight: Tile, weighing: Floats, row: int)
 
 @subroutine
 def read_weighing(layout: Layout, weighing: Floats, row: int, stored: Tile, weight: Tile) -> None:
+    if row >= len(weighing):
+        return
     nodes = len(layout.lower)
     for node in range(nodes):
         stored[node] = numbers = load_vector(weighing, row * nodes + node * LANES, LANES)
