@@ -31,6 +31,7 @@ from benchmarks.measure import (
 )
 from benchmarks.projection_cases import bikes, demand, stations, write_job
 from optworkers import open_results
+from optworkers._jit.first_call import always_compiled
 from optworkers._util.arrays import Floats
 from optworkers.projection import Tree, project
 
@@ -263,4 +264,5 @@ TABLES = {
 if __name__ == "__main__":
     for table in sys.argv[1:] or TABLES:
         title, header, measure = TABLES[table]
-        print_table(title, header.split("|"), measure(np.random.default_rng()))
+        with always_compiled():
+            print_table(title, header.split("|"), measure(np.random.default_rng()))

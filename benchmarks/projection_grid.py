@@ -25,6 +25,7 @@ from benchmarks.measure import (
 from benchmarks.projection_baselines import highs_distance, numpy_greedy
 from benchmarks.projection_cases import Shape, demand, stations, write_job
 from optworkers import open_results
+from optworkers._jit.first_call import always_compiled
 from optworkers._util.arrays import Floats
 from optworkers.projection import Tree, project
 
@@ -170,4 +171,5 @@ if __name__ == "__main__":
     print(f"Seed {seed}")
     for table in sys.argv[1:] or TABLES:
         title, header, measure = TABLES[table]
-        print_table(title, header.split("|"), measure(np.random.default_rng(seed)))
+        with always_compiled():
+            print_table(title, header.split("|"), measure(np.random.default_rng(seed)))
