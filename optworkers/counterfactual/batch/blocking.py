@@ -46,10 +46,10 @@ class BlockingLimits:
     ) -> list[list[str]]:
         """For each row, with the gravest limit first. `columns` are those that bounds name."""
         size = max(CELLS_AT_ONCE // max(len(self._probes) * nearest.shape[1], len(self._names)), 1)
-        at_ends, names = self._limits_at_ends(limits, columns), []
+        at_ends, values, names = self._limits_at_ends(limits, columns), self._values(limits), []
         for some in (slice(first, first + size) for first in range(0, len(nearest), size)):
-            gains = self._gains(limits.take(some), targets.take(some), nearest[some], at_ends[some])
-            names += self._gravest(gains)
+            own = limits.take(some), targets.take(some), nearest[some], at_ends[some], values[some]
+            names += self._gravest(self._gains(*own))
         return names
 
     def _limits_at_ends(self, limits: Limits, columns: Mapping[str, Floats]) -> Ints:
@@ -67,14 +67,16 @@ class BlockingLimits:
                 keys[low == high, at] = IMMUTABLE
         return keys + len(KEYS) * np.arange(keys.shape[1])[:, None]
 
-    def _gains(self, limits: Limits, targets: Targets, nearest: Floats, at_ends: Ints) -> Floats:
+    def _gains(
+        self, limits: Limits, targets: Targets, nearest: Floats, at_ends: Ints, values: Floats
+    ) -> Floats:
         """The share of each row's shortfall that lifting each limit would close."""
         space, gains = self._space, np.full((len(nearest), len(self._names)), NO_GAIN)
         is_on_end = (nearest == limits.low) | (nearest == limits.high)
         row, at = cells_where(is_on_end & changed(limits.rows, nearest) & ~space.is_category)
         gains[row, at_ends[row, at, 1 * (nearest[row, at] > limits.rows[row, at])]] = 0
 
-        values, probed = self._values(limits), np.array([p.feature for p in self._probes], int)
+        probed = np.array([probe.feature for probe in self._probes], int)
         row, probe = cells_where(changed(nearest[:, probed], values))
         feature, points = probed[probe], nearest[row]
         points[np.arange(len(row)), feature] = values[row, probe]
@@ -149,7 +151,7 @@ class BlockingLimits:
 
     def _values(self, limits: Limits) -> Floats:
         """Where each probe puts its feature, as (rows, probes). NaN leaves it out."""
-        values = np.empty((len(limits.rows), len(self._probes)))
+        values = np.empty((len(limits.rows), len(self._probes)), order="F")
         for column, (at, sense, amount) in zip(values.T, self._probes, strict=True):
             feature, own = self._space.features[at], limits.rows[:, at]
             if not sense:

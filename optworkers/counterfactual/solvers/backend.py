@@ -43,6 +43,7 @@ class Reach(NamedTuple):
     bound: Floats
     seconds: Floats
     answers: Floats | None = None  # the changes that attain it, as whole rows
+    is_thorough: bool = False  # a longer search would hardly get further, even without a bound
 
 
 def no_instances(problem: Problem) -> Instances:

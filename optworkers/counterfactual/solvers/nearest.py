@@ -28,14 +28,20 @@ class NearestChanges:
         self._own = self._shortfalls(targets.scores)
         self._precision = np.maximum(PRECISION * abs(self._own), targets.margin.max(axis=1))
         self._best = np.full(len(self._own), np.inf)
+        self._is_settled = np.zeros(len(self._own), bool)
         self._keep(chunk.problem.space.allows(limits, limits.rows), limits.rows, targets.scores)
 
-    def consider(self, answers: Floats, scores: Floats) -> None:
+    def consider(self, answers: Floats, scores: Floats, is_thorough: bool) -> None:
         """A change for each row, whose score is NaN if there is none."""
         space, limits = self._chunk.problem.space, self._chunk.limits
         answers = space.snap(limits.rows, np.where(np.isnan(scores[:, :1]), limits.rows, answers))
         is_affordable = space.cost(limits, answers) <= budgets(limits)
-        self._keep(space.allows(limits, answers) & is_affordable, answers, scores)
+        is_allowed = space.allows(limits, answers) & is_affordable
+        self._keep(is_allowed, answers, scores)
+        if is_thorough:  # unless it has stepped over a band, or has left vast bounds unsearched
+            is_short = self._sides(scores) == self._sides(self._chunk.targets.scores)
+            is_vast = self._chunk.staging.trusted_box()[1]
+            self._is_settled = is_allowed & is_short & ~is_vast & ~np.isnan(scores[:, 0])
 
     def round_off(self) -> None:
         """Give each change the short numbers of an answer, where it stays as near."""
@@ -52,7 +58,7 @@ class NearestChanges:
         best, precision = self._best, self._precision
         ends = targets.lower[:, 0] - records.highest, records.lowest - targets.upper[:, 0]
         too_near = np.fmax(np.fmax(*ends), 0)  # no change has a smaller shortfall
-        is_open = np.isfinite(precision)
+        is_open = np.isfinite(precision) & ~self._is_settled
         # The search through `predict` has climbed as far as it can, where there is one edge.
         if self._chunk.problem.n_requirements == 1:
             is_band = np.isfinite(targets.upper - targets.lower)[:, 0]
@@ -78,6 +84,9 @@ class NearestChanges:
         targets, by = self._chunk.targets, np.nan_to_num(by, posinf=0)[:, None]
         loosened = targets._replace(lower=targets.lower - by, upper=targets.upper + by)
         return replace(self._chunk, targets=loosened)
+
+    def _sides(self, scores: Floats) -> Flags:
+        return scores[:, 0] < self._chunk.targets.lower[:, 0]
 
     def _shortfalls(self, scores: Floats) -> Floats:
         return -depth_in(self._chunk.targets, scores).min(axis=1)

@@ -20,7 +20,7 @@ def explain_shortfall(chunk: Chunk, records: Solutions) -> None:
     short = Chunk(problem, chunk.backends, chunk.limits.take(rows), chunk.targets.take(rows), clock)
     nearest = NearestChanges(short, own)
     if (reach := _find_reach(short, own)) and reach.answers is not None:
-        nearest.consider(reach.answers, reach.attained[:, None])
+        nearest.consider(reach.answers, reach.attained[:, None], reach.is_thorough)
     _mark_impossible(short, own)
     nearest.bisect()
     nearest.round_off()

@@ -98,7 +98,7 @@ class SimplicialSearch(RowByRow):
                 found[row], answers[row] = True, answer
             seconds[row] = time.monotonic() - started
         attained = np.where(found, self.problem.score(answers)[:, 0], np.nan)
-        return Reach(attained, bounds, seconds, answers)
+        return Reach(attained, bounds, seconds, answers, is_thorough=True)
 
     @cached_property
     def _scores(self) -> list[Network]:
