@@ -26,7 +26,7 @@ _SETTINGS = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_health_check_period_ms": "1000",  # a silent node still gets 5 tries of 10 s each
     "RAY_metrics_report_interval_ms": "2000",
-    "RAY_raylet_start_wait_time_s": "45",
+    "RAY_raylet_start_wait_time_s": "120",
     "RAY_worker_niceness": "0",
 }
 _MAKE_BUCKET = """
@@ -73,12 +73,13 @@ class Cluster(Network):
         """End the last test's runs and faults, and name the next one's run folder."""
         while self._drivers:
             self._drivers.pop().kill()
-        for name in ("head", *WORKERS):
-            if name in self._nodes and not (self._is_up(name) and self._is_up("head")):
-                self._nodes[name][0].close()
+        lost = [name for name in WORKERS if not (self._is_up(name) and self._is_up("head"))]
+        for name in self._nodes.keys() & lost:
+            self._nodes[name][0].close()
         if not self._is_up("head"):
-            self._start_nodes(["head"], "--head", "--num-cpus=0", "--dashboard-host=0.0.0.0")
-        self._start_nodes(WORKERS, "--address=head:6379", "--num-cpus=1")
+            self._start_node("head", "--head", "--num-cpus=0", "--dashboard-host=0.0.0.0")
+        for name in lost:
+            self._start_node(name, "--address=head:6379", "--num-cpus=1")
         self.head, *self.workers = (self._nodes[name][0] for name in ("head", *WORKERS))
         for host in (self.store, self.laptop, self.head, *self.workers):
             host.reconnect()
@@ -92,22 +93,21 @@ class Cluster(Network):
         host, ray = self._nodes.get(name, (None, None))
         return host and not host.was_frozen and ray.popen.poll() is None
 
-    def _start_nodes(self, names, *options):
-        for _ in range(3):  # on a busy machine, a node may give up waiting for its own agent
-            for name in (name for name in names if not self._is_up(name)):
-                if name in self._nodes:
-                    self._nodes[name][0].close()
-                host = self.boot(name)
-                ray = host.start(
-                    *(sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block"),
-                    *(f"--node-ip-address={host.address}", f"--object-store-memory={100 << 20}"),
-                    *(f"--metrics-export-port={METRICS_PORT}", *options),
-                )
-                self._nodes[name] = host, ray
-            rays = [self._nodes[name][1] for name in names]
-            if all(map(_comes_up, rays)):
+    def _start_node(self, name, *options):
+        """On a busy machine, a node may give up waiting for its own agent."""
+        for _ in range(8):
+            if name in self._nodes:
+                self._nodes[name][0].close()
+            host = self.boot(name)
+            ray = host.start(
+                *(sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block"),
+                *(f"--node-ip-address={host.address}", f"--object-store-memory={100 << 20}"),
+                *(f"--metrics-export-port={METRICS_PORT}", *options),
+            )
+            self._nodes[name] = host, ray
+            if _comes_up(host, ray):
                 return
-        raise AssertionError("\n".join(ray.output() for ray in rays))
+        raise AssertionError(ray.output())
 
     def run(self, *options, on=None, **settings):
         self.write_job(on or self.head, **settings)
@@ -169,9 +169,13 @@ for file in s3.get_file_info(fs.FileSelector(root, recursive=True, allow_not_fou
         return self.store.disk / name
 
 
-def _comes_up(ray):
-    wait_until(lambda: ray.popen.poll() is not None or "runtime started" in ray.output(), "Ray")
-    return ray.popen.poll() is None
+def _comes_up(host, ray):
+    def has_failed():
+        logs = host.disk.glob("ray/session_2*/logs/raylet.out")
+        return ray.popen.poll() is not None or any("Check failed" in f.read_text() for f in logs)
+
+    wait_until(lambda: has_failed() or "runtime started" in ray.output(), "Ray", 300)
+    return not has_failed()
 
 
 def ending(driver, code, seconds=300):

@@ -22,12 +22,14 @@ def variations(folder: Path) -> Iterator[dict[str, Any]]:
     """Tiny jobs for each kind of model and target. Between them they need every backend."""
     (rows := folder / "rows.csv").write_text("a,b\n0,0\n1,1\n")
     features = {"order": ["a", "b"], "min": 0, "max": 1}
+    observed = {"order": ["a", "b"], "ranges_from": rows}
     job = {"kind": "counterfactual", "input": rows, "features": features}
     smooth, *models = _write_models(folder)
     rule = {"terms": {"a": 1, "b": 1}, "at_most": 2}
     yield job | {"model": smooth, "target": {"at_least": 0.5}, "constraint": [rule]}
     yield job | {"model": models[-1], "target": {"at_most": 0.5}, "feature": {"a": {"step": 0.1}}}
     yield job | {"model": models[-1], "target": {"at_least": 0.5}, "derived": {"a": "b ** 2"}}
+    yield job | {"model": models[-1], "target": {"at_least": 0.5}, "features": observed}
     for model in (*models, models):
         for target in ({"at_most": 0.5}, {"at_least": 0.5}):
             yield job | {"model": model, "target": target}
