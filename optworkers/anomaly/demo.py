@@ -28,10 +28,11 @@ def write_demo(folder: Path) -> Path:
 
 
 def variations(folder: Path) -> Iterator[dict[str, Any]]:
-    """The example with a short search, for each objective."""
+    """The example with a short search, for each objective and as readings in time."""
     job = load_job(write_demo(folder)).model_dump() | {"restarts": 1, "cma": {"iterations": 2}}
     yield job
     yield job | {"label": None, "ignore": ["confirmed"]}
+    yield job | {"time": "time", "series": "model", "keep": []}
 
 
 def pump_readings(rows: int, seed: int) -> pa.Table:
