@@ -66,14 +66,8 @@ class Worker:
         rows = self._read_input(task.span) if task.rows is None else task.rows
         stop, answered = self._revise(task, rows) if task.revision else self._solve_all(task, rows)
         done = Span(task.span.start, stop)
-        stored = result_rows.footer_of(answered, done, task.revision)
-        name = part_name(done) if done == task.part else piece_name(done, task.revision)
-        if time.monotonic() - started > LATE_SECONDS:
-            require_claim(self._folder, self._token)
-            present = read_footer(self._folder, name) if done == task.part else None
-            if present and present.revision >= task.revision:  # another worker has stood in
-                return Receipt(present, time.monotonic() - started)
-        write_result_rows(self._folder, name, answered, stored)
+        footer = result_rows.footer_of(answered, done, task.revision)
+        stored = self._folder.patiently(lambda: self._store(task, answered, footer, started))
         return Receipt(stored, time.monotonic() - started)
 
     def merge(self, part: Span, pieces: list[Footer]) -> None:
@@ -89,6 +83,18 @@ class Worker:
             write_result_rows(self._folder, part_name(part), whole, footer)
         for name in names:
             self._folder.delete(name)
+
+    def _store(self, task: Assignment, answered: pa.Table, new: Footer, started: float) -> Footer:
+        """One attempt, and what the file then holds: another worker may have stood in for this."""
+        folder, is_whole = self._folder.impatient(), new.span == task.part
+        name = part_name(new.span) if is_whole else piece_name(new.span, task.revision)
+        if time.monotonic() - started > LATE_SECONDS:
+            require_claim(folder, self._token)
+            present = read_footer(folder, name) if is_whole else None
+            if present and present.revision >= task.revision:
+                return present
+        write_result_rows(folder, name, answered, new)
+        return new
 
     def _read_input(self, span: Span) -> pa.RecordBatch:
         assert self._feed

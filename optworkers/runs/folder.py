@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 
 import pyarrow as pa
 from pyarrow import fs
@@ -37,6 +38,12 @@ class RunFolder:
 
     def patiently(self, action: Callable[[], Result]) -> Result:
         return storage.patiently(self.filesystem, action) if self.is_open else action()
+
+    def impatient(self) -> "RunFolder":
+        """The same folder, where an outage is an error at once."""
+        other = copy(self)
+        other.is_open = False
+        return other
 
     def names(self, subfolder: str = "") -> list[str]:
         selector = fs.FileSelector(self.path(subfolder).rstrip("/"), allow_not_found=True)

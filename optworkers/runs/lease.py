@@ -72,7 +72,7 @@ def require_shared(folder: RunFolder, token: str) -> None:
 
 def require_claim(folder: RunFolder, token: str) -> None:
     """On a worker that is late: its driver may have ended, and the folder be another run's."""
-    if not _read_claim(folder, token):
+    if f"{token}.json" not in folder.names(DRIVERS):  # a read could meet a heartbeat
         raise _taken_over(folder)
 
 
@@ -81,7 +81,7 @@ class Lease:
 
     def __init__(self, folder: RunFolder, progress: Callable[[], dict[str, Any]]) -> None:
         self.token = uuid4().hex
-        self._folder = RunFolder(folder.location)  # impatient: a missed heartbeat is just skipped
+        self._folder = folder.impatient()  # a missed heartbeat is just skipped
         self._progress = progress
         self._is_lost = False
         self._ended = threading.Event()

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from xgboost import XGBClassifier
 
+from optworkers.anomaly.demo import write_demo
 from optworkers.jobs.kinds import kind_names
 from tests.hosts.network import Machine
 
@@ -99,6 +100,12 @@ def test_each_kind_runs_on_ray_and_reports(run, kind):
 def test_a_job_with_observed_ranges_runs_and_reports(run, tmp_path, model):
     write_table_job(tmp_path, model)
     assert "Finished 200 rows" in run("optworkers run job.toml --out run; optworkers report run")
+
+
+def test_readings_in_time_are_checked_and_run(run, tmp_path):
+    job = write_demo(tmp_path)
+    job.write_text(job.read_text() + 'time = "time"\nseries = "model"\n')
+    assert "Finished" in run("optworkers check job.toml; optworkers run job.toml --out run")
 
 
 def test_a_head_takes_a_submitted_job(run, tmp_path):

@@ -10,11 +10,14 @@ import pytest
 
 import optworkers
 from optworkers import InputError, RunStoppedError
+from optworkers.engine import worker
+from optworkers.engine.plan import plan_run
 from optworkers.runs import lease
 from optworkers.runs.folder import RunFolder
 from optworkers.runs.lease import Lease
-from tests.engine.harness import assert_all_solved
-from tests.engine.toy import write_job
+from optworkers.runs.parts import Span
+from tests.engine.harness import assert_all_solved, parts
+from tests.engine.toy import ToySolver, write_job
 from tests.services import wait_until
 
 
@@ -77,3 +80,17 @@ def test_a_driver_that_was_taken_for_dead_stops(tmp_path, out):
         wait_until(evict, "the driver to stop")
     with pytest.raises(RunStoppedError, match="Another driver took over"):
         running.result()
+
+
+def test_a_late_worker_keeps_what_another_stored_and_needs_its_driver(tmp_path, out, monkeypatch):
+    plan = plan_run(optworkers.load_job(write_job(tmp_path, 16)))
+    optworkers.run(plan.job, out)
+    before, folder = parts(out), RunFolder(str(out))
+    task = worker.Assignment(Span(0, 16), 0, Span(0, 16), next(iter(plan.table.batches(0))))
+    monkeypatch.setattr(worker, "LATE_SECONDS", 0)
+    with Lease(folder, dict) as held:
+        late = worker.Worker(ToySolver(plan.job), plan.schema, folder, held.token, (), None)
+        assert late.answer(task).stored.counts == {"solved": 16}
+    with pytest.raises(RunStoppedError, match="Another driver took over"):
+        late.answer(task)
+    assert parts(out) == before

@@ -123,6 +123,18 @@ def test_a_driver_that_keeps_crashing_leaves_the_rows_to_ray(tmp_path, out, monk
         optworkers.run(job, out)
 
 
+def test_the_success_file_is_there_only_while_the_run_is_finished(tmp_path, out, monkeypatch):
+    job = write_job(tmp_path, acts={20: "hard"})
+    optworkers.run(job, out)
+    assert (out / "_SUCCESS").read_bytes() == b""
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(ToySolver, "solve", lambda *_: sys.exit())
+        optworkers.run(job, out, retry="rough")
+    assert not (out / "_SUCCESS").exists()
+    optworkers.run(job, out)
+    assert (out / "_SUCCESS").exists()
+
+
 def test_a_relative_output_is_refused_inside_a_ray_job(job, monkeypatch):
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
     monkeypatch.chdir(job.parent)
