@@ -134,8 +134,7 @@ def _is_eager(tensor: Tensor) -> bool:
 
 
 class _ProjectEagerly(torch.autograd.Function):
-    """Calls the kernels directly. Through the operators, a training step takes up to three times as
-    long (`benchmarks.projection relu`)."""
+    """Calls the kernels directly, since the operators are slower (`benchmarks.projection relu`)."""
 
     @staticmethod
     def forward(
