@@ -65,7 +65,7 @@ def _fitted(name: str, last: Any, count: int) -> tuple[Any, Any, Any]:
 def _pipeline(name: str, last: Any, count: int) -> list[str]:
     pipeline, train, rows = _fitted(name, last, count)
     keys: dict[str, Any] = {"target": {"class": 1}, "features": {"ranges_from": train}}
-    explain(pipeline, rows[:1], **keys)  # imports and compiles
+    explain(pipeline, rows[:50], **keys)  # imports and compiles
     started = time.process_time()
     results = explain(pipeline, rows, **keys)
     explained = time.process_time()
@@ -90,7 +90,7 @@ def confirmation(count: int) -> None:
         for name in ("grid118/lower", "grid118_deep/lower"):
             job = Job.sample(name).with_rows(2 * count)
             keys = job.settings | {"features": job.feature_table(job.reference)}
-            explain(job.model, job.rows[:1], **keys)
+            explain(job.model, job.rows[:50], **keys)
             spent: list[float] = []
             with patch.object(Model, "run", _timed(Model.run, spent)):
                 _timed(explain, spent)(job.model, job.rows, **keys)

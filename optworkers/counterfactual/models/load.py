@@ -18,9 +18,10 @@ from optworkers.counterfactual.models.fitted.reading import read_fitted
 from optworkers.counterfactual.models.fitted.table import Example
 from optworkers.counterfactual.models.formats import Format, format_of
 from optworkers.counterfactual.models.model import Model
-from optworkers.counterfactual.models.readers.assembly import npz_reading, onnx_reading
+from optworkers.counterfactual.models.readers.assembly import onnx_reading
 from optworkers.counterfactual.models.readers.files import read_file
 from optworkers.counterfactual.models.readers.graph import MAX_BYTES, check_size
+from optworkers.counterfactual.models.readers.npz_file import npz_reading
 from optworkers.counterfactual.models.reading import Reading
 from optworkers.counterfactual.models.script_judge import ScriptJudge
 from optworkers.errors import InputError

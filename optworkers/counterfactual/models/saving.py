@@ -91,9 +91,6 @@ def _check(original: Reading, written: Reading, example: Example, suffix: str) -
         expected, found = theirs.numbers(cells), ours.numbers(cells)
         agrees = np.allclose(found, expected, 1e-3, 1e-3 * np.abs(expected).max(), equal_nan=True)
         fault = "" if agrees else theirs.why_no_proofs or ours.why_no_proofs
-    elif suffix == ".onnx":
-        judged = Model(theirs.inputs, theirs.choice, ours.structure)
-        fault = theirs.why_no_proofs or compared(judged, example.cells(theirs.inputs)).why_no_proofs
     else:
         fault = theirs.why_no_proofs or _misreading(theirs, ours, example)
     if fault:
@@ -102,7 +99,7 @@ def _check(original: Reading, written: Reading, example: Example, suffix: str) -
 
 
 def _misreading(theirs: Model, ours: Model, example: Example) -> str:
-    """Of a library's own file, which may not store the levels as the object has them."""
+    """A library's own file may not store the levels as the object has them."""
     for one, other in zip(theirs.inputs, ours.inputs, strict=True):
         if len(one.levels) != len(other.levels):
             return f"it does not store all levels of {one.name!r}"

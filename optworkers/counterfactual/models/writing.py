@@ -287,7 +287,8 @@ def _with_thresholds_on_bins(terms: TreeSum[Column]) -> Splits:
 
     The set has the lowest bin, so the chain's left children are the test's two sides in turn.
     """
-    splits, chains, kept = terms.trees.splits.copy(), [], {}
+    splits, kept = terms.trees.splits.copy(), {}
+    chains: list[tuple[Any, ...]] = []
     for node, members in splits.categories.items():
         if not terms.columns[splits.column[node]].cause:
             kept[node] = members

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from optworkers.counterfactual.models.reading import Judge, JudgeError, Output, 
 from optworkers.counterfactual.models.structure import Structure
 from optworkers.errors import InputError
 
-Predict = Callable[[np.ndarray], np.ndarray]
+Predict = Callable[[np.ndarray], Any]
 
 
 class Hints(NamedTuple):

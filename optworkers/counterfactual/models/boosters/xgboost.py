@@ -25,6 +25,7 @@ from optworkers.counterfactual.models.boosters.checks import (
 )
 from optworkers.counterfactual.models.column import Column
 from optworkers.counterfactual.models.ensembles.imported import link_of, treelite_runtime, trees_of
+from optworkers.counterfactual.models.ensembles.trees import Trees
 from optworkers.counterfactual.models.formats import as_text
 from optworkers.counterfactual.models.inputs import ModelInput
 from optworkers.counterfactual.models.link import Link
@@ -55,6 +56,7 @@ def read_xgboost(content: bytes, hints: Hints) -> Reading:
     width, n_outputs = _sizes(learner)
     inputs = _inputs(learner, model.pop("cats", {}).get("enc", []), width, hints)
     is_classifier = objective.startswith("multi:" if n_outputs > 1 else "binary:")
+    trees: Trees | str
     if booster["name"] == "gblinear":
         require(len(model["weights"]) == (width + 1) * n_outputs, "its weights do not fit")
         rounds, trees = 0, "it is XGBoost's linear booster"

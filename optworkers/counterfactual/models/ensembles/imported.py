@@ -35,7 +35,7 @@ def treelite_runtime(
 
     def predict(rows: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
-            given = np.ascontiguousarray(rows, dtype)
+            given: np.ndarray = np.ascontiguousarray(rows, dtype)
         return treelite.gtil.predict(model, given, nthread=1, pred_margin=raw).reshape(
             len(rows), -1
         )

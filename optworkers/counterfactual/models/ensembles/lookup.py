@@ -23,7 +23,7 @@ class Lookup(NamedTuple):
 
 def cuts_between(n_levels: int) -> Floats:
     """Those that give the position of each level a bin."""
-    return np.arange(n_levels - 1) + 0.5
+    return np.arange(0.5, n_levels - 1, dtype=float)
 
 
 def trees_of_lookups(lookups: Sequence[Lookup], base: Floats) -> Trees:

@@ -94,7 +94,8 @@ def _splits(
     empty_is_true = modes == NEQ
     if len(tracks := _integers(attributes.get("nodes_missing_value_tracks_true", ()))):
         empty_is_true |= tracks != 0
-    categories = {at: (values[at],) for at in np.flatnonzero(np.isin(modes, (EQ, NEQ))).tolist()}
+    equalities = np.flatnonzero(np.isin(modes, (EQ, NEQ))).tolist()
+    categories: dict[int, tuple[float, ...]] = {at: (values[at],) for at in equalities}
     members = _floats(attributes.get("membership_values", ()))
     groups = np.split(members, np.flatnonzero(np.isnan(members)))  # NaN ends each set
     for index, node in enumerate(np.flatnonzero(modes == MEMBER).tolist()):

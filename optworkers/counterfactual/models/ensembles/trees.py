@@ -1,6 +1,6 @@
 """Decision trees as a model's file has them, in one form for every library."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -26,7 +26,7 @@ class Splits(NamedTuple):
     column: Ints
     threshold: Floats
     empty_left: Flags
-    categories: Mapping[int, tuple[float, ...]]  # at these nodes, just these values go left
+    categories: dict[int, tuple[float, ...]]  # at these nodes, just these values go left
 
     def copy(self) -> "Splits":
         return Splits._make([*map(np.copy, self[:5]), dict(self.categories)])

@@ -65,7 +65,7 @@ def bin_numbers(source: TableColumn) -> Column:
     return Column.of(source.position).curved(partial(_bin_of, source.cuts), "binning")
 
 
-def _bin_of(cuts: Floats, values: Floats) -> Floats:
+def _bin_of(cuts: Any, values: Floats) -> Floats:
     return np.where(np.isnan(values), np.nan, np.searchsorted(cuts, values))
 
 

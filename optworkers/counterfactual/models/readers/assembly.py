@@ -1,9 +1,8 @@
-"""From a graph, in an ONNX or .npz file, to its inputs and its outputs."""
+"""From an ONNX file to its inputs and its outputs."""
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from optworkers.counterfactual.models.column import Bend, Column
 from optworkers.counterfactual.models.comparison import plain_rows
 from optworkers.counterfactual.models.ensembles.binning import float32_centre
 from optworkers.counterfactual.models.ensembles.trees import TreeSum
-from optworkers.counterfactual.models.inputs import ModelInput, space_of
+from optworkers.counterfactual.models.inputs import ModelInput
 from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.readers.affine import Affine
 from optworkers.counterfactual.models.readers.folding import fold
@@ -23,45 +22,16 @@ from optworkers.counterfactual.models.readers.graph import (
     Graph,
     Operation,
 )
-from optworkers.counterfactual.models.readers.npz_file import read_npz
 from optworkers.counterfactual.models.readers.operators import concat, flatten, gives_votes
 from optworkers.counterfactual.models.readers.tracing import Trace
-from optworkers.counterfactual.models.reading import Judge, JudgeError, Output, Reading, Unit
+from optworkers.counterfactual.models.reading import JudgeError, Output, Reading, Unit
 from optworkers.counterfactual.models.runtime import Feed, Runtime
 from optworkers.counterfactual.models.structure import POINTS, Structure, Unreadable
-from optworkers.counterfactual.problem import Predictor
 from optworkers.counterfactual.problem.formula import Formula, parse
 from optworkers.errors import InputError
 
 # A model from one of these exporters is a regressor unless it lists classes.
 NAME_THEIR_CLASSES = ("skl2onnx", "OnnxMLTools", "CatBoost", OUR_PRODUCER)
-
-
-@dataclass(frozen=True, eq=False)
-class ArrayJudge(Judge):
-    """An .npz file has no runtime, but at least its inputs and outputs are in its own type."""
-
-    structure: Structure
-    inputs: tuple[ModelInput, ...]
-    dtype: np.dtype
-
-    def predict(self, cells: Floats) -> Floats:
-        with np.errstate(over="ignore", invalid="ignore"):
-            sums = self._predictor.measure(cells.astype(self.dtype).astype(float))[0]
-            return self.structure.links[0].to_output(sums).astype(self.dtype).astype(float)
-
-    @cached_property
-    def _predictor(self) -> Predictor:
-        return self.structure.predictor(self.inputs, space_of(self.inputs))
-
-
-def npz_reading(content: bytes) -> Reading:
-    trace = Trace(read_npz(content))
-    if isinstance(structure := _structure(trace, "output"), str):
-        raise InputError(f"{structure}.")
-    judge = ArrayJudge(structure, trace.inputs, trace.precision("output"))
-    unit = _unit(trace, "output", structure)
-    return Reading(trace.inputs, [Output(judge, "output", len(structure.links), unit, structure)])
 
 
 def onnx_reading(content: bytes, location: str | None) -> Reading:

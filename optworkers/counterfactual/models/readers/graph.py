@@ -1,4 +1,4 @@
-"""A model as plain data, in ONNX's vocabulary, whichever kind of file it came from."""
+"""An ONNX model as plain data, which needs no import of onnx."""
 
 from collections.abc import Callable, Iterable, Mapping
 from math import prod

@@ -1,20 +1,23 @@
-"""Reads the .npz layout of docs/counterfactual-models.md into a `Graph`."""
+"""Reads the .npz layout of docs/counterfactual-models.md."""
 
 import io
 import zipfile
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, takewhile
-from typing import Any
 
 import numpy as np
 
-from optworkers.counterfactual.models.readers.graph import (
-    MAX_BYTES,
-    Graph,
-    Input,
-    Metadata,
-    Operation,
-    check_size,
-)
+from optworkers._util.arrays import Floats
+from optworkers.counterfactual.models.inputs import ModelInput, space_of
+from optworkers.counterfactual.models.link import Link
+from optworkers.counterfactual.models.readers.affine import Affine, Variables
+from optworkers.counterfactual.models.readers.folding import fold
+from optworkers.counterfactual.models.readers.graph import MAX_BYTES, MAX_INPUTS, check_size
+from optworkers.counterfactual.models.readers.operators import leaky_relu
+from optworkers.counterfactual.models.reading import Judge, Output, Reading, Unit
+from optworkers.counterfactual.models.structure import Structure
+from optworkers.counterfactual.problem import Predictor
 from optworkers.errors import InputError, did_you_mean
 
 FORMAT_VERSION = 1
@@ -25,22 +28,58 @@ SETTINGS = (
 Arrays = dict[str, np.ndarray]
 
 
-def read_npz(content: bytes) -> Graph:
+@dataclass(frozen=True, eq=False)
+class ArrayJudge(Judge):
+    """An .npz file has no runtime, but at least its inputs and outputs are in its own type."""
+
+    structure: Structure
+    inputs: tuple[ModelInput, ...]
+    dtype: np.dtype
+
+    def predict(self, cells: Floats) -> Floats:
+        with np.errstate(over="ignore", invalid="ignore"):
+            sums = self._predictor.measure(cells.astype(self.dtype).astype(float))[0]
+            return self.structure.links[0].to_output(sums).astype(self.dtype).astype(float)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return self.structure.predictor(self.inputs, space_of(self.inputs))
+
+
+def npz_reading(content: bytes) -> Reading:
     arrays = _read_arrays(io.BytesIO(content))
     n_layers = len(list(takewhile(lambda layer: f"W{layer}" in arrays, count())))
     _check_keys(arrays, n_layers)
-    names = arrays.pop("feature_names", None)
+    stored = arrays.pop("feature_names", None)
     _check_shapes(arrays, n_layers)
     first = arrays["W0"]
-    dtype = first.dtype if first.dtype.kind == "f" else np.dtype(np.float64)
-    nodes = _nodes(arrays, n_layers)
-    return Graph(
-        inputs=(Input("input", (-1, first.shape[1]), dtype),),
-        constants={key: value.astype(np.float64) for key, value in arrays.items()},
-        operations=(*nodes, Operation("Identity", nodes[-1].outputs, ("output",), {})),
-        outputs=("output",),
-        metadata=Metadata(None if names is None else tuple(names.astype(str).ravel().tolist())),
-    )
+    dtype, width = first.dtype if first.dtype.kind == "f" else np.dtype(np.float64), first.shape[1]
+    names = [None] * width if stored is None else stored.astype(str).ravel().tolist()
+    if stored is not None and not len(set(names)) == len(names) == width:
+        raise InputError(
+            f"its `feature_names` hold {len(set(names))} different names for {width} inputs."
+        )
+    inputs = tuple(ModelInput(x, dtype="float16" if dtype == np.float16 else "") for x in names)
+    with np.errstate(all="ignore"):
+        terms = fold(_scores({key: x.astype(float) for key, x in arrays.items()}, n_layers))
+    n_outputs, has_sigmoid = len(terms.network.output.bias), bool(arrays.get("sigmoid", False))
+    links = (Link("sigmoid" if has_sigmoid else "identity"),) * n_outputs
+    structure = Structure(terms, links, float(np.finfo(dtype).eps) / 2)
+    unit: Unit = "probability" if has_sigmoid and n_outputs == 1 else ""
+    judge = ArrayJudge(structure, inputs, dtype)
+    return Reading(inputs, [Output(judge, "output", n_outputs, unit, structure)])
+
+
+def _scores(arrays: Arrays, n_layers: int) -> Affine:
+    check_size(width := arrays["W0"].shape[1], MAX_INPUTS, "inputs")
+    inputs = Variables(width).tensor(0, (width,))
+    value = scaled = (inputs - arrays.get("input_mean", 0)) / arrays.get("input_scale", np.ones(1))
+    for layer in range(n_layers):
+        value = leaky_relu(value, arrays.get("negative_slope", 0)) if layer else value
+        value = value @ arrays[f"W{layer}"].T + arrays.get(f"b{layer}", 0)
+        if f"U{layer}" in arrays:
+            value += scaled @ arrays[f"U{layer}"].T
+    return value * arrays.get("output_scale", 1) + arrays.get("output_mean", 0)
 
 
 def _read_arrays(content: io.BytesIO) -> Arrays:
@@ -90,28 +129,3 @@ def _check_shapes(arrays: Arrays, n_layers: int) -> None:
                 f"array {key!r} has shape {value.shape} where {shape} is needed. "
                 "Matrices are (outputs, inputs), as in PyTorch."
             )
-
-
-def _nodes(arrays: Arrays, n_layers: int) -> list[Operation]:
-    nodes: list[Operation] = []
-
-    def add(operator: str, *inputs: str, **attributes: Any) -> str:
-        nodes.append(Operation(operator, inputs, (f"step {len(nodes)}",), attributes))
-        return nodes[-1].outputs[0]
-
-    def add_if_given(operator: str, value: str, key: str) -> str:
-        return add(operator, value, key) if key in arrays else value
-
-    scaled = add_if_given("Div", add_if_given("Sub", "input", "input_mean"), "input_scale")
-    value = scaled
-    for layer in range(n_layers):
-        if layer > 0:
-            has_slope = "negative_slope" in arrays
-            value = add("PRelu", value, "negative_slope") if has_slope else add("Relu", value)
-        value = add_if_given("Add", add("Gemm", value, f"W{layer}", transB=1), f"b{layer}")
-        if f"U{layer}" in arrays:
-            value = add("Add", value, add("Gemm", scaled, f"U{layer}", transB=1))
-    value = add_if_given("Add", add_if_given("Mul", value, "output_scale"), "output_mean")
-    if arrays.get("sigmoid", False):
-        add("Sigmoid", value)
-    return nodes

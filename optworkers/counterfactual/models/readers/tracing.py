@@ -225,6 +225,6 @@ class Trace:
 def _on_constants(operation: Operation, arguments: list[Any]) -> Any:
     if operation.operator in MOVES:
         return MOVES[operation.operator](*arguments, **operation.attributes)
-    if operation.on_constants is None:
+    if operation.on_constants is None:  # a CastLike that was rewritten
         return arguments[0].astype(DTYPES[operation.attributes["to"]])
     return operation.on_constants(*arguments)
