@@ -6,9 +6,8 @@ Times are CPU times of `explain`, less that of setting up, on customers who are 
 """
 
 import argparse
-import time
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,7 +18,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from xgboost import XGBClassifier
 
 from benchmarks.counterfactual_jobs import statuses
-from benchmarks.measure import duration, print_table, ratio
+from benchmarks.measure import duration, net_cpu_seconds, print_table, ratio
 from optworkers.counterfactual import explain
 
 LEVELS = {
@@ -29,14 +28,17 @@ LEVELS = {
     "payment": {"check": 0.5, "transfer": 0, "card": -0.2, "debit": -0.3},
 }
 ONLY = ["price", "data", "contract", "support", "payment"]
-# Plain weights allow the same switches as far as they can. The first set is what a user would write
-# with no prices in mind, and the second comes as near to the price list as weights do.
-ALLOWED = {"contract": ["yearly", "biennial"], "support": ["yes"], "payment": ["card", "debit"]}
-USUAL = {"price": 3, "payment": 0.2}, {}
-NEAREST = (
-    {"price": 15, "data": 2, "contract": 100, "support": 50, "payment": 2},
-    {"scale": "none", "sparsity": 10},
-)
+# As near to the price list as weights come.
+WEIGHTS = {
+    "cost": {"scale": "none", "sparsity": 10},
+    "feature": {
+        "price": {"weight": 15},
+        "data": {"weight": 2},
+        "contract": {"weight": 100, "allowed": ["yearly", "biennial"]},
+        "support": {"weight": 50, "allowed": ["yes"]},
+        "payment": {"weight": 2, "allowed": ["card", "debit"]},
+    },
+}
 PRICE_LIST = {
     "cost": {"scale": "none", "sparsity": 0},
     "feature": {
@@ -51,11 +53,6 @@ PRICE_LIST = {
 }
 
 
-def plain(weights: dict[str, float], cost: dict[str, Any]) -> dict[str, Any]:
-    own = {name: {"weight": weights.get(name, 1), "allowed": ALLOWED.get(name)} for name in ONLY}
-    return {"cost": cost, "feature": own}
-
-
 def customers(count: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
     rng = np.random.default_rng(seed)
     table = pd.DataFrame({name: rng.choice(list(own), count) for name, own in LEVELS.items()})
@@ -68,45 +65,35 @@ def customers(count: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
     return table, rng.logistic(size=count) < risk
 
 
-def timed(model: Any, rows: pd.DataFrame, **keys: Any) -> tuple[float, pd.DataFrame]:
-    times = []
-    for some in (rows[:300], rows[:0], rows):
-        started = time.process_time()
-        found = explain(model, some, target={"output": 1, "at_most": 0.3}, **keys)
-        times.append(time.process_time() - started)
-    return times[2] - times[1], found.to_pandas()
-
-
 def compare(count: int) -> Iterator[list[str]]:
     (train, left), rng = customers(7_000, 0), np.random.default_rng(0)
-    features = {"ranges_from": train, "only": ONLY}
+    shared = {
+        "target": {"output": 1, "at_most": 0.3},
+        "features": {"ranges_from": train, "only": ONLY},
+    }
     for estimator in XGBClassifier(n_jobs=1), LogisticRegression():
         encoder = OneHotEncoder(sparse_output=False), list(LEVELS)
         columns = make_column_transformer(encoder, remainder=StandardScaler())
         model, rows = make_pipeline(columns, estimator).fit(train, left), customers(4 * count, 1)[0]
         rows = rows[model.predict_proba(rows)[:, 1] > 0.3][:count]
         rows = rows.assign(months=rng.integers(6, 25, count), locked=rng.random(count) < 0.1)
-        priced, records = timed(model, rows, features=features, **PRICE_LIST)
-        cells = [type(estimator).__name__, statuses(records), duration(priced)]
-        for keys in plain(*NEAREST), plain(*USUAL):
-            seconds = timed(model, rows, features=features, **keys)[0]
-            cells += [duration(seconds), ratio(priced / seconds)]
-        yield cells
+        for max_cost in None, 200:
+            jobs = (
+                keys | {"cost": keys["cost"] | {"max_cost": max_cost}}
+                for keys in (PRICE_LIST, WEIGHTS)
+            )
+            (priced, found), (plain, _) = (
+                net_cpu_seconds(partial(explain, model, **shared, **keys), rows) for keys in jobs
+            )
+            cells = [type(estimator).__name__, str(max_cost or "none"), statuses(found.to_pandas())]
+            yield [*cells, duration(priced), duration(plain), ratio(priced / plain)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--rows", type=int, default=100_000)
     count = parser.parse_args().rows
-    header = [
-        "Model",
-        "Statuses",
-        "Price list",
-        "Nearest weights",
-        "Ratio",
-        "Usual weights",
-        "Ratio",
-    ]
+    header = ["Model", "`max_cost`", "Statuses", "Price list", "Plain weights", "Ratio"]
     print_table(f"Price lists, {count:,} customers", header, compare(count))
 
 

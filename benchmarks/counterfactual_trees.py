@@ -6,9 +6,9 @@ All times are CPU times. OCEAN needs Python 3.12: give the interpreter that has 
 """
 
 import argparse
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -24,7 +24,7 @@ from xgboost import XGBClassifier
 
 from benchmarks.counterfactual_jobs import statuses
 from benchmarks.counterfactual_textbook import excess_cost
-from benchmarks.measure import SHARED_DATA, duration, print_table, ratio
+from benchmarks.measure import SHARED_DATA, duration, net_cpu_seconds, print_table, ratio
 from benchmarks.tree_jobs import EVERYDAY, MODELS, TABLES, TreeJob
 from benchmarks.tree_peers import time_highs, time_ocean, time_treecf
 from optworkers.counterfactual import explain, load_model, save_model
@@ -91,12 +91,8 @@ def timed(job: TreeJob, models: list[Path] | None = None) -> tuple[float, pd.Dat
     loaded = [load_model(path, output=1) for path in models or [job.model]]
     target = {"at_least": job.settings["target"]["at_least"]}
     keys = job.settings | {"target": target, "features": job.feature_table(job.reference)}
-    times = []
-    for rows in (job.rows[:1], job.rows[:0], job.rows):
-        started = time.process_time()
-        found = explain(loaded, rows, **keys)
-        times.append(time.process_time() - started)
-    return (times[2] - times[1]) / len(job.rows), found.to_pandas()
+    seconds, found = net_cpu_seconds(partial(explain, loaded, **keys), job.rows)
+    return seconds / len(job.rows), found.to_pandas()
 
 
 def outcome(seconds: float, records: pd.DataFrame) -> str:

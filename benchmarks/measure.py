@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 SHARED_DATA = Path(os.getenv("OPTWORKERS_DATA") or Path(__file__).parents[2] / "shared" / "data")
 
@@ -44,6 +44,16 @@ def best_seconds(
 def least_cpu_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
     """Likewise in CPU time, which other work on the machine disturbs far less."""
     return best_seconds(call, budget, time.process_time)
+
+
+def net_cpu_seconds(call: Callable[[Any], Any], rows: Any) -> tuple[float, Any]:
+    """The CPU time of one call on all rows, less that of a call on none; and what it returns."""
+    times = []
+    for some in (rows[:1], rows[:0], rows):
+        started = time.process_time()
+        result = call(some)
+        times.append(time.process_time() - started)
+    return times[2] - times[1], result
 
 
 def run_python(*arguments: object) -> Usage:
