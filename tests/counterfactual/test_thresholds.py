@@ -54,6 +54,13 @@ def test_a_step_on_a_threshold_is_an_answer_if_it_holds_both_ways_and_else_bound
     assert record["lower_bound"] == approx(1.5 + 0.1, rel=1e-3)
 
 
+def test_a_free_move_is_not_drawn_back_onto_a_threshold(either_search):
+    model = one_tree([1.51, 1.79, 1.81 - 2e-8], [0, 1.5, 3])
+    feature = {"x": {"min": 0, "max": 3, "step": 0.3, "weight": 0, "fixed_cost": 5}}
+    (record,) = explain(model, {"x": 0.3}, target={"at_least": 2}, feature=feature)
+    assert (record["status"], record["cost"], after(record)) == ("optimal", 5, {"x": 2.1})
+
+
 def test_an_answer_past_a_threshold_still_gets_its_alternatives(either_search):
     train = pd.DataFrame(product([1.51, 1.79, 1.81 - 2e-8], [0.0, 1.0]), columns=["x", "y"])
     model = LGBMRegressor(**ONE_TREE).fit(train, [0, 3, 1.5, 3, 3, 3])

@@ -124,11 +124,17 @@ def _retract_free_moves(problem: Problem, instances: Instances, answers: Floats)
         own, feature = instances.take(which), is_free[which].argmax(axis=1)
         is_free[which, feature] = False
         cells, best = (np.arange(len(which)), feature), answers[which]
-        too_near = own.limits.rows[cells]
+        failed = np.full(len(which), np.nan)  # the furthest value that is not enough
         for _ in range(BISECTIONS):
             trial = best.copy()
+            too_near = np.where(np.isnan(failed), own.limits.rows[cells], failed)
             trial[cells] = (too_near + best[cells]) / 2
             trial = space.snap(own.limits.rows, trial)
-            holds = solves(problem, own, trial, slack=0)
-            best[holds], too_near = trial[holds], np.where(holds, too_near, trial[cells])
+            if np.all((trial[cells] == best[cells]) | (trial[cells] == failed)):
+                break
+            single = trial.copy()  # as a float32, it may be on the other side of a tree's threshold
+            single[cells] = trial[cells].astype(np.float32)
+            scores = problem.score(space.completed(own.limits.rows, single))
+            holds = solves(problem, own, trial, slack=0) & (depth_in(own, scores) >= 0).all(axis=1)
+            best[holds], failed = trial[holds], np.where(holds, failed, trial[cells])
         answers[which] = best
