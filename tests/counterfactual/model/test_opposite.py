@@ -65,6 +65,21 @@ def test_each_row_gets_the_cheapest_way_to_its_other_class(names):
             np.testing.assert_allclose(found.table()[column], shares, atol=1e-6)
 
 
+def test_it_is_proved_through_a_formula_with_alternatives():
+    table = GRID.assign(ratio=GRID.a / (GRID.b + 1))
+    model, rows = LogisticRegression().fit(table, LABELS), table.loc[ROWS.index]
+    keys = KEYS | {"features": {"ranges_from": table}, "derived": {"ratio": "a / (b + 1)"}}
+    found = explain(model, rows, **keys, solver={"alternatives": 2})
+    classes = model.predict(table)
+    for record in found:
+        row = ROWS.iloc[record["row"]]
+        moves = abs(GRID[classes != classes[row.name]] - row)
+        least = (moves + 0.25 * (moves > 0)).sum(axis=1).min()
+        assert record["rank"] or (record["status"], record["cost"]) == ("optimal", least)
+    answers = found.counterfactuals().to_pandas()
+    assert (model.predict(answers[list(table)]) != model.predict(rows)[answers.row]).all()
+
+
 def test_a_model_may_list_the_classes_in_the_other_order():
     model = fitted("linear")
 

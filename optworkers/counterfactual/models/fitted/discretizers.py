@@ -50,9 +50,7 @@ def _optbinning(process: Any) -> list[Binning | None]:
         codes = [code for group in groups for code in np.ravel(group).tolist()]
         if getattr(binning, "dtype", "numerical") == "categorical":
             return Binning(levels=[*(level for group in binning.splits for level in group), *codes])
-        return Binning(
-            np.concatenate([just_below(binning.splits), just_below(np.array(codes)), codes])
-        )
+        return Binning(np.append(just_below(np.append(binning.splits, codes)), codes))
 
     return [one(process.get_binned_variable(name)) for name in process.variable_names]
 
