@@ -97,7 +97,7 @@ def cut_short(stop: Stop) -> str:
 
 def failures(definition: Definition, rows: Floats, targets: Targets) -> dict[int, str]:
     """For each row to which a model without a structure gives no prediction, why."""
-    problem, found = definition.problem, {}
+    problem, found = definition.problem, dict[int, str]()
     for model, own in zip(definition.models, problem.requirements, strict=True):
         fails = ~np.isfinite(targets.scores[:, own]).all(axis=1) & (model.structure is None)
         for row in np.flatnonzero(fails).tolist():

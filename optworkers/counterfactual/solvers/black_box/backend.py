@@ -197,7 +197,7 @@ def _load_kernels(has_constraints: bool) -> None:
     ends = np.reshape([0, 3, np.inf, 0], (4, 1, 1))  # the score, its interval and tolerance
     figures = np.reshape([9, 0, np.inf], (3, 1))  # the ceiling, bound and time
     limits, excluded = space.limits(np.zeros((1, 2))), np.zeros((1, 0, 2), bool)
-    instances = Instances(limits, *ends, excluded, *figures)
+    instances = Instances._make([limits, *ends, excluded, *figures])
     list(PredictSearch(problem)._run(instances, np.inf, lambda search: search.cheapest()))
 
 

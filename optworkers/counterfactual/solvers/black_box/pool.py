@@ -111,8 +111,9 @@ def survivors(space: RowSpace, points: Points, to_beat: float) -> Ints:
                 if kept[lowest[band]] >= 0 and _is_better(points, kept[lowest[band]], kept[other]):
                     lowest[band] = other
     kept[ROW], kept[BEST], size = ROW, BEST, 0
-    for at in kept:
-        kept[size], size = at, size + (at >= 0)
+    for slot in range(n_slots):
+        if kept[slot] >= 0:
+            kept[size], size = kept[slot], size + 1
     return kept[:size]
 
 
@@ -176,7 +177,7 @@ def _digest(space: RowSpace, point: Floats) -> int:
     digest = 0
     for feature in range(len(point)):
         if is_changed(space, point, feature):
-            for word in (feature + 1, np.float64(point[feature]).view(np.int64)):
+            for word in (feature + 1, int(np.float64(point[feature]).view(np.int64))):
                 digest = (digest ^ word) * 0x2545F4914F6CDD1D
                 digest ^= (digest >> 32) & 0xFFFFFFFF
     return digest | 1 << 62

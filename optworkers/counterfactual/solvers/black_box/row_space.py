@@ -98,7 +98,8 @@ def _table(space: ActionSpace, moves: Moves, instances: Instances) -> Records:
     # A value near 0 or its lower bound is likely one of a skewed column, where small moves matter.
     size = np.minimum(abs(own), own - limits.low[:, moves.feature])
     at_zero = np.minimum(ZERO_AS_SHARE * table["furthest"], np.fmax(abs(own), 1))
-    table["unit"] = np.maximum(0.7 * np.where(size > 0, size, at_zero), moves.step)
+    size = np.where(size > 1e-6 * abs(own), size, at_zero)  # else it is on the bound
+    table["unit"] = np.maximum(0.7 * size, moves.step)
     return table
 
 
