@@ -73,6 +73,9 @@ class Cluster(Network):
         """End the last test's runs and faults, and name the next one's run folder."""
         while self._drivers:
             self._drivers.pop().kill()
+        running = [host for name, (host, _) in self._nodes.items() if self._is_up(name)]
+        for host in (self.store, self.laptop, *running):
+            host.reconnect()
         lost = [name for name in WORKERS if not (self._is_up(name) and self._is_up("head"))]
         for name in self._nodes.keys() & lost:
             self._nodes[name][0].close()
@@ -81,8 +84,6 @@ class Cluster(Network):
         for name in lost:
             self._start_node(name, "--address=head:6379", "--num-cpus=1")
         self.head, *self.workers = (self._nodes[name][0] for name in ("head", *WORKERS))
-        for host in (self.store, self.laptop, self.head, *self.workers):
-            host.reconnect()
         for host in self.workers:
             for file in (*host.disk.glob("hanging-*"), *host.disk.glob("mended")):
                 file.unlink()
