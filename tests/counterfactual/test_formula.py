@@ -115,11 +115,13 @@ def random_text(rng, depth):
     return rng.choice(shapes).format(*(random_text(rng, rng.integers(depth)) for _ in range(2)))
 
 
-def test_no_point_of_a_box_is_contracted_or_cut_away():
+@pytest.mark.parametrize("n_operands", [1, 2])
+def test_no_point_of_a_box_is_contracted_or_cut_away(n_operands):
     rng, n_boxes, n_checked = np.random.default_rng(0), 40, 0
     for _ in range(400):
         try:
             formula = parse(f"{random_text(rng, 3)} + 0 * (a + b)")
+            formula = formula.with_columns({"b": parse("b" if n_operands == 2 else "a")})
         except InputError:
             continue
         features = Feature("a"), Feature("b"), Feature("y", formula=formula)
@@ -136,24 +138,26 @@ def test_no_point_of_a_box_is_contracted_or_cut_away():
         wanted = np.where(rng.random((n_boxes, 2)) < 0.5, [-np.inf, np.inf], wanted)
         is_inside = (wanted[:, :1] <= values) & (values <= wanted[:, 1:]) & (abs(values) < 1e30)
 
-        boxes, n_cuts = np.hstack([ends, wanted[:, None]]), tape.first_cut[-1]
+        used = [*range(n_operands), 2]
+        boxes, n_cuts = np.hstack([ends, wanted[:, None]])[:, used].copy(), tape.first_cut[-1]
         cuts = Cuts(
-            np.zeros((n_boxes, n_cuts, 2)), np.tile([-np.inf, np.inf], (n_boxes, n_cuts, 1))
+            np.zeros((n_boxes, n_cuts, n_operands)),
+            np.tile([-np.inf, np.inf], (n_boxes, n_cuts, 1)),
         )
-        far, zeros = np.full((n_boxes, 3), 1e9), np.zeros((n_boxes, 1))
-        is_open = tighten(tape, far, zeros, zeros.astype(np.int64), boxes, cuts)
+        own, zeros = boxes.clip(-1e9, 1e9).mean(axis=2) + 0.4321, np.zeros((n_boxes, 1))
+        is_open = tighten(tape, own, zeros, zeros.astype(np.int64), boxes, cuts)
 
         box, at = np.nonzero(is_inside)
-        point = np.column_stack([points[box, :, at], values[box, at]])
+        point = np.column_stack([points[box, :, at], values[box, at]])[:, used]
         give = 1e-9 * (abs(point) + 1)
         assert is_open[box].all(), str(formula)
         assert ((boxes[box, :, 0] <= point + give) & (point - give <= boxes[box, :, 1])).all(), str(
             formula
         )
-        moves = (point[:, :2] - boxes[box, :2].mean(axis=2))[:, tape.operands]
+        moves = (point[:, :-1] - boxes[box, :-1].mean(axis=2))[:, tape.operands]
         totals = np.einsum("pco,po->pc", cuts.slopes[box], moves)
-        totals[:, 0] += point[:, 2]
+        totals[:, : 3 - n_operands] += point[:, -1:]
         misses = np.maximum(cuts.sides[box, :, 0] - totals, totals - cuts.sides[box, :, 1])
-        assert (misses <= 1e-9 * (abs(totals) + abs(point[:, 2:]) + 1)).all(), str(formula)
+        assert (misses <= 1e-9 * (abs(totals) + abs(point[:, -1:]) + 1)).all(), str(formula)
         n_checked += len(box)
     assert n_checked > 100_000

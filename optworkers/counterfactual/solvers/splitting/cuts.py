@@ -27,7 +27,8 @@ from optworkers.counterfactual.solvers.splitting.tape import Mode, Tape
 class Cuts(NamedTuple):
     """For each box: `least <= slopes . (operands - middles) <= most`.
 
-    The first cut of a formula has the derived column as a further term, with a factor of 1.
+    The first cut of a formula has the derived column as a further term, with a factor of 1. So has
+    the second if there is one operand: a tangent at the row, by which no gain comes without a move.
     """
 
     slopes: Floats  # (boxes, cuts, operands of one formula)
@@ -48,7 +49,17 @@ def tighten(
             drift = offsets(tape, formula, own[at], drifts[at, formula], box)
             is_fixed = drift[0] == drift[1] != 0
             if is_open[at] and modes[at, formula] == Mode.FOLLOWS and not is_fixed:
-                _cut(tape, formula, drift, box, nodes, forms, cuts.slopes[at], cuts.sides[at])
+                _cut(
+                    tape,
+                    formula,
+                    drift,
+                    own[at],
+                    box,
+                    nodes,
+                    forms,
+                    cuts.slopes[at],
+                    cuts.sides[at],
+                )
     return is_open
 
 
@@ -57,6 +68,7 @@ def _cut(
     tape: Tape,
     formula: int,
     drift: Interval,
+    own: Floats,
     box: Floats,
     nodes: Floats,
     forms: Floats,
@@ -65,26 +77,30 @@ def _cut(
 ) -> None:
     cut, scratch = tape.first_cut[formula], forms[-1]
     operands = tape.operands[tape.first_operand[formula] : tape.first_operand[formula + 1]]
-    for node in range(tape.first_node[formula], tape.first_node[formula + 1]):
-        _linearize(tape, node, nodes, forms)
-        if tape.code[node] == ops.LOAD and nodes[node, 0] < nodes[node, 1]:
-            low, high = interval(box, operands[tape.left[node]])
-            _constant(forms[node], ((low + high) / 2, (low + high) / 2))
-            forms[node, tape.left[node]] = 1.0
+    first, last = tape.first_node[formula], tape.first_node[formula + 1] - 1
+    for is_tangent in range(1 + (len(operands) == 1)):
+        anchor = own[operands[0]] - (box[operands[0], 0] + box[operands[0], 1]) / 2
+        for node in range(first, last + 1):
+            _linearize(tape, node, nodes, forms, anchor if is_tangent else np.nan)
+            if tape.code[node] == ops.LOAD and nodes[node, 0] < nodes[node, 1]:
+                low, high = interval(box, operands[tape.left[node]])
+                _constant(forms[node], ((low + high) / 2, (low + high) / 2))
+                forms[node, tape.left[node]] = 1.0
+        within = forms[last, -2] + drift[0], forms[last, -1] + drift[1]
+        _write(slopes[cut], sides[cut], -1.0, forms[last], within, operands, box, 1)
+        cut += 1
+    for node in range(first, last + 1 if len(operands) > 1 else first):
         if tape.code[node] == ops.DIVIDE and tape.code[tape.right[node]] != ops.NUMBER:
             # An end of a quotient's interval is linear: n / d <= q says that n - q d <= 0.
             low, high = interval(nodes, tape.right[node])
             for end in range(2):
-                cut += 1
                 if (low >= 0 or high <= 0) and low < high:
                     numerator, denominator = forms[tape.left[node]], forms[tape.right[node]]
                     _combine(scratch, 1.0, numerator, -nodes[node, end], denominator)
                     is_floor = (end == 0) == (low >= 0)
                     within = (-scratch[-1], np.inf) if is_floor else (-np.inf, -scratch[-2])
                     _write(slopes[cut], sides[cut], 1.0, scratch, within, operands, box, 2)
-    form, cut = forms[tape.first_node[formula + 1] - 1], tape.first_cut[formula]
-    within = form[-2] + drift[0], form[-1] + drift[1]
-    _write(slopes[cut], sides[cut], -1.0, form, within, operands, box, 1)
+                cut += 1
 
 
 @subroutine
@@ -111,7 +127,7 @@ def _write(
 
 
 @subroutine
-def _linearize(tape: Tape, node: int, nodes: Floats, forms: Floats) -> None:
+def _linearize(tape: Tape, node: int, nodes: Floats, forms: Floats, anchor: float) -> None:
     """Where nothing better is known, a node's form is its interval."""
     code, left, right, form = tape.code[node], tape.left[node], tape.right[node], forms[node]
     _constant(form, interval(nodes, node))
@@ -126,11 +142,11 @@ def _linearize(tape: Tape, node: int, nodes: Floats, forms: Floats) -> None:
         _product(form, forms[left], x, forms[right], y)
     elif code == ops.DIVIDE:
         if y[0] > 0 or y[1] < 0:
-            _curve(forms[-1], ops.POWER, -1.0, forms[right], y)
+            _curve(forms[-1], ops.POWER, -1.0, forms[right], y, anchor)
             _product(form, forms[left], x, forms[-1], (1 / y[1], 1 / y[0]))
     elif code in (ops.MINIMUM, ops.MAXIMUM):  # half of the sum, less or plus half of the distance
         _combine(form, 1.0, forms[left], -1.0, forms[right])
-        _curve(forms[-1], ops.ABS, 0.0, form, (x[0] - y[1], x[1] - y[0]))
+        _curve(forms[-1], ops.ABS, 0.0, form, (x[0] - y[1], x[1] - y[0]), anchor)
         _combine(form, 0.5, forms[left], 0.5, forms[right])
         _combine(form, 1.0, form, 0.5 if code == ops.MAXIMUM else -0.5, forms[-1])
     elif code in (ops.ROUND, ops.FLOOR):
@@ -138,7 +154,7 @@ def _linearize(tape: Tape, node: int, nodes: Floats, forms: Floats) -> None:
         _constant(form, (-half, half) if code == ops.ROUND else (-1.0, 0.0))
         _combine(form, 1.0, form, 1.0, forms[left])
     elif code != ops.POWER or (y[0] == y[1] and not (y[0] < 0 and x[0] <= 0 <= x[1])):
-        _curve(form, code, y[0], forms[left], x)
+        _curve(form, code, y[0], forms[left], x, anchor)
 
 
 @inline
@@ -175,10 +191,16 @@ def _product(form: Floats, first: Floats, x: Interval, second: Floats, y: Interv
 
 
 @subroutine
-def _curve(form: Floats, code: int, power: float, operand: Floats, x: Interval) -> None:
-    """Between the secant and the tangent that is parallel to it."""
-    rise = apply(code, x[1], power) - apply(code, x[0], power)
-    slope, touches = rise / (x[1] - x[0]) if x[0] < x[1] else 0.0, 0.0
+def _curve(
+    form: Floats, code: int, power: float, operand: Floats, x: Interval, anchor: float
+) -> None:
+    """With the slope of the secant or, given the row's distance from the middle, of its tangent."""
+    a, b = x
+    if not np.isnan(anchor):
+        point = min(max(operand[0] * anchor + (operand[-2] + operand[-1]) / 2, a), b)
+        a, b = max(a, point - 1e-7 * (b - a)), min(b, point + 1e-7 * (b - a))
+    rise = apply(code, b, power) - apply(code, a, power)
+    slope, touches = rise / (b - a) if a < b else 0.0, 0.0
     if code in (ops.LOG, ops.LOG1P):
         touches = 1 / slope - (code == ops.LOG1P)
     elif code == ops.EXP:

@@ -57,7 +57,9 @@ class Relaxation:
 
         terms = np.zeros((self.is_raw.sum() + len(self._operands), len(space.features)))
         terms[np.arange(self.is_raw.sum()), variables[self.is_raw]] = 1
-        terms[self.is_raw.sum() + tape.first_cut[:-1], self.results] = 1
+        # The cuts that hold a derived column: two for each formula, which may be the same one.
+        self._bands = np.stack([tape.first_cut[:-1], tape.first_cut[:-1] + (counts == 1)])
+        terms[self.is_raw.sum() + self._bands, self.results] = 1
         own = tuple(Constraint(line, -1.0, 1.0, on="change") for line in terms)
         first_cut = len(space.constraints) + len(own) - len(self._operands)
         varying = tuple(
@@ -110,7 +112,7 @@ class Relaxation:
         with np.errstate(invalid="ignore", over="ignore"):
             to_middles = np.nan_to_num(ends.mean(axis=2) - start, posinf=0, neginf=0)
         shifts = (cuts.slopes * to_middles[:, self._operands]).sum(axis=2)
-        shifts[:, self.tape.first_cut[:-1]] -= np.nan_to_num(start[:, self.tape.result])
+        shifts[:, self._bands] -= np.nan_to_num(start[:, None, self.tape.result])
         written = np.stack([limits.least, limits.most], axis=2)
         if written.size:
             written -= self._space.totals(limits, rows)[..., None]

@@ -39,7 +39,7 @@ class Tape(NamedTuple):
     # These have an entry for each formula, and the first three one more for the end.
     first_node: Ints
     first_operand: Ints
-    first_cut: Ints  # one on the derived column, and two for each division by a variable
+    first_cut: Ints  # see `Cuts`; a formula of several operands has two more for each quotient
     result: Ints  # its variable
     operands: Ints  # the variables of all formulas
     step_ratios: Floats  # of each variable; 0 as the numerator if it has no steps
@@ -66,7 +66,7 @@ def record(space: ActionSpace) -> Tape:
 
     ends = [add(formula, formula.names) + 1 for formula in derived.formulas.values()]
     operands = [derived.operands(at) for at in derived.formulas]
-    n_cuts = [1 + 2 * _n_quotients(formula) for formula in derived.formulas.values()]
+    n_cuts = list(map(_n_cuts, derived.formulas.values()))
     code, left, right, number = map(np.array, zip(*nodes, strict=True))
     is_stepped = (space.steps > 0) & ~space.is_derived
     return Tape(
@@ -83,5 +83,6 @@ def record(space: ActionSpace) -> Tape:
     )
 
 
-def _n_quotients(formula: Formula) -> int:
-    return sum(part.operation == "/" and bool(part.operands[1].names) for part in formula.parts())
+def _n_cuts(formula: Formula) -> int:
+    divisors = [part.operands[1] for part in formula.parts() if part.operation == "/"]
+    return 2 if len(formula.names) == 1 else 1 + 2 * sum(bool(each.names) for each in divisors)
