@@ -100,6 +100,13 @@ def test_large_whole_numbers_that_are_merely_close_are_no_formula():
     assert not [each for each in relations_in(table) if " = " in each]
 
 
+def test_a_few_rows_of_ratings_that_correlate_show_no_formula():
+    rng = np.random.default_rng(3)
+    ratings = 3 + 1.2 * rng.normal(size=(60, 1)) + 0.2 * rng.normal(size=(60, 40))
+    table = pd.DataFrame(ratings.round().clip(1, 5)).add_prefix("q")
+    assert not [each for each in relations_in(table) if " = " in each]
+
+
 def test_a_table_that_was_rounded_as_a_whole_keeps_its_formulas():
     table = sources().assign(total=lambda t: t.a + t.b, part=lambda t: t.n * t.signed / 400)
     found = [each for each in relations_in(table.round(2)) if " = " in each]

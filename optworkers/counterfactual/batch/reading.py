@@ -105,7 +105,8 @@ def _read_dummies(batch: pa.RecordBatch, feature: Feature) -> tuple[Any, Faults]
         given = (f"{name} is {number(x)}" for name, x in zip(names, cells[row], strict=True) if x)
         faults.setdefault(
             row,
-            f"{listed(given, ' and ')}, but one dummy of {feature.name} is 1 and the rest are 0",
+            f"{listed(given, ' and ')}, but one dummy of {feature.name} is 1 and the rest are 0. "
+            f"If that is no rule, list {feature.name!r} in `ignore_relations` under [features]",
         )
     return levels, faults
 

@@ -62,7 +62,7 @@ def find_dummies(flags: Cells, taken: Collection[str]) -> list[Dummies]:
                 found.append(_named(columns, _are_complete(left, columns), names))
                 names.add(found[-1].name)
                 left = {name: cells for name, cells in left.items() if name not in columns}
-    return found
+    return sorted(found, key=lambda group: list(flags).index(group.columns[0]))
 
 
 def _sharing_a_name(flags: Cells) -> list[list[str]]:

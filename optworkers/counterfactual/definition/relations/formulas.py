@@ -38,12 +38,13 @@ SHAPES = [
 SCREENED_ROWS, PROBED_ROWS = 2_000, 64
 # Of the rows that agree, so many must differ from the column's most common value.
 LEAST_EVIDENCE = 30
+LEAST_COARSE_EVIDENCE = 100  # if it is rounded to a few values, which are easily hit by luck
 MOST_LEFT_OVER = 0.4  # of the column's spread, however coarse its rounding
 MOST_TRIES = 12  # of one column's candidates
 # A round constant may move the fit by so many times its error. Ties bias a fit, hence the first.
 LEEWAYS = (1.5, 0.4, 0.1, 0.02)
 LOGARITHM_FACTORS = (1 / np.log(10), 1 / np.log(2))
-FEW_VALUES = 16  # a column with more may have been clipped at its extremes
+FEW_VALUES = 16  # a column with more may also have been clipped at its extremes
 
 
 class Candidate(NamedTuple):
@@ -161,23 +162,34 @@ def _confirmed(
     sample: Cells, name: str, terms: list[Formula], storages: Mapping[str, Storage]
 ) -> Derivation | None:
     column, unit = sample[name], storages[name].unit
-    design = np.column_stack([np.ones(len(column)), *(term(sample) for term in terms)])
+    design = _design(terms, sample)
     is_fitted = (np.abs(design) < LARGEST).all(axis=1) & _is_unclipped(column)
     design, values = design[is_fitted], column[is_fitted]
-    if len(values) - np.unique(values, return_counts=True)[1].max(initial=0) < LEAST_EVIDENCE:
+    counts = np.unique(values, return_counts=True)[1]
+    if (evidence := len(values) - counts.max(initial=0)) < LEAST_EVIDENCE:
         return None
-    # Counts that merely correlate end here, at little cost.
-    errors = np.abs(values - design @ np.linalg.lstsq(design, values)[0])
-    if unit >= 1 and errors.max() > 0.75 * unit + TEXT_NOISE * np.abs(values).max():
+    may_round = len(counts) > FEW_VALUES or evidence >= LEAST_COARSE_EVIDENCE
+    # Columns that merely correlate end here, at little cost.
+    fitted = np.linalg.lstsq(design, values)[0]
+    errors = np.abs(values - design @ fitted) - TEXT_NOISE * np.abs(values).max()
+    for each in {each for term in terms for each in term.names} if 0 < unit < 1 else ():
+        nudged = _design(terms, {**sample, each: sample[each] + min(storages[each].unit, unit) / 2})
+        errors -= np.abs((nudged[is_fitted] - design) @ fitted)
+    if unit and (errors > 0.75 * unit).mean() > 0.01:
         return None
     # Rounding down takes off half a unit on average.
     for leeway, shift in product(LEEWAYS, (0, unit / 2) if unit else (0,)):
         offset, *factors = _round_constants(design, values + shift, unit, leeway)
         if all(factors):
             formula = _clipped(_sum(terms, factors, offset), sample, column, unit)
-            if not (derivation := as_stored(name, formula, sample, storages)).breaks(sample).any():
+            derivation = as_stored(name, formula, sample, storages)
+            if (may_round or not derivation.units[0]) and not derivation.breaks(sample).any():
                 return derivation
     return None
+
+
+def _design(terms: list[Formula], cells: Cells) -> Floats:
+    return np.column_stack(np.broadcast_arrays(1.0, *(term(cells) for term in terms)))
 
 
 def _clipped(formula: Formula, sample: Cells, column: Floats, unit: float) -> Formula:
