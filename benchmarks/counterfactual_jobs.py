@@ -154,7 +154,8 @@ class Job:
 
     def feature_table(self, reference: Any) -> dict[str, Any]:
         bounds = self.settings.get("features") or {"ranges_from": reference}
-        return {"order": list(self.rows), **bounds}
+        # The peers know of no relations.
+        return {"order": list(self.rows), "keep_relations": False, **bounds}
 
     def run(self, *options: object) -> Run:
         """Through the command line: start-up, reading and writing are all timed."""

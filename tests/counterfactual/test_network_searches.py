@@ -64,6 +64,16 @@ def test_each_key_matches_enumeration(kind, keys):
     assert any(found.status[0] == Status.OPTIMAL for found in every)
 
 
+def test_a_hundred_constraints_match_enumeration(kind):
+    """So many are held in a sparse matrix."""
+    for convex, seed in seeds(kind, 8):
+        problem, row, *ends = mixed_case(convex, seed, 0, 5, (6, 5))
+        rng, is_number = np.random.default_rng(seed), ~problem.space.is_category
+        every = rng.integers(-2, 3, (100, 5)) * (rng.random((100, 5)) < 0.4) * is_number * 1.0
+        rules = [Constraint(t, -np.inf, t @ row + rng.integers(2, 7), on="kept") for t in every]
+        assert_matches_enumeration(kind, cases.with_space(problem, constraints=rules), row, *ends)
+
+
 def test_continuous_features_and_three_layers_match_the_milp(kind):
     for seed in seeds(kind, 30):
         assert_matches_the_milp(kind, *mixed_case(*seed, 4, 2, (5, 4, 3)))

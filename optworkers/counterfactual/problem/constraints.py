@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from functools import cached_property
 from math import gcd, lcm
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from optworkers.counterfactual.problem.steps import ROUNDOFF, nearest_multiple, 
 # How far an answer may miss a constraint, as a share of the terms of the continuous features that
 # it changes. All other terms must add up as exactly as doubles can.
 CONSTRAINT_TOLERANCE = 1e-9
+MOST_DENSE_CONSTRAINTS = 64
 
 
 class LevelTerm(NamedTuple):
@@ -63,7 +64,7 @@ class ConstraintMatrix:
 
     def totals(self, rows: Floats, answers: Floats, factors: Floats) -> Floats:
         """What each answer adds to each constraint."""
-        totals = self._sums(np.nan_to_num(answers - rows), self.terms, factors)
+        totals = self._sums(np.nan_to_num(answers - rows), self._weights, factors)
         return totals + (self._of_levels(answers) - self._of_levels(rows))
 
     def slack(self, rows: Floats, answers: Floats, factors: Floats) -> Floats:
@@ -71,7 +72,9 @@ class ConstraintMatrix:
         sizes = np.nan_to_num(np.abs(rows) + np.abs(answers))
         shares = ROUNDOFF + CONSTRAINT_TOLERANCE * ((rows != answers) & (self._steps == 0))
         of_levels = sum(np.abs(terms).max(axis=0) for terms in self.level_terms.values())
-        return self._sums(sizes * shares, abs(self.terms), abs(factors)) + 2 * ROUNDOFF * of_levels
+        return (
+            self._sums(sizes * shares, abs(self._weights), abs(factors)) + 2 * ROUNDOFF * of_levels
+        )
 
     def sides(self, rows: Floats, no_amount: Flags) -> tuple[Floats, Floats]:
         """The least and most of `totals`. A constraint on a value that is no amount is void."""
@@ -79,7 +82,7 @@ class ConstraintMatrix:
             return np.empty((len(rows), 0)), np.empty((len(rows), 0))
         sides = np.array([(c.low, c.high) for c in self._constraints], float)
         on = np.array([constraint.on for constraint in self._constraints], str)
-        at_row = _weighted(np.where(no_amount, 0, rows), self.terms) + self._of_levels(rows)
+        at_row = _weighted(np.where(no_amount, 0, rows), self._weights) + self._of_levels(rows)
         at_row *= on != "change"
         least, most = sides[:, 0] - at_row, sides[:, 1] - at_row
         least = np.where(on == "kept", np.minimum(least, 0), least)
@@ -90,12 +93,12 @@ class ConstraintMatrix:
                 multiples = sense * ends[is_on_steps, at] / grain
                 noise = CONSTRAINT_TOLERANCE + ROUNDOFF * abs(at_row[is_on_steps, at]) / grain
                 ends[is_on_steps, at] = sense * grain * np.ceil(multiples - noise)
-        is_void = (no_amount @ (self.terms != 0).T) & (on != "change")
+        is_void = (_weighted(1.0 * no_amount, abs(self._weights)) > 0) & (on != "change")
         return np.where(is_void, -np.inf, least), np.where(is_void, np.inf, most)
 
     def largest_totals(self, rows: Floats, low: Floats, high: Floats, sense: int) -> Floats:
         """The most that `totals`, times the sense, can be within each row's box."""
-        rising, falling = (sense * self.terms).clip(min=0), (-sense * self.terms).clip(min=0)
+        rising, falling = ((abs(self._weights) + s * self._weights) / 2 for s in (sense, -sense))
         largest = _weighted(np.nan_to_num(high - rows), rising)
         largest += _weighted(np.nan_to_num(rows - low), falling)
         for at, terms in self.level_terms.items():
@@ -106,7 +109,16 @@ class ConstraintMatrix:
             largest += gains
         return largest * (1 + CONSTRAINT_TOLERANCE)
 
-    def _sums(self, values: Floats, terms: Floats, factors: Floats) -> Floats:
+    @cached_property
+    def _weights(self) -> Any:
+        """The `terms`. A wide table can show hundreds of relations, each of a few features."""
+        if len(self.terms) <= MOST_DENSE_CONSTRAINTS:
+            return self.terms
+        from scipy.sparse import csr_array
+
+        return csr_array(self.terms)
+
+    def _sums(self, values: Floats, terms: Any, factors: Floats) -> Floats:
         sums = _weighted(values, terms)
         for at, (constraint, feature) in enumerate(self._varying):
             sums[:, constraint] += factors[:, at] * values[:, feature]
@@ -150,6 +162,8 @@ def can_hold(terms: Floats, least: float, most: float, low: Floats, high: Floats
     )
 
 
-def _weighted(values: Floats, terms: Floats) -> Floats:
+def _weighted(values: Floats, terms: Any) -> Floats:
     """`values @ terms.T`, but in an order that does not depend on the batch."""
-    return np.einsum("rf,cf->rc", values, terms)
+    if isinstance(terms, np.ndarray):
+        return np.einsum("rf,cf->rc", values, terms)
+    return np.ascontiguousarray((terms @ values.T).T)

@@ -55,8 +55,12 @@ def _restore_constraints(
     (row, feature), give = cells, np.maximum(GIVE_SHARE * reach, noise)
     for _ in range(min(len(space.constraints), MOST_RESTORED)):
         totals = space.totals(limits, rounded)
-        misses = (np.clip(totals, limits.least, limits.most) - totals)[row]
-        terms = space.terms.T[feature]
+        misses = np.clip(totals, limits.least, limits.most) - totals
+        is_missed = misses.any(axis=1)[row]
+        row, feature, give, reach, noise = (
+            x[is_missed] for x in (row, feature, give, reach, noise)
+        )
+        misses, terms = misses[row], space.terms.T[feature]
         worst = (abs(misses) * (terms != 0)).argmax(axis=1)
         miss, term = misses[np.arange(len(row)), worst], terms[np.arange(len(row)), worst]
         room = abs(term) * reach * (miss != 0)

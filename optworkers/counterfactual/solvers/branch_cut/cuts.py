@@ -195,13 +195,14 @@ def _fee_cut(
 @inline
 def _broken_rule(row: RowState, node: Node, cuts: Cuts) -> tuple[float, float, float]:
     """Write the next cut, and return the arguments of `push_cut`; zeros if no rule is broken."""
-    for side in row.sides:
-        if find_surplus(row, node, node.value, side) < 0:
-            coefficients = blank_cut(cuts, node)
+    find_surplus(row, node, node.value)
+    for side in range(len(row.sides)):
+        if row.surplus[side] < 0:
+            coefficients, magnitude = blank_cut(cuts, node), row.magnitudes[side]
             for move in all_moves(node):
                 if node.high[move] > 0:
                     coefficients[move] = term_of(row, side, node.moves[move])
-            return side.least, SLACK * side.magnitude + 1e-13, ROUNDING * side.magnitude
+            return row.sides[side].least, SLACK * magnitude + 1e-13, ROUNDING * magnitude
 
     # An alternative leaves out at least one change of each earlier answer.
     for which in range(row.excluded.shape[1]):

@@ -134,8 +134,7 @@ def _choose_moves(
     amounts = trial.amounts
     for move in used_moves(node):
         trial.taken[node.moves[move].feature] = True
-    for side in row.sides:
-        side.surplus = max(find_surplus(row, node, amounts, side), 0.0)
+    find_surplus(row, node, amounts)
     last, last_limit, last_cost = NO_VARIABLE, 0.0, budget
     best, best_limit = NO_VARIABLE, 0.0
     best_efficiency = 0.0 if row.goal.shortfall_unit else deficit / budget  # less could not win
@@ -147,10 +146,11 @@ def _choose_moves(
             if own == 0 and (trial.taken[node.moves[move].feature] or node.counts[move] > slots):
                 continue
             limit = node.high[move]
-            for side in row.sides:
+            for side in range(len(row.sides)):
                 drain = -term_of(row, side, node.moves[move])
                 if drain > 0:
-                    allowed = own + (1 - 1e-9) * side.surplus / drain + 1e-6 * (step > 0)
+                    surplus = max(row.surplus[side], 0.0)
+                    allowed = own + (1 - 1e-9) * surplus / drain + 1e-6 * (step > 0)
                     limit = min(limit, round_down(step, allowed))
             room = limit - own
             cost = node.cost[move] * min(room, round_up(step, own + deficit / gain) - own)

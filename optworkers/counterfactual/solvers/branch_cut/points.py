@@ -132,20 +132,27 @@ def score_error(node: Node, point: Floats, goal: Record, target: Record) -> floa
 
 
 @inline
-def term_of(row: RowState, side: Record, move: Record) -> float:
+def term_of(row: RowState, side: int, move: Record) -> float:
     """What a unit of a move adds to one side of a constraint."""
-    terms = row.terms[side.constraint]
-    return side.sign * move.unit * (terms[move.column] - terms[move.vacated])
+    return move.unit * (row.terms[move.column, side] - row.terms[move.vacated, side])
 
 
 @inline
-def find_surplus(row: RowState, node: Node, point: Floats, side: Record) -> float:
-    """By how much the point clears one side of a constraint, with its slack for rounding."""
-    surplus = SLACK * side.magnitude - side.least
-    for move in used_moves(node):
-        term = term_of(row, side, node.moves[move]) * point[move]
-        surplus += term + abs(term) * (SLACK if node.first[move] else CONTINUOUS_SLACK)
-    return surplus
+def find_surplus(row: RowState, node: Node, point: Floats) -> None:
+    """By how much the point clears each side of the constraints, with its slack for rounding."""
+    surplus = row.surplus
+    for side in range(len(surplus)):
+        surplus[side] = SLACK * row.magnitudes[side] - row.sides[side].least
+    for move in node.support[: node.at.n_support if len(surplus) else 0]:
+        own, slack = node.moves[move], SLACK if node.first[move] else CONTINUOUS_SLACK
+        joined, vacated, amount = (
+            row.terms[own.column],
+            row.terms[own.vacated],
+            own.unit * point[move],
+        )
+        for side in range(len(surplus)):
+            term = amount * (joined[side] - vacated[side])
+            surplus[side] += term + abs(term) * slack
 
 
 @inline
@@ -179,8 +186,9 @@ def _obeys_rules(row: RowState, node: Node, point: Floats) -> bool:
         for move in used_moves(node):
             changes += excluded[node.moves[move].feature]
         obeys &= changes <= allowance_of(excluded)
-    for side in row.sides:
-        obeys = obeys and find_surplus(row, node, point, side) >= 0
+    find_surplus(row, node, point)
+    for surplus in row.surplus:
+        obeys &= surplus >= 0
     return obeys
 
 

@@ -68,8 +68,13 @@ def _new_row(space: ActionSpace, n_variables: int) -> state.RowState:
     cap = np.inf if space.max_changes is None else space.max_changes
     goal["max_changes"], goal["is_capped"] = min(cap, len(space.features)), cap < space.counts.sum()
     goal["has_steps"] = space.steps.any()
-    terms, excluded = np.pad(space.input_terms, ((0, 0), (0, 1))), np.zeros((0, 0, 0), bool)
-    return state.RowState(terms, sides, excluded, padded_zeros(n_variables), goal, np.zeros(2, int))
+    terms, (magnitudes, surplus) = (
+        np.zeros((space.n_inputs + 1, len(signs))),
+        np.zeros((2, len(signs))),
+    )
+    terms[:-1] = space.input_terms[constraints].T * signs
+    excluded, best, clock = np.zeros((0, 0, 0), bool), padded_zeros(n_variables), np.zeros(2, int)
+    return state.RowState(sides, terms, magnitudes, surplus, excluded, best, goal, clock)
 
 
 def presolve(network: Network, low: Floats, high: Floats) -> Network:

@@ -68,12 +68,7 @@ def start_row(
     goal.rounds = goal.lost_nodes = goal.failed_repairs = goal.next_repair = 0
     goal.partials, goal.shortfall_unit = orders.partials, orders.seeks_reach
     goal.magnitude = _magnitude(inputs, template.magnitudes)
-    for which, (constraint, column) in enumerate(template.varying):
-        row.terms[constraint, column] = limits.factors[goal.row, which]
-    for side in row.sides:
-        ends = limits.least if side.sign > 0 else limits.most
-        side.least = side.sign * ends[goal.row, side.constraint]
-        side.magnitude = _magnitude(inputs, row.terms[side.constraint])
+    _set_sides(template, row, limits, inputs)
     at.bound, at.open_bound, at.rounds, at.depth = 0.0, np.inf, 0, 0
     at.has_exclusions = row.excluded.shape[1] > 0
 
@@ -92,6 +87,20 @@ def _magnitude(values: Floats, weights: Floats) -> float:
     for i in range(len(values)):
         magnitude += abs(values[i] * weights[i])
     return magnitude
+
+
+@inline
+def _set_sides(template: Template, row: RowState, limits: Limits, inputs: Floats) -> None:
+    for at, side in enumerate(row.sides):
+        ends = limits.least if side.sign > 0 else limits.most
+        side.least, row.magnitudes[at] = side.sign * ends[row.goal.row, side.constraint], 0.0
+        for which, (constraint, column) in enumerate(template.varying):
+            if constraint == side.constraint:
+                row.terms[column, at] = side.sign * limits.factors[row.goal.row, which]
+    for column in range(len(inputs) if len(row.sides) else 0):
+        value, terms = inputs[column], row.terms[column]
+        for at in range(len(terms)):
+            row.magnitudes[at] += abs(value * terms[at])
 
 
 @inline

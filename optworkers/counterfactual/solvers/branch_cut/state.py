@@ -85,14 +85,16 @@ GOAL = record_type(
     deadline=float,
 )
 # One end of a constraint: `sign * terms . change >= least`.
-SIDE = record_type(constraint=int, sign=float, least=float, magnitude=float, surplus=float)
+SIDE = record_type(constraint=int, sign=float, least=float)
 
 
 class RowState(NamedTuple):
     """The row in hand."""
 
-    terms: Floats  # (constraints, inputs and one that feeds nothing)
     sides: Records
+    terms: Floats  # (inputs and one that feeds nothing, sides), with their signs
+    magnitudes: Floats  # of each side's terms, at the row
+    surplus: Floats  # on each side, as `find_surplus` leaves it
     excluded: Flags  # of the whole batch
     best: Floats  # the incumbent's amounts, as the table of moves has them
     goal: Record
