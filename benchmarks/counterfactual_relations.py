@@ -1,6 +1,6 @@
 """Answers that could exist, proofs through formulas, and the search for relations.
 
-python -m benchmarks.counterfactual_relations [answers] [proofs] [search] [shared] [--rows N]
+python -m benchmarks.counterfactual_relations [answers] [proofs] [search] [call] [shared] [--rows N]
 """
 
 import argparse
@@ -24,7 +24,7 @@ from xgboost import XGBClassifier
 
 from benchmarks.dependent_tables import TABLES, credit, independent, planted, relations_in
 from benchmarks.measure import SHARED_DATA, duration, print_table
-from optworkers.counterfactual import explain
+from optworkers.counterfactual import explain, load_model
 
 
 def scaled(*steps):
@@ -110,6 +110,23 @@ def search():
         )
 
 
+def call():
+    for name, make in TABLES.items():
+        data, model = make(), boosted(3)
+        rows, cells = declined(model, data.table, data.labels, 30), []
+        loaded = load_model(bytes(model.get_booster().save_raw("json")), output=1)
+        for keeps in (False, True):
+            keys = {"features": {"ranges_from": data.table, "keep_relations": keeps}}
+            explain(loaded, rows, target={"at_least": 0.5}, **keys)
+            times = []
+            for at in range(len(rows)):
+                row, started = rows[at : at + 1], time.process_time()
+                explain(loaded, row, target={"at_least": 0.5}, **keys)
+                times.append(time.process_time() - started)
+            cells.append(duration(np.median(times)))
+        yield name, *cells
+
+
 def shared():
     for path in sorted(SHARED_DATA.glob("everyday/*/train.parquet")):
         table = pd.read_parquet(path)
@@ -121,7 +138,9 @@ def shared():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("parts", nargs="*", default=["answers", "proofs", "search", "shared"])
+    parser.add_argument(
+        "parts", nargs="*", default=["answers", "proofs", "search", "call", "shared"]
+    )
     parser.add_argument("--rows", type=int, default=300)
     parser.add_argument("--only", default="", help="the proofs whose name has this text")
     options = parser.parse_args()
@@ -134,5 +153,7 @@ if __name__ == "__main__":
         print_table("Proofs through formulas", header, proofs(options.rows, options.only))
     if "search" in options.parts:
         print_table("The search", ["Table", "CPU time", "Planted and found", "Invented"], search())
+    if "call" in options.parts:
+        print_table("A call on one row", ["Table", "Nothing kept", "By default"], call())
     if "shared" in options.parts:
         print_table("The sample tables", ["Table", "Size", "Relations"], shared())

@@ -172,6 +172,15 @@ def test_a_cell_that_stands_in_for_an_empty_operand_stays_and_others_follow_it()
     assert answers.load.tolist() == approx(0.5 * answers.rate)
 
 
+@pytest.mark.parametrize("derived", [{}, {"ltv": "amount / price"}])
+def test_a_formula_of_a_formula_follows_when_only_names_neither(derived):
+    table = credit(500).table[["amount", "price", "ltv"]].assign(risk=lambda t: t.ltv**2)
+    keys = {"features": {"order": list(table), "ranges_from": table, "only": ["amount"]}}
+    model, target = loans.linear_model(0, 0, 0, 1), {"at_most": 0.25}
+    (row,) = explain(model, table[:1], target=target, derived=derived, **keys)
+    assert loans.moves(row) == {"amount": approx(table.price[0] / 2, rel=1e-3)}
+
+
 def test_a_row_keeps_its_own_cell_until_an_operand_changes():
     data, model, rows = fitted("credit", "trees")
     rows = rows.assign(ltv=np.where(np.arange(len(rows)) % 2, np.nan, rows.ltv + 0.1))

@@ -27,6 +27,7 @@ from optworkers.counterfactual.definition.relations.dummies import Dummies
 from optworkers.counterfactual.definition.relations.keeping import (
     curve_features,
     kept_constraints,
+    on_what_may_change,
     with_dummies_merged,
     with_formulas,
     with_usable_curves,
@@ -151,7 +152,7 @@ def _assemble(
     settings: ProblemSettings, models: Sequence[Model], declared: Sequence[Feature], found: Survey
 ) -> Definition:
     columns = [as_integer(f, settings) if f.name in found.integers else f for f in declared]
-    relations = _on_what_may_change(found.relations, declared)
+    relations = on_what_may_change(found, declared)
     kept = relations if settings.features.keep_relations else []
     columns = with_formulas(columns, found.written, kept, settings)
     columns += curve_features(models, columns)
@@ -177,13 +178,6 @@ def _assemble(
     ends = (True, True) if models[0].choice.opposites else settings.target.has_ends
     problem = Problem(space, predictors, solver.alternatives, solver.gap, solver.time_limit, ends)
     return Definition(settings, tuple(models), problem, declared, found, kept, watched)
-
-
-def _on_what_may_change(
-    relations: Sequence[Relation], features: Sequence[Feature]
-) -> list[Relation]:
-    fixed = {feature.name for feature in features if feature.immutable}
-    return [e for e in relations if isinstance(e, Dummies) or not fixed.issuperset(e.columns)]
 
 
 def _refuse_logit_for_probability(settings: ProblemSettings, models: Sequence[Model]) -> None:

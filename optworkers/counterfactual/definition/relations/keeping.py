@@ -15,7 +15,7 @@ from optworkers.counterfactual.definition.relations.agreement import Derivation
 from optworkers.counterfactual.definition.relations.dummies import Dummies
 from optworkers.counterfactual.definition.relations.level_pairs import Apart, Levels
 from optworkers.counterfactual.definition.relations.orders import Order
-from optworkers.counterfactual.definition.relations.survey import Relation
+from optworkers.counterfactual.definition.relations.survey import Relation, Survey
 from optworkers.counterfactual.definition.settings import ProblemSettings
 from optworkers.counterfactual.models import Model
 from optworkers.counterfactual.models.inputs import ModelInput, fill_inputs
@@ -28,14 +28,27 @@ FREE: dict[str, Any] = {"weight": 0.0, "fixed_cost": 0.0, "counts": False}
 KEEP_WHOLE = ("+", "-", "*", "negative", "abs", "min", "max", "column", "number")
 
 
+def on_what_may_change(found: Survey, features: Sequence[Feature]) -> list[Relation]:
+    """A derived column changes with its operands, even where `only` leaves it out."""
+    fixed = {feature.name for feature in features if feature.immutable}
+    formulas = _formulas(found.written, found.relations)
+    for name in in_order(formulas):
+        if not fixed.issuperset(formulas[name].names):
+            fixed.discard(name)
+    return [e for e in found.relations if isinstance(e, Dummies) or not fixed.issuperset(e.columns)]
+
+
+def _formulas(written: Mapping[str, Formula], relations: Sequence[Relation]) -> dict[str, Formula]:
+    return {**written, **{e.name: e.formula for e in relations if isinstance(e, Derivation)}}
+
+
 def with_formulas(
     features: Sequence[Feature],
     written: Mapping[str, Formula],
     relations: Sequence[Relation],
     settings: ProblemSettings,
 ) -> list[Feature]:
-    found = {each.name: each.formula for each in relations if isinstance(each, Derivation)}
-    formulas, by_name = {**written, **found}, {feature.name: feature for feature in features}
+    formulas, by_name = _formulas(written, relations), {each.name: each for each in features}
     for name in in_order(formulas):
         integers = [operand for operand in formulas[name].names if by_name[operand].integer]
         by_name[name] = _derived(by_name[name], formulas[name], settings, integers)
