@@ -12,6 +12,8 @@ from optworkers._jit.cache import cache_folder
 from tests.engine.harness import ROOT
 from tests.services import Process, missing, program
 
+_STAY_UP = "while :; do sleep infinity & wait; done"
+
 
 class Machine(ExitStack):
     """A set of namespaces, which ends with all its processes on exit."""
@@ -21,7 +23,7 @@ class Machine(ExitStack):
         if os.geteuid() != 0:
             missing("only root can make namespaces")
         namespaces = ["--net", "--mount", "--uts", "--ipc", "--pid", "--mount-proc"]
-        script = f"set -e; ip link set lo up; {set_up}; echo booted; sleep infinity & wait"
+        script = f"set -e; ip link set lo up; {set_up}; echo booted; {_STAY_UP}"
         command = [program("unshare"), *namespaces, "--fork", "--kill-child", "sh", "-c", script]
         self._boot = self.enter_context(Process(command, log))
         self._boot.wait_until(lambda: "booted" in self._boot.output(), "a machine to boot")
@@ -95,6 +97,10 @@ class Host(Machine):
 
     def thaw(self):
         self.shell("kill -CONT -1")
+
+    def crash(self):
+        """Every program dies, and the kernel closes their connections."""
+        self.shell("kill -KILL -1")
 
     def vanish(self):
         """The link goes first, so that no peer hears a connection close."""

@@ -39,7 +39,7 @@ def test_a_worker_of_another_release_answers_no_row(cluster, is_alike):
 
 def test_a_submitted_python_model_outlives_a_killed_worker(cluster):
     client = cluster.submit()
-    cluster.await_work(client, hosts=1)[0].shell("kill -KILL -1")
+    cluster.await_work(client, hosts=1)[0].crash()
     cluster.release()
     assert "A worker was lost" in ending(client, 0)
     assert_incomes_raised(cluster)
@@ -64,7 +64,7 @@ def test_without_workers_a_run_shows_its_stall_and_stops(cluster):
 
     driver.wait_until(shows_a_stall, "the metrics")
     for worker in cluster.workers:
-        worker.shell("kill -KILL -1")
+        worker.crash()
 
     output = ending(driver, 1)
 
