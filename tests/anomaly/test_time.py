@@ -167,6 +167,56 @@ def test_a_dead_meter_in_tuning_is_one_incident_and_hides_no_other(value, group)
     assert "m2" in incidents.series[:2].tolist()
 
 
+@pytest.mark.parametrize(("count", "value", "jitter"), [(2, 50.0, 0), (5, 0.0, 0), (40, 7.0, 60)])
+def test_a_meter_that_has_never_moved_is_frozen(count, value, jitter):
+    frame = meters(count, weeks=4)
+    frame["time"] += pd.to_timedelta(np.random.default_rng(0).random(len(frame)) * jitter, "s")
+    frame.loc[is_dead := frame.meter == frame.meter[1], "kw"] = value
+    tuning, later = split(frame, 3 * WEEK)
+    detector = fitted(tuning)
+    gravest = detector.incidents(tuning).to_pylist()[0]
+    assert (gravest["series"], gravest["group"]) == (frame.meter[1], "kw is frozen")
+    assert gravest["start"] < at(80) and gravest["end"] >= at(3 * WEEK - 1)
+    assert (detector.predict(later[is_dead[later.index]]) == -1).all()
+    assert np.mean(detector.predict(later)[~is_dead[later.index]] == -1) < 0.1
+
+
+def test_what_a_working_device_never_uses_is_not_frozen():
+    frame = meters(weeks=4).assign(heater=meters(weeks=4, seed=1).kw)
+    frame.loc[frame.meter == "m1", "heater"] = 0
+    tuning, later = split(frame, 3 * WEEK)
+    later = pd.concat([later, later.query("meter == 'm1'").assign(meter="new")])
+    assert "heater is frozen" not in fitted(tuning).incidents(later)["group"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"), [("Jahr", {}), ("fiscalYear", {"time": None, "series": None})]
+)
+def test_a_new_year_is_no_anomaly(name, keys):
+    tuning, later = split(meters(weeks=4).assign(**{name: 2025, "volts": 230}), 3 * WEEK)
+    detector = fitted(tuning, **keys)
+    assert (detector.predict(later.assign(**{name: 2026})) == detector.predict(later)).all()
+    assert (detector.predict(later.assign(volts=0)) == -1).all()
+
+
+@pytest.mark.parametrize("step", [1, 0.5])
+def test_a_counter_is_never_taken_for_spreadsheet_days(step):
+    frame = meters(weeks=4)
+    steps = (frame.time - START) / pd.Timedelta(hours=1) * step
+    is_early = frame.time < at(2 * WEEK)
+
+    def scores(first):
+        counted = frame.assign(time=first + steps)
+        return fitted(counted[is_early]).score_samples(counted[~is_early])
+
+    np.testing.assert_allclose(scores(30_000 - 2 * WEEK * step), scores(0))
+    whole = pa.table({"step": [45_000, 45_001], "date": [45_000, 45_001]})
+    assert [np.ptp(read_times(whole, name, None).local) for name in whole.column_names] == [
+        1,
+        86_400,
+    ]
+
+
 def test_the_alert_rate_holds_after_a_short_tuning(detector, later):
     assert np.mean(detector.predict(later) == -1) == pytest.approx(0.05, abs=0.03)
 

@@ -20,11 +20,16 @@ _MOSTLY = 0.9
 _GREATEST_LOG_DENSITY = 30
 _GREATEST_LOG_DENSITY_WITHOUT_TAIL = 3
 _FEWEST_REPEATED_IN_CATALOGUE = 50
+_SECONDS_A_YEAR = 365.25 * 86_400
 
 _DATE_OR_TIME = re.compile(r"\d{4}-\d\d|\d{1,4}([-/.])(\d\d?|[a-z]{3})\1\d{1,4}\b|\d\d?:\d\d")
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key))$|[a-z]I[dD]$")
 _SERIAL_NAME = re.compile(r"(^|[\W_])(no|nr|number|ref|index|zip|zipcode|postcode|phone)\.?$", re.I)
 _TIME_NAME = re.compile(r"(^|[\W_])(time|timestamp|ts|date|datetime|epoch|at)($|[\W_])", re.I)
+_CALENDAR_NAME = re.compile(
+    r"(?<!per.)(?:\b|_|(?<=[a-z])(?=[A-Z]))(?i:year|yr|quarter|season|month|week|(week)?day|period)"
+    r"(?i:.?(name|no|number|num|id))?$"
+)
 # Seconds since 1970 for the years 2000 to 2100, also in ms, µs and ns; and dates as 20240131.
 _TIME_RANGES = [(9.4e8 * unit, 4.2e9 * unit) for unit in (1, 1e3, 1e6, 1e9)] + [(1.9e7, 2.1e7)]
 
@@ -96,6 +101,12 @@ def _role_of_numbers(name: str, values: Floats) -> Role:
             return Role.ID
     is_even = steps.all() and np.allclose(steps, steps[0], rtol=1e-6, atol=0)
     return Role.ID if is_even else Role.NUMBER
+
+
+def is_of_calendar(name: str, constant: float | str | None, times: Floats | None) -> bool:
+    """Whether a column is constant only for now, by its name or since it holds the times' year."""
+    year = None if times is None else 1970 + np.nanmedian(times) // _SECONDS_A_YEAR
+    return bool(_CALENDAR_NAME.search(name) or constant == year)
 
 
 def require_log_likelihood_looks(matrix: Floats, names: Sequence[str]) -> None:

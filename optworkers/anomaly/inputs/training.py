@@ -19,7 +19,7 @@ from optworkers.anomaly.inputs.cells import (
     read_raw,
     usable_rows,
 )
-from optworkers.anomaly.inputs.roles import Role, role_of
+from optworkers.anomaly.inputs.roles import Role, is_of_calendar, role_of
 from optworkers.anomaly.job import AnomalyJob, TuningOptions
 from optworkers.anomaly.objectives.tiles import is_impossible
 from optworkers.anomaly.series.hints import ROWS_FOR_HINT, hint_of_time, time_columns
@@ -248,6 +248,10 @@ def _of_raw_columns(
         _constant(name, cells[name][usable], levels.get(name))
         for name, why in redundant.items()
         if why == "constant" and usable.any()
+    ]
+    times = stamps.times if stamps else None
+    constants = [
+        each for each in constants if not is_of_calendar(each.column, each.constant, times)
     ]
     if redundant:
         left_out |= redundant

@@ -111,10 +111,14 @@ class Balance(Record):
         usual, knees = np.array([self.usual, self.knees])[:, :, None]
         surprises = usual - terms
         surprises += self.boost * np.clip(surprises - knees, 0, self.boosted_span)
-        for term, bounds in self.rarities.items():
-            surprises[term] += np.interp(usual[term] - terms[term], bounds, (0, self.rare_level))
         for term, excess in excesses.items():
             surprises[term] += self.tail_influence * np.log1p(excess / self.tail_scale)
+        total = sum(surprises) if self.rarities else 0
+        for term, bounds in self.rarities.items():
+            # The gain fades as the other columns make the row odd: it is only to reach the alerts.
+            fading = np.exp(-np.maximum(total - surprises[term], 0) / (self.rare_level or 1))
+            gain = np.interp(usual[term] - terms[term], bounds, (0, self.rare_level))
+            surprises[term] += fading * gain
         return -_saturated(surprises, self.saturation)
 
 

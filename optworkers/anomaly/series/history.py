@@ -30,6 +30,7 @@ class History(Record):
     series: str | None
     day_first: bool | None  # how dates such as 01/02/2024 were read
     utc_offset: float | None  # in seconds; None if the times had no zone
+    are_dates: bool  # or else the times only count steps or seconds
     spacing: PositiveFloat  # in seconds
     columns: list[str]  # the numeric ones
     names: list[str] = Field(default_factory=list)  # of the series

@@ -38,9 +38,8 @@ def read_stamps(
     day_first: bool | None,
     known: History | None = None,
 ) -> Stamps:
-    local, offsets, day_first = read_times(
-        table, time, day_first, known.day_first if known else None
-    )
+    habits = (known.day_first, known.are_dates) if known else ()
+    local, offsets, day_first = read_times(table, time, day_first, *habits)
     faults: Faults = {}
     unread = np.isnan(local)
     if 2 * unread.sum() > max(len(local), 10):

@@ -18,6 +18,7 @@ from optworkers.errors import InputError
 from optworkers.io.tables import InputTable
 
 _CLEARLY_DEAD = 5.0  # in standard deviations
+_LARGEST_COUNT = 1e8  # a later time, from 1973 on, is taken for a date
 MOST_PROFILE_CELLS = 50_000_000  # of all series and columns; detector.json takes 11 bytes for each
 
 Levels = Mapping[str, list[str]]
@@ -90,14 +91,16 @@ def _follow(
     cells = {name: values[rows] for name, values in cells.items()}
     numbers = [name for name in names if name not in levels]
     is_blank = np.all([np.isnan(cells[name]) for name in numbers or names], axis=0)
+    is_zero = ~np.any([np.abs(cells[name]) > 0 for name in numbers or names], axis=0)
     readings = tracking.Readings(
-        stamps.series[rows], stamps.times[rows], stamps.local_times[rows], is_blank
+        stamps.series[rows], stamps.times[rows], stamps.local_times[rows], is_blank, is_zero
     )
     history = history or History(
         time=stamps.keys[0],
         series=stamps.keys[1],
         day_first=stamps.day_first,
         utc_offset=stamps.utc_offset,
+        are_dates=bool(readings.times[-1] > _LARGEST_COUNT),
         spacing=_spacing(readings, stamps.keys[0]),
         columns=numbers,
     )

@@ -25,6 +25,8 @@ _CYCLE_GAIN = 0.9  # a cycle counts if it leaves at most this share of the squar
 _OUTLIER, _LONE_OUTLIER = 3.0, 10.0  # in scales; no more than this is learnt of a deviation
 _MOST_COMMON_MOVE = 4.0  # in scales; a greater move is odd even if all series make it
 _FEWEST_PEERS = 3
+_LONGEST_REST_DAYS = 3  # a series that begins with a long weekend is not yet frozen
+_PEER_READINGS = 32  # at least; the latest ones tell whose runs count as usual
 _LEAST_STEP = 3.5  # in scales; so a flag or a setting that moves one notch is odd, but not grave
 
 STATE = np.dtype(
@@ -67,6 +69,7 @@ class Readings(NamedTuple):
     times: Floats
     local_times: Floats
     is_blank: Flags  # a row with no number in it
+    is_zero: Flags  # one with no number but 0
 
 
 class Evidence(NamedTuple):
@@ -91,9 +94,9 @@ def follow(
     found: Evidence,
 ) -> None:
     """Fill in the evidence of these rows, and bring each series' state and profile up to date."""
-    series, times, local_times, _ = readings
+    series, times, local_times, _, is_zero = readings
     moves, common = np.empty(len(states)), np.empty(len(states))  # in scales, by series
-    ranked, stop = np.empty(len(states)), 0
+    ranked, unknown, stop = np.empty(len(states)), np.empty(0), 0
     while stop < len(rows):
         start, time, reporting = stop, times[rows[stop]], 0
         while stop < len(rows) and times[rows[stop]] == time:
@@ -111,10 +114,19 @@ def follow(
             stop += 1
         if reporting > _FEWEST_PEERS:
             ranked[:reporting].sort()
+        usual_runs = unknown
         for row in rows[start:stop]:
-            its = series[row]
+            its, state, value = series[row], states[series[row]], values[row]
+            # What has only ever been 0 in a working device is not in use, like an absent heater.
+            if value == state.value and (state.resolution or value or is_zero[row]):
+                if not state.resolution and state.repeats > _LONGEST_REST_DAYS * pace.day:
+                    if not len(usual_runs):  # it has never moved, so it is held to the others'
+                        peers = rows[max(0, min(start, stop - _PEER_READINGS)) : stop]
+                        usual_runs = _median_usual(states, series, peers)
+                    state.usual[0], state.usual[1] = usual_runs[0], usual_runs[1]
+                found.frozen[row] = min(5 * _doublings(state.usual, state.repeats + 1), 24.0)
             common[its] = _median_of_others(ranked[:reporting], moves[its])
-            _measure(states[its], values[row], common[its], pace, found, row)
+            _measure(state, value, common[its], pace, found, row)
         for row in rows[start:stop]:
             state, profile, value = states[series[row]], profiles[series[row]], values[row]
             if state.time == time:  # a repeated time is learnt from once
@@ -172,6 +184,18 @@ def cycle_of(state: np.record) -> int:
     """The position in CYCLES of the simplest forecast that has not been clearly beaten."""
     cycle = 1 if state.errors[1] < _CYCLE_GAIN * state.errors[0] else 0
     return 2 if state.errors[2] < _CYCLE_GAIN * state.errors[cycle] else cycle
+
+
+@kernel
+def _median_usual(states: np.ndarray, series: Ints, rows: Ints) -> Floats:
+    """Of the runs of these rows' series. Of two, the greater counts."""
+    medians, ranked = np.empty(2), np.empty(len(rows))
+    for which in range(2):
+        for place, row in enumerate(rows):
+            ranked[place] = states[series[row]].usual[which]
+        ranked.sort()
+        medians[which] = ranked[len(rows) // 2]
+    return medians
 
 
 @inline_ir
@@ -236,8 +260,6 @@ def _measure(
     found.shift[row] = trust * _standardised(short_mean, state.variances[2], least, most)
     trust *= 1.0 if cycle else 0.5  # a series with no cycle is often bursty, and its jumps say less
     found.jump[row] = trust * _standardised(jump, state.variances[1], least, most)
-    if value == state.value:
-        found.frozen[row] = min(5 * _doublings(state.usual, state.repeats + 1), 24.0)
     if found.frozen[row]:  # that is the reason, and nothing has moved
         found.jump[row] = found.shift[row] = 0.0
 

@@ -30,6 +30,7 @@ _RESPELLINGS = {
 }
 _DATES = ("%Y %m %d", "%Y%m%d", "%Y %m", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y", "%Y %b %d")
 _PACKED_DATE = r"^(19[7-9]|20[0-9])\d(0[1-9]|1[0-2])[0-3]\d([0-2]\d([0-5]\d){0,2})?$"  # 2024013118
+_DATE_NAME = re.compile("date|datum|day|stamp|week|month", re.I)
 _MOST_DATES = 200_000  # more different ones are some other text
 
 
@@ -40,9 +41,16 @@ class Times(NamedTuple):
 
 
 def read_times(
-    table: pa.Table, name: str, day_first: bool | None, usual: bool | None = None
+    table: pa.Table,
+    name: str,
+    day_first: bool | None,
+    usual: bool | None = None,
+    are_dates: bool | None = None,
 ) -> Times:
-    """`usual` stands in for `day_first` only where the dates could be read in both ways."""
+    """`usual` stands in for `day_first` only where the dates could be read in both ways.
+
+    `are_dates` settles whether numbers such as 45,000 are a spreadsheet's days or a count.
+    """
     column = table[name].combine_chunks()
     if getattr(column.type, "extension_name", None) == "pandas.period":
         column = pa.array(column.type.to_pandas_dtype().__from_arrow__(column).to_timestamp())
@@ -64,7 +72,10 @@ def read_times(
         text = pa.array(np.where(is_number, numbers, 0).clip(0, 1e18).astype(int)).cast(pa.string())
         is_packed = pc.match_substring_regex(text, _PACKED_DATE).to_numpy(False)
         if np.mean(is_packed[is_number]) < 0.99:
-            return Times(_of_numbers(np.where(is_number, numbers, np.nan))[encoded.indices])
+            numbers = np.where(is_number, numbers, np.nan)
+            if are_dates is None:  # fractions of a day are no counter
+                are_dates = bool(_DATE_NAME.search(name) or (numbers[is_number] % 1).any())
+            return Times(_of_numbers(numbers, are_dates)[encoded.indices])
     local, offsets, day_first = _of_text(text.cast(pa.large_string()), name, day_first, usual)
     indices = encoded.indices.to_numpy()
     return Times(local[indices], None if offsets is None else offsets[indices], day_first)
@@ -79,10 +90,10 @@ def _floats(values: pa.Array) -> Floats:
     return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
-def _of_numbers(values: Floats) -> Floats:
+def _of_numbers(values: Floats, are_dates: bool) -> Floats:
     """Seconds, or their thousandths and so on; or a spreadsheet's days."""
     middle = np.nanmedian(values)
-    if 30_000 < middle < 70_000 and np.nanmax(values) - np.nanmin(values) < middle:
+    if are_dates and 30_000 < middle < 70_000 and np.nanmax(values) - np.nanmin(values) < middle:
         return ((values - 25_569) * 86_400).round()
     return values / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], middle)
 
