@@ -11,7 +11,7 @@ from benchmarks.measure import SHARED_DATA
 
 ADBENCH = SHARED_DATA / "anomaly"
 
-# Imbalanced sets of the KEEL repository. No design or constant was chosen on these.
+# Imbalanced sets of the KEEL repository. No constant was chosen on these.
 KEEL = (
     "abalone-21_vs_8",
     "car-good",

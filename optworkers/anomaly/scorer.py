@@ -11,6 +11,7 @@ from optworkers.anomaly.detector import Detector, Invariant
 from optworkers.anomaly.explainer import Explainer
 from optworkers.anomaly.inputs.cells import (
     PAST,
+    TRAIT,
     breaches,
     messages,
     read_labels,
@@ -52,6 +53,11 @@ class Scorer:
     def score(self, rows: Rows) -> Scored:
         detector = self.detector
         cells: Cells = {}
+        traits = {
+            name.removeprefix(TRAIT): np.asarray(rows[name])
+            for name in rows.column_names
+            if name.startswith(TRAIT)
+        }
         if detector.models is None:
             matrix, faults = read_log_likelihood(rows, detector.columns)
             terms = Terms(matrix)
@@ -64,8 +70,14 @@ class Scorer:
                 past = [*history.columns, *history.groups]
                 cells = {**cells, **{name: rows[PAST + name].to_numpy() for name in past}}
                 faults = find_unreadable(rows, PAST) | faults
+                for name in traits.keys() & cells.keys():  # no deviation, or the commonest level
+                    cells[name] = np.where(traits[name], 0.0, cells[name])
             terms = detector.models.evaluate(cells)
-        broken = breaches(self.invariants, rows, cells)
+        broken = {
+            reason: its_rows & ~traits.get(each.column, np.False_)
+            for each in self.invariants
+            for reason, its_rows in breaches([each], rows, cells).items()
+        }
         broken |= {group: cells[group] > most for group, most in detector.ceilings.items()}
         broken = {reason: its_rows for reason, its_rows in broken.items() if its_rows.any()}
         scores = standard_scores(detector, terms.matrix)

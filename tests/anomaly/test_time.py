@@ -144,6 +144,24 @@ def test_a_new_device_is_ordinary_unless_it_is_frozen(later):
     assert rates["dead"] > 0.98
 
 
+@pytest.mark.parametrize("trait", [{"volts": 110}, {"mode": "eco"}, {"heat": np.nan}])
+def test_what_a_new_device_always_showed_is_no_anomaly(trait, run, tmp_path):
+    frame, random = meters(weeks=5), np.random.default_rng(0)
+    frame["volts"], frame["heat"] = 230, random.normal(size=len(frame))
+    frame["mode"] = random.choice(["on", "idle"], len(frame))
+    tuning, later = split(frame, 2 * WEEK)
+    fitted(tuning[tuning.meter != "m0"]).save(tmp_path / "detector.json")
+    later.loc[during(later, "m0", 0) | during(later, "m1", 700), list(trait)] = list(trait.values())
+    results = run(split(later, 600)[0], detector=tmp_path / "detector.json")
+    assert np.mean(results.table()["flagged"]) < 0.1
+    advanced, later = (
+        AnomalyDetector.load(f"{results.location}/detector.json"),
+        split(later, 700)[1],
+    )
+    rates = pd.Series(advanced.predict(later) == -1).groupby(later.meter.to_numpy()).mean()
+    assert rates["m0"] < 0.1 and rates["m1"] == 1
+
+
 def test_a_device_that_stops_is_an_incident_but_a_gap_in_the_table_is_none(detector, later):
     rows = later[
         ~during(later, "m1", 1500) & (later.meter != "m2") & ~later.time.between(at(900), at(950))

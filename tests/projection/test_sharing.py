@@ -157,6 +157,17 @@ def test_who_asks_for_nothing_gets_a_surplus_last(method):
     np.testing.assert_allclose(projected.jacobian()[1], [[0] * 4] * 4 + [[0, 1, 0, 0]])
 
 
+@pytest.mark.parametrize("little", [0, 1e-9])
+def test_only_joint_looks_past_a_group_to_spare_who_asks_for_nothing(little):
+    """Under `greedy`, groups of equal weight move equally, with no jump as a proposal reaches 0."""
+    y, high = [5, little, 5, 0], [5, 99, 99, 99]
+    groups = [{"name": g, "children": [{"name": g + "1"}, {"name": g + "2"}]} for g in "ab"]
+    tree = Tree.from_dict({"name": "all", "equals": 20, "children": groups})
+    for method, expected in (("greedy", [5, 5, 10, 0]), ("joint", [5, 0, 15, 0])):
+        found = project(y, tree, method=method, high=high, weights="proportional").allocation
+        assert found == pytest.approx(expected, abs=1e-6)
+
+
 def test_a_lower_priority_gives_and_takes_first():
     totals = [12, 9, 5, 3, 20]
     projected = project([[4, 4, 4]] * 5, stores(2, -1, 0, max=9), totals)

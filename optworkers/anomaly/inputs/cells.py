@@ -19,6 +19,7 @@ from optworkers.io.tables.numerals import MISSING, parse_numbers
 
 # Begins the names of the columns that a timeline adds. The one of just this name holds faults.
 PAST = "optworkers:past:"
+TRAIT = f"{PAST}trait:"  # and of those that tell where a column's odd cell is the device's own
 # Only a CSV file declares its decimal mark. Elsewhere a point is one only in cells such as these.
 _SHOWS_DECIMAL_POINT = r"[$£%]|\.[0-9]{2}\b"
 

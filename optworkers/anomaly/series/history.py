@@ -34,11 +34,16 @@ class History(Record):
     spacing: PositiveFloat  # in seconds
     columns: list[str]  # the numeric ones
     names: list[str] = Field(default_factory=list)  # of the series
+    traits: dict[str, list[int]] = Field(
+        default_factory=dict
+    )  # by column, series new and odd in it
     states: tuple[str, str, str] = ("", "", "")  # the bytes of `States`, in Base64
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
         self.unpacked()  # NumPy and Base64 raise ValueError
+        if any(not 0 <= each < len(self.names) for its in self.traits.values() for each in its):
+            raise ValueError("its traits and series do not match")
         return self
 
     @property

@@ -10,7 +10,7 @@ import pyarrow as pa
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers._util.wording import span_in_words
 from optworkers.anomaly.detector import Detector
-from optworkers.anomaly.inputs.cells import PAST, messages, read_raw, usable_rows
+from optworkers.anomaly.inputs.cells import PAST, TRAIT, breaches, messages, read_raw, usable_rows
 from optworkers.anomaly.series import tracking
 from optworkers.anomaly.series.history import SILENCE, History, States, groups_of
 from optworkers.anomaly.series.stamps import Stamps, by_series, read_stamps, steps_in_time
@@ -78,7 +78,40 @@ def continued(detector: Detector, table: pa.Table, day_first: bool | None) -> Ti
     history, models = detector.history, detector.models
     assert history and models
     stamps = read_stamps(table, history.time, history.series, day_first, history)
-    return _follow(table, stamps, detector.columns, models.levels(), history)
+    timeline = _follow(table, stamps, detector.columns, models.levels(), history)
+    newcomers = list(range(len(history.names), len(stamps.names)))
+    if newcomers or any(history.traits.values()):
+        _mark_traits(timeline, _strange_cells(detector, models.levels(), timeline), newcomers)
+    return timeline
+
+
+def _strange_cells(detector: Detector, levels: Levels, timeline: Timeline) -> dict[str, Flags]:
+    """By column: those that are empty, hold a new level, or differ from a constant."""
+    strange = {name: np.isnan(timeline.cells[name]) for name in detector.columns}
+    for name, known in levels.items():
+        strange[name] |= timeline.cells[name] == len(known)
+    for each in detector.invariants:
+        if each.constant is not None and each.column in timeline.table.column_names:
+            ways = breaches([each], timeline.table, {}).values()
+            strange[each.column] = np.any(list(ways), axis=0)[timeline.rows]
+    return strange
+
+
+def _mark_traits(timeline: Timeline, strange: dict[str, Flags], newcomers: list[int]) -> None:
+    """What a new device has shown from its first row on is a *trait* of it, and no anomaly.
+
+    It may lack a sensor, or stand at a site that tuning never saw.
+    """
+    readings, traits = timeline.readings, dict(timeline.history.traits)
+    for name, is_strange in strange.items():
+        ends = np.full(len(timeline.history.names), -np.inf)  # of the trait, for each series
+        ends[traits.get(name, []) + newcomers] = np.inf
+        np.minimum.at(ends, readings.series[~is_strange], readings.times[~is_strange])
+        traits[name] = np.flatnonzero(ends == np.inf).tolist()
+        shows = np.zeros(len(timeline.table), bool)
+        shows[timeline.rows] = (readings.times < ends[readings.series]) & ~readings.is_blank
+        timeline.table = timeline.table.append_column(TRAIT + name, pa.array(shows))
+    timeline.history = timeline.history.model_copy(update={"traits": traits})
 
 
 def _follow(
