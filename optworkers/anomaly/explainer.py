@@ -131,6 +131,8 @@ class Explainer:
             return f"{text}, expected {example}{expected_level!r}{ending}"
         if expected is None:
             return text
+        if expected == observed and group == groups_of(column)[-1]:  # it has had no other value
+            return f"{text}, expected it to vary"
         wanted = number(expected) if is_constant else f"about {_rounded(expected, observed)}"
         return f"{text}, expected {wanted}{ending}"
 

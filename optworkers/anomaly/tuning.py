@@ -80,6 +80,10 @@ def tune_detector(
     baseline, equal_scores = _weighting(whole, searched, fitness, equal, equal_tau, settings)
     flagged, possible = scores > tuned.threshold, np.flatnonzero(scores[searched] < np.inf)
     spread_out = matrix[possible[:: 1 + len(possible) // _ROWS_FOR_MEDIANS]]
+    standing_out = None
+    if training.inputs:  # the alerts of dead series stand out, however many they are
+        standing_out = count_standing_out(matrix, scores[searched], flagged[searched], models)
+        standing_out += int(flagged.sum() - flagged[searched].sum())
     detector = Detector(
         **dict(tuned),
         groups=models.term_names() if models else training.names,
@@ -92,9 +96,7 @@ def tune_detector(
         shared_alerts=int((equal_scores[flagged] > baseline.threshold).sum()),
         held_out=choice.held_out,
         models=models,
-        standing_out=count_standing_out(whole, scores, flagged, models)
-        if training.inputs
-        else None,
+        standing_out=standing_out,
         inputs=training.inputs,
         invariants=training.invariants,
         ceilings=training.timeline.ceilings() if training.timeline else {},

@@ -43,6 +43,8 @@ PERIODS = {  # each with its length in days, and its name
     "year": (366, "%Y"),
 }
 SECONDS_A_DAY = 86_400
+# Text that could be read as a date, but is a code such as 1042-03, or a version such as 1.10.12.
+EARLIEST_DATE, VERSION = -100 * 365 * SECONDS_A_DAY, r"^\d\.\d+\.\d\d?$"
 NO_VALUE = "(empty)"
 
 
@@ -233,10 +235,11 @@ def _as_times(cells: pa.Array, day_first: bool | None) -> Times | None:
     if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         return read_times(table, "", None)
     with suppress(InputError, pa.ArrowException):  # day and month may be either way round
-        is_given = pc.not_equal(pc.utf8_trim_whitespace(cells.cast(pa.string())), "")
+        text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
         times = read_times(table, "", day_first)
-        is_date = np.isfinite(times.local) & np.isnan(read_matrix(table, [""])[:, 0])
-        if is_date.sum() >= 0.9 * is_given.true_count:
+        is_date = (times.local > EARLIEST_DATE) & np.isnan(read_matrix(table, [""])[:, 0])
+        versions = pc.match_substring_regex(text, VERSION).true_count
+        if is_date.sum() >= 0.9 * pc.not_equal(text, "").true_count >= versions:
             return times
     return None
 

@@ -194,6 +194,8 @@ def test_a_meter_that_has_never_moved_is_frozen(count, value, jitter):
     detector = fitted(tuning)
     gravest = detector.incidents(tuning).to_pylist()[0]
     assert (gravest["series"], gravest["group"]) == (frame.meter[1], "kw is frozen")
+    assert gravest["reason"] == f"kw is frozen at {value:g}, expected it to vary"
+    assert detector.detector_.standing_out >= 3 * WEEK - 80
     assert gravest["start"] < at(80) and gravest["end"] >= at(3 * WEEK - 1)
     assert (detector.predict(later[is_dead[later.index]]) == -1).all()
     assert np.mean(detector.predict(later)[~is_dead[later.index]] == -1) < 0.1

@@ -274,6 +274,8 @@ DAYS = pd.date_range("2024-09-01", periods=199)
         ([*DAYS.strftime("%d.%m.%Y"), "31.12.9999"], "2024-09"),
         (pd.date_range("2024-09-01", periods=200, freq="h").strftime("%FT%T+09:00"), "2024-09-01"),
         ([f"{code:04}" for code in range(20)] * 10, "0000"),
+        ([f"{1000 + code}-01" for code in range(20)] * 10, "1000-01"),
+        ([f"1.10.{10 + patch}" for patch in range(20)] * 10, "1.10.10"),
     ],
 )
 def test_dates_are_grouped_by_their_own_clock_however_spelt(tmp_path, cells, first):
