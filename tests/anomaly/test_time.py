@@ -113,6 +113,13 @@ def test_periods_score_as_their_whole_does(detector, later, tmp_path):
     assert (advanced.score_samples(second) == whole[later.time >= at(1111)]).all()
 
 
+@pytest.mark.parametrize("stray", ["1970-01-01", "2071-01-01"])
+def test_a_stray_time_spoils_no_history(detector, stray):
+    tuning = split(meters())[0]
+    tuning = pd.concat([tuning, tuning[:1].assign(time=pd.Timestamp(stray))])
+    assert fitted(tuning).detector_.history == detector.detector_.history
+
+
 def test_the_order_of_rows_changes_nothing_even_with_gaps_and_repeats():
     frame = meters(weeks=3).sample(frac=0.9, random_state=0)
     frame = pd.concat(

@@ -191,7 +191,11 @@ def _evidence(
     """Updates the states. Rows that those have seen start afresh, so that none knows its future."""
     count, pace = len(readings.times), tracking.Pace.of(history.spacing)
     is_new = readings.times > states.arrivals["time"][readings.series]
-    passes = [(~is_new, history.blank(len(states.arrivals))), (is_new, states)]
+    is_stray = _are_stray(readings.times, pace.spacing)
+    passes = [
+        (each, history.blank(len(states.arrivals))) for each in (is_stray, ~is_stray & ~is_new)
+    ]
+    passes.append((~is_stray & is_new, states))
     found = {name: tracking.Evidence(*np.zeros((6, count))) for name in history.columns}
     silences, gaps, last = np.zeros(count), np.zeros(count), np.zeros(len(states.arrivals))
     for is_taken, (arrivals, columns, profiles) in passes:
@@ -209,6 +213,15 @@ def _evidence(
         past |= dict(zip(groups_of(name), (jump, shift, frozen), strict=True))
         past |= {name: deviation, f"{name} expected": expected, f"{name} next": expected_next}
     return past, last
+
+
+def _are_stray(times: Floats, spacing: float) -> Flags:
+    """The few of these sorted times, such as 1970 or 2071, that are too far out to learn from."""
+    few = 1 + len(times) // 100
+    if not len(bulk := times[few:-few]):
+        return np.zeros(len(times), bool)
+    margin = max(10 * (bulk[-1] - bulk[0]), 50 * spacing, 300 * tracking.DAY)
+    return (times < bulk[0] - margin) | (times > bulk[-1] + margin)
 
 
 class WithPast(InputTable):

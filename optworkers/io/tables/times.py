@@ -30,7 +30,7 @@ _RESPELLINGS = {
 }
 _DATES = ("%Y %m %d", "%Y%m%d", "%Y %m", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y", "%Y %b %d")
 _PACKED_DATE = r"^(19[7-9]|20[0-9])\d(0[1-9]|1[0-2])[0-3]\d([0-2]\d([0-5]\d){0,2})?$"  # 2024013118
-_DATE_NAME = re.compile("date|datum|day|stamp|week|month", re.I)
+_DATE_NAME = re.compile("date|datum|day|stamp|week|month|^time$", re.I)
 _MOST_DATES = 200_000  # more different ones are some other text
 
 
