@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence, Sized
-from copy import copy
+from copy import copy, deepcopy
 from datetime import UTC, datetime
 from functools import partial
 from os import PathLike, fspath
@@ -112,7 +112,7 @@ def _explain(
     has_files = any(
         isinstance(x, str) for x in (settings.features.order, settings.features.ranges_from)
     )
-    if isinstance(model, Model) and model.structure and not has_files:
+    if isinstance(model, Model) and model.structure and not (has_files or model.read_again):
         # For one row, preparing takes as long as searching. Each thread needs its own searches.
         layout = column_labels(rows) or np.shape(rows)[-1:]
         sources = settings, tables, id, copied, layout, threading.get_ident()
@@ -125,6 +125,9 @@ def _explain(
     columns = input_columns(
         explainer.definition.problem.space.features, settings.columns, settings.flag_columns
     )
+    rows = (
+        deepcopy(rows) if isinstance(rows, dict) else copy(rows)
+    )  # the caller may edit them later
     batch = as_batch(rows, "rows", [*columns, *copied], names)
     sample, _ = explainer.check_target(batch.slice(0, SAMPLE_ROWS))
     records = _answer(explainer, batch, copied)
@@ -143,7 +146,7 @@ def _explain(
         "details": details(explainer, sample),
     }
     keeps_float32 = any(each.minds_column_types for each in explainer.definition.models)
-    return Explanations(records, batch, copy(rows), manifest, keeps_float32)
+    return Explanations(records, batch, rows, manifest, keeps_float32)
 
 
 def _prepare(

@@ -1,5 +1,6 @@
 """What `explain` returns."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ class Explanations:
         rows = counterfactual_rows(self._records, inputs, key_columns(self._id), features)
         kept = {f.with_type(pa.float64()): f for f in inputs.schema if f.type == pa.float32()}
         fields = (kept.get(field, field) if self._keeps_float32 else field for field in rows.schema)
-        return pa.table(rows).cast(pa.schema(fields))
+        return _with_nan_for_empty_text(pa.table(rows).cast(pa.schema(fields)), self._rows)
 
     def summary(self) -> dict[str, Any]:
         """Counts by status, and figures on the best answers."""
@@ -137,3 +138,22 @@ class Explanations:
     def _statuses(self) -> dict[str, int]:
         counts = value_counts(self._records["status"].filter(pc.equal(self._records["rank"], 0)))
         return dict(Counter(counts).most_common())
+
+
+def _with_nan_for_empty_text(answers: pa.Table, rows: Any) -> pa.Table:
+    """pandas 2 would read None where the rows have NaN, which encoders and imputers tell apart."""
+    if not hasattr(rows, "select_dtypes"):
+        return answers
+    import pandas as pd
+
+    if not pd.__version__.startswith("2."):
+        return answers
+    like_pandas_3 = {"pandas_type": "unicode", "numpy_type": "string[pyarrow_numpy]"}
+    columns = [
+        {"name": name, "field_name": name, "metadata": None} | like_pandas_3
+        for name, cells in rows.select_dtypes(object).items()
+        if name in answers.column_names and answers[name].type == pa.string()
+        if answers[name].null_count and isinstance(next(iter(cells[cells.isna()]), None), float)
+    ]
+    described = json.dumps({"columns": columns, "index_columns": []})
+    return answers.replace_schema_metadata({"pandas": described} if columns else None)

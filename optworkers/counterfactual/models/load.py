@@ -1,7 +1,7 @@
 """From a model's file, its bytes or a fitted object to a `Model`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -43,10 +43,14 @@ def load_model(
     `output` is a class, name or index, if the model gives several numbers. With `wanted_class`,
     the target is that the model predicts that class. `example` is a table like the one that a
     fitted object was trained on, which tells its columns' types; or a module's arguments.
-    The object is copied, so the result stays as it is if you fit the object again.
+    The object is copied, so the result stays as it is if you fit the object again. One that
+    cannot be copied is read anew by each `explain`.
     """
-    with suppress(Exception):  # an object that holds a lock or a connection is used as it is
+    try:
         location = deepcopy(location) if is_fitted_object(location) else location
+    except Exception:  # it holds a lock, a connection or a tensor in mid-training
+        load = partial(_loaded, location, output, wanted_class, example)
+        return replace(load(), read_again=load)
     return _loaded(location, output, wanted_class, example)
 
 
@@ -64,7 +68,7 @@ def load_models(
             raise InputError(
                 "Give the same class to `load_model`, as `wanted_class`, and `target`."
             )
-        models.append(source)
+        models.append(source.read_again() if source.read_again else source)
     return models
 
 

@@ -39,6 +39,8 @@ class Model:
     structure: Structure | None  # of the scores: the chosen number, or the class's leads
     why_no_proofs: str = ""  # a clause that names the step, if there is no structure
     answered: Floats | None = None  # the cells of one row for which the judge gave numbers
+    # Set if its fitted object could not be copied, and so may have changed since it was read.
+    read_again: Callable[[], "Model"] | None = None
     # Slow things that were last made for it. They live as long as it does.
     last_predictor: Last = field(default_factory=Last, init=False, repr=False)
     last_explainer: Last = field(default_factory=Last, init=False, repr=False)

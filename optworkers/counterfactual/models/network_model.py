@@ -25,7 +25,7 @@ class NetworkSum(NamedTuple):
         skipping, passed = [], 0
         for weights, bias in layers:
             wide = np.pad(np.asarray(weights, float), ((0, 0), (passed, 0)))
-            skipping.append(Layer(wide, np.asarray(bias, float)))
+            skipping.append(Layer(wide, np.array(bias, float)))
             passed += weights.shape[1]
         network = Network(tuple(skipping[:-1]), skipping[-1])
         bias = np.concatenate([layer.bias for layer in skipping])

@@ -1,8 +1,10 @@
 """The object's own `predict` decides, on the user's own cells, and never through a stale copy."""
 
 import pickle
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from xgboost import XGBClassifier
@@ -55,7 +58,7 @@ def test_a_question_mark_and_an_empty_cell_are_two_levels_that_both_stay(is_save
     np.testing.assert_allclose(
         found.to_pandas().prediction, fitted.predict_proba(rows)[:, 1], atol=1e-6
     )
-    answers = found.counterfactuals().to_pandas().fillna(np.nan)  # None, before pandas 3
+    answers = found.counterfactuals().to_pandas()
     before = rows.job[answers.row].reset_index(drop=True)
     assert fitted.predict(answers[list(table)]).all()
     assert (answers.job == "?").equals(before == "?")
@@ -119,6 +122,35 @@ def test_an_object_that_is_fitted_again_is_read_again_and_a_loaded_one_stays(las
         np.testing.assert_allclose(found.prediction, fitted.predict_proba(TABLE[:9])[:, 1])
         assert set(found.status) == {"optimal", "satisfied"}
     np.testing.assert_allclose(loaded.predict(TABLE[:9]), before, 1e-12)
+
+
+def test_a_loaded_object_that_cannot_be_copied_is_read_again():
+    fitted = LogisticRegression().fit(TABLE, FLAGS)
+    fitted.lock = threading.Lock()
+    loaded = load_model(fitted, wanted_class=1)
+    for _ in range(2):
+        found = explain(loaded, TABLE[:9], target=ONE, features=RANGES).to_pandas()
+        np.testing.assert_allclose(found.prediction, fitted.predict_proba(TABLE[:9])[:, 1])
+        fitted.intercept_ += 1
+
+
+def test_training_on_in_place_leaves_the_reading_of_a_copy_alone():
+    fitted = MLPClassifier(4, solver="lbfgs", max_iter=20, random_state=0).fit(TABLE, FLAGS)
+    fitted, twin = deepcopy(fitted), deepcopy(fitted)
+    for model in fitted, twin:
+        found = explain(model, TABLE[:9], target=ONE, features=RANGES)
+        assert found.summary()["statuses"].keys() == {"optimal", "satisfied"}
+        fitted.intercepts_[1] += 1
+
+
+@pytest.mark.parametrize("rows", [TABLE[:9].copy(), {x: np.ones(9) for x in TABLE}])
+def test_answers_stay_when_the_rows_are_edited_later(rows):
+    fitted = LogisticRegression().fit(TABLE, FLAGS)
+    found = explain(fitted, rows, target={"class": "opposite"}, features=RANGES)
+    before = found.counterfactuals().to_pylist()
+    for name in TABLE:
+        rows[name] += 1
+    assert found.counterfactuals().to_pylist() == before
 
 
 def test_a_loaded_model_follows_settings_and_tables_that_change_between_calls():
