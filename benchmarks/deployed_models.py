@@ -194,7 +194,9 @@ def scorecard(data: Data) -> Deployed:
 
 
 def feature_engine_scorecard(data: Data) -> Deployed:
-    bins = EqualFrequencyDiscretiser(q=5, variables=data.numbers, return_object=True)
+    """Flags and small counts stay as they are."""
+    amounts = [name for name in data.numbers if data.table[name].nunique() > 12]
+    bins = EqualFrequencyDiscretiser(q=5, variables=amounts, return_object=True)
     rare = RareLabelEncoder(0.03, n_categories=2, variables=data.text)
     return data.classifier(bins, rare, WoEEncoder(fill_value=0.5), LogisticRegression())
 

@@ -6,11 +6,15 @@ from functools import cache
 import numpy as np
 import pytest
 
+from optworkers.counterfactual.models.column import Column
+from optworkers.counterfactual.models.ensembles.trees import TreeSum
+from optworkers.counterfactual.models.inputs import ModelInput
+from optworkers.counterfactual.models.sloped import SlopedEnsemble
 from optworkers.counterfactual.problem import Problem
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.portfolio import backend_kinds
 from tests.counterfactual import cases
-from tests.counterfactual.forests import random_ensemble
+from tests.counterfactual.forests import random_ensemble, random_trees
 
 N_CASES, N_SEEDS = 20, 600
 every_backend = pytest.mark.parametrize("kind", backend_kinds(), ids=lambda kind: kind.__name__)
@@ -20,19 +24,28 @@ def network(rng, space, convex=False):
     return cases.predictor_of(cases.random_network(rng, space.n_inputs, (4, 3), convex), space)
 
 
+def sloped(rng, space):
+    inputs = [ModelInput(levels=feature.levels) for feature in space.features]
+    trees = random_trees(rng, [rng.integers(-8, 8, 4) / 4 for _ in inputs])
+    terms = TreeSum.of(trees, list(map(Column.of, range(len(inputs)))))
+    slopes = rng.normal(size=(1, len(inputs))) * (rng.random(len(inputs)) < 0.5)
+    return SlopedEnsemble(terms, slopes, inputs, space, 1e-16)
+
+
 FAMILIES = [
     lambda rng, space: [network(rng, space, convex=True)],
     lambda rng, space: [network(rng, space)],
     lambda rng, space: [random_ensemble(rng, space)[0]],
     lambda rng, space: [random_ensemble(rng, space)[0], network(rng, space)],
     lambda rng, space: [cases.hidden(network(rng, space), space)],
+    lambda rng, space: [sloped(rng, space)],
 ]
 
 
 def random_case(seed):
     rng = np.random.default_rng(seed)
     space, row = cases.random_space(rng, 0, 4, all_keys=True)
-    if seed % 3 == 2:
+    if seed // len(FAMILIES) % 3 == 2:
         space, row = cases.with_product(space, row)
     predictors = tuple(FAMILIES[seed % len(FAMILIES)](rng, space))
     edges = np.hstack([each.measure(row[None])[0] for each in predictors])

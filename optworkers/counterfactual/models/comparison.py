@@ -12,6 +12,7 @@ from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
 from optworkers.counterfactual.models.inputs import ModelInput, space_of
 from optworkers.counterfactual.models.model import Model
 from optworkers.counterfactual.models.network_model import NetworkPredictor
+from optworkers.counterfactual.models.sloped import SlopedEnsemble
 from optworkers.counterfactual.problem import Predictor
 from optworkers.errors import InputError
 
@@ -129,8 +130,9 @@ def _probes(model: Model, predictor: Predictor) -> Floats:
     if isinstance(predictor, NetworkPredictor):
         cells = _around_kinks(predictor, random, drawn)
     else:
-        assert isinstance(predictor, Ensemble)
-        cells = _around_thresholds(predictor, random, drawn)
+        trees = predictor.ensemble if isinstance(predictor, SlopedEnsemble) else predictor
+        assert isinstance(trees, Ensemble)
+        cells = _around_thresholds(trees, random, drawn)
     for at in model.curves:
         cells[:, at] = max(model.inputs[at].lowest, 0) + random.lognormal(0, 3, drawn)
     cells, others = (_storable(model.inputs, x, random) for x in np.split(cells, [count]))

@@ -104,6 +104,8 @@ class Model:
         terms = (
             self.structure.terms.describe() if self.structure else "known by its `predict` alone"
         )
+        if self.structure and self.structure.slopes is not None:
+            terms += f", and {counted(int(self.structure.slopes.any(axis=0).sum()), 'raw number')}"
         return f"{counted(len(self.inputs), 'input')}, {terms}"
 
     def predictor(self, space: ActionSpace) -> Predictor:
@@ -113,7 +115,7 @@ class Model:
             return BlackBox(
                 partial(self._scores, space), len(space.features), n_scores, float(is_class)
             )
-        if not isinstance(self.structure.terms, TreeSum):
+        if not isinstance(self.structure.terms, TreeSum) or self.structure.slopes is not None:
             return self.structure.predictor(self.inputs, space)
         # Binning is slow, and depends only on how the features fill the inputs.
         layout = tuple(

@@ -12,6 +12,7 @@ from optworkers.counterfactual.models.ensembles.trees import TreeSum
 from optworkers.counterfactual.models.inputs import ModelInput, fill_inputs
 from optworkers.counterfactual.models.link import Link
 from optworkers.counterfactual.models.network_model import NetworkSum
+from optworkers.counterfactual.models.sloped import SlopedEnsemble
 from optworkers.counterfactual.problem import ActionSpace, Predictor
 
 POINTS = "points"  # the name of a scorecard's second output
@@ -29,11 +30,14 @@ class Structure(NamedTuple):
     roundoff: float = 2.0**-24  # of the coarsest type that the model may compute in
     bends: Mapping[int, Bend] = {}  # for these inputs, a network takes the bend's values
     doubtful: Mapping[int, float] = {}  # the centres of inputs that an export scales in float32
+    # Beside trees, a weight for each sum and input. An empty cell counts as 0.
+    slopes: Floats | None = None
 
     def combined(self, weights: Floats, link: Link, offset: float = 0.0) -> "Structure":
         """With the sums `weights @ sums + offset`, which all have one link."""
         terms = self.terms.combined(weights, offset)
-        return self._replace(terms=terms, links=(link,) * len(weights))
+        slopes = None if self.slopes is None else weights @ self.slopes
+        return self._replace(terms=terms, links=(link,) * len(weights), slopes=slopes)
 
     def in_points(self) -> "Structure":
         """Whole points that just reach a target must do, which a margin would rule out."""
@@ -45,6 +49,8 @@ class Structure(NamedTuple):
 
     def predictor(self, inputs: Sequence[ModelInput], space: ActionSpace) -> Predictor:
         if isinstance(self.terms, TreeSum):
+            if self.slopes is not None:
+                return SlopedEnsemble(self.terms, self.slopes, inputs, space, self.roundoff)
             return bin_trees(self.terms, inputs, space, self.roundoff)
         fills = fill_inputs(inputs, space)
         curves = {feature.curve: at for at, feature in enumerate(space.features)}

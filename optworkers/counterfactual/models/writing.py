@@ -31,7 +31,7 @@ from optworkers.counterfactual.models.inputs import ModelInput
 from optworkers.counterfactual.models.link import CURVES, Link
 from optworkers.counterfactual.models.network_model import NetworkSum
 from optworkers.counterfactual.models.readers.columnwise import EMPTY_KEYS
-from optworkers.counterfactual.models.readers.graph import CURVED, OUR_PRODUCER, SCORE
+from optworkers.counterfactual.models.readers.graph import CURVED, OUR_PRODUCER, SCORE, SLOPED
 from optworkers.counterfactual.models.reading import Output
 from optworkers.counterfactual.models.structure import POINTS, Structure
 
@@ -53,6 +53,7 @@ def onnx_file(
         sums = writer.node("Gather", both, np.array([1]), axis=1)
     elif isinstance(structure.terms, TreeSum):
         sums = writer.trees(structure.terms)
+        sums = sums if structure.slopes is None else writer.sloped(sums, structure.slopes)
     else:
         sums = writer.network(structure.terms, structure.bends)
     # The coarsest type on the way decides the margin, which must cover the object's own rounding.
@@ -190,6 +191,14 @@ class GraphWriter:
         outputs = self.node("TreeEnsemble", self.node("Concat", *parts, axis=1), **attributes)
         sums = self.node("MatMul", outputs, terms.weights.T)
         return self.node("Add", sums, terms.offsets)
+
+    def sloped(self, sums: str, slopes: Floats) -> str:
+        """With a linear term. The reader finds each input's slopes by the name of their product."""
+        terms = []
+        for at in np.flatnonzero(slopes.any(axis=0)).tolist():
+            value = self.node("Where", self.node("IsNaN", self.names[at]), 0.0, self.names[at])
+            terms.append(self.node("Mul", value, slopes[:, at], result=f"{SLOPED}{at}"))
+        return self.node("Sum", sums, *terms, result=SLOPED)
 
     def link(self, link: Link, value: str, dtype: Any) -> str:
         value = self.link(link.before, value, dtype) if link.before else value

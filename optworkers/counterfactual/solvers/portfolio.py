@@ -23,6 +23,7 @@ BACKENDS = (
     "simplicial.backend:SimplicialSearch",
     "branch_cut.backend:BranchAndCut",
     "ensembles.backend:EnsembleSearch",
+    "tabulation:TabulatedSearch",
     "families:EachFamily",
     "milp.backend:Milp",
 )

@@ -118,6 +118,14 @@ STEPS = {
         ),
         category_encoders.WOEEncoder(cols=[0, 1, 2]),
     ],
+    "years in no bins": lambda: equal_frequency(["amount"]),
+    "amount both in bins and scaled": lambda: [
+        make_column_transformer(
+            (KBinsDiscretizer(6), ["amount"]),
+            (OneHotEncoder(), ["job"]),
+            (StandardScaler(), NUMBERS),
+        )
+    ],
     "a logarithm first": lambda: [
         on_numbers(FunctionTransformer(np.log1p), Binarizer(threshold=2))
     ],
@@ -142,12 +150,36 @@ def test_a_linear_model_of_bins(name, tmp_path):
             imputation.CategoricalImputer(),
             *equal_frequency(),
         ],
+        lambda: [
+            imputation.AddMissingIndicator(),
+            imputation.MeanMedianImputer("mean", NUMBERS),
+            imputation.CategoricalImputer(),
+            *equal_frequency(["amount"]),
+        ],
     ],
-    ids=["optbinning", "feature-engine"],
+    ids=["optbinning", "feature-engine", "years in no bins"],
 )
-def test_empty_cells_have_their_own_points(steps):
+def test_empty_cells_have_their_own_points(steps, tmp_path):
     model = make_pipeline(*steps(), LogisticRegression()).fit(GAPPED, LABELS)
-    assert_cheapest(model, {"class": 1}, lambda rows: model.predict(rows) == 1, GAPPED)
+    save_model(model, tmp_path / "model.onnx", example=GAPPED)
+    for source in model, tmp_path / "model.onnx":
+        assert_cheapest(source, {"class": 1}, lambda rows: model.predict(rows) == 1, GAPPED)
+
+
+@pytest.mark.parametrize("years", [{}, {"integer": False}, {"immutable": True}])
+def test_a_raw_number_may_be_a_fraction_or_beyond_the_training_table(years):
+    model = make_pipeline(*equal_frequency(["amount"]), LinearRegression()).fit(TABLE, LABELS)
+    rows = TABLE[:12].assign(years=[-9, 0.5, 2, 3.25, 14, 0] * 2)
+    keys = {"cost": {"scale": "none", "sparsity": 0}, "features": {"ranges_from": TABLE}}
+    found = explain(model, rows, target={"at_least": 0.8}, feature={"years": years}, **keys)
+    for (_, row), record in zip(rows.iterrows(), found[:], strict=True):
+        grid = GRID[GRID.years == 0].assign(years=row.years)
+        needed = row.years + (0.8 - model.predict(grid)).clip(0) / model[-1].coef_[2]
+        needed = needed if years else np.where(needed > row.years, np.ceil(needed), needed)
+        costs = abs(grid.amount - row.amount) + (grid.job != row.job) + needed - row.years
+        costs = costs[needed <= (row.years if "immutable" in years else max(row.years, 12))]
+        assert record["status"] in (("optimal", "satisfied") if len(costs) else ("infeasible",))
+        assert not len(costs) or record["cost"] == approx(costs.min(), 2e-3)
 
 
 @pytest.mark.parametrize("rounding", [True, False])

@@ -53,11 +53,15 @@ def composed(opened: Opened, followed: list[list[Column]], table: Table) -> Stru
     ]
     first, inputs = parts[0][1].structure, table.inputs
     if isinstance(first.terms, TreeSum) or table.is_binned:
-        after = _trees_after if isinstance(first.terms, TreeSum) else _linear_after_bins
-        sums = [after(final, columns, answers, table) for _, final, columns, answers in parts]
+        if isinstance(first.terms, TreeSum):
+            sums, slopes = [_trees_after(*part[1:], table) for part in parts], None
+        else:
+            both = [_linear_after_bins(*part[1:], table) for part in parts]
+            sums, slopes = [own for own, _ in both], np.vstack([own for _, own in both])
         weights = np.hstack([member.weight * np.eye(len(opened.links)) for member, *_ in parts])
         terms = reduce(TreeSum.beside, sums).combined(weights, 0)
-        return Structure(terms, opened.links, first.roundoff)
+        slopes = weights @ slopes if slopes is not None and slopes.any() else None
+        return Structure(terms, opened.links, first.roundoff, slopes=slopes)
     space = space_of(inputs)
     check_size(space.n_inputs, MAX_INPUTS, "inputs")
     variables = Variables(space.n_inputs, len(space.may_be_empty))
@@ -157,24 +161,31 @@ def _trees_after(
 
 def _linear_after_bins(
     final: Final, columns: list[Column], answers: Answers, table: Table
-) -> TreeSum[Column]:
+) -> tuple[TreeSum[Column], Floats]:
+    """The tables, and the slopes of the numbers that are in no bins."""
     network = final.structure.terms.network  # type: ignore[union-attr]
     if network.hidden:
         raise Unreadable("it bins numbers before a network")
     weights, bias = network.output
+    slopes = np.zeros((len(bias), len(table.read)))
     for column, weight in zip(columns, weights.T, strict=True):
-        own = table_column(column)
+        own, line = table_column(column), column.line
         is_stepwise = (
             is_asked(column) or column.fixed is not None or (own and own.stored.kind == "b")
         )
-        if weight.any() and (not is_stepwise or (column.cause and not own)):
-            name = repr(own.name) if own and own.name else "all"
-            raise Unreadable(f"its linear model takes some numbers in bins, but not {name}")
-    by_input = [values @ weights.T + bias for values in answers.by_input]
+        if not weight.any() or (is_stepwise and (own or not column.cause)):
+            continue
+        if not own or not line or column.bend or np.isfinite(line[3:]).any():
+            name = repr(own.name) if own and own.name else "another"
+            raise Unreadable(f"it bins some numbers, and clips, curves or mixes {name}")
+        slopes[:, own.position] += weight * line.slope
+    cells, starts = one_change_each(table)
+    scores = np.vstack([answers.base, *answers.by_input]) @ weights.T + bias
+    base, *by_input = np.split(scores - np.nan_to_num(cells) @ slopes.T, starts)
     for own, scores in zip(table.read, by_input, strict=True):
         if np.isnan(scores).any():
             raise Unreadable(f"it has no prediction for a bin of {own.name or 'a column'!r}")
-    return scorecard(table.read, answers.base @ weights.T + bias, by_input)
+    return scorecard(table.read, base[0], by_input), slopes
 
 
 def _differs(values: Floats, base: Floats) -> Any:

@@ -145,7 +145,7 @@ def _follow(parts: Opened, table: Table, example: Example) -> tuple[list[list[Co
         column.is_read = is_kept or column.is_required or column.cuts is not None
     final = parts.members[0].final
     is_network = not reason and final and isinstance(final.structure.terms, NetworkSum)
-    if is_network and table.is_binned:  # any other number may only count by being true or empty
+    if is_network and table.is_binned:  # any other number has a table for being true or empty
         for column in (x for x in table.columns if x.cuts is None):
             column.cuts = np.array([0.5] * (column.stored.kind == "b"))
     elif is_network:

@@ -19,6 +19,7 @@ from optworkers.counterfactual.models.readers.graph import (
     CURVED,
     OUR_PRODUCER,
     SCORE,
+    SLOPED,
     Graph,
     Operation,
 )
@@ -60,6 +61,7 @@ def _output(graph: Graph, trace: Trace, judge: Runtime) -> Output:
         width, unit = numbers.shape[1], unit_of(numbers)
     else:
         structure = structure._replace(bends=_bends(graph, trace.inputs))
+        structure = structure._replace(slopes=_slopes(graph, len(trace.inputs)))
         if metadata.link:
             structure = structure._replace(links=(metadata.link,))
             width, unit = 2 if name == "probabilities" else 1, ""
@@ -81,10 +83,12 @@ def unit_of(numbers: Floats) -> Unit:
 
 
 def _straightened(graph: Graph) -> Graph:
-    """Without the link and the curves that `save_model` describes in the metadata."""
+    """Without the link, the curves and the slopes beside trees, which `save_model` marks."""
     operations = tuple(
         Operation("Identity", (op.outputs[0].removeprefix(CURVED),), op.outputs, {})
         if op.outputs[0].startswith(CURVED)
+        else op._replace(inputs=op.inputs[:1], operator="Identity")
+        if op.outputs[0] == SLOPED
         else op
         for op in graph.operations
     )
@@ -101,6 +105,14 @@ def _bends(graph: Graph, inputs: tuple[ModelInput, ...]) -> dict[int, Bend]:
             curve = Column.of(at).curved(partial(_evaluate, parse(text)), "curve")
             bends[at] = Bend("logarithm or power", text, curve)
     return bends
+
+
+def _slopes(graph: Graph, n_inputs: int) -> Floats | None:
+    last_operands = {op.outputs[0]: op.inputs[-1] for op in graph.operations if op.inputs}
+    if SLOPED not in last_operands:
+        return None
+    names = (last_operands.get(f"{SLOPED}{at}", "") for at in range(n_inputs))
+    return np.column_stack(np.broadcast_arrays(*(graph.constants.get(x, 0.0) for x in names)))
 
 
 def _evaluate(formula: Formula, values: Floats) -> Floats:

@@ -14,8 +14,9 @@ MAX_INPUTS = 5_000
 MAX_NEURONS = 8_192
 MAX_BYTES = 2**30
 
-# In the files of `save_model`: the value before the link, and the prefix of a curved input.
-SCORE, CURVED = "score::", "curved::"
+# In the files of `save_model`: the value before the link, the prefix of a curved input, and the sum
+# of trees and raw numbers, which is also the prefix of the term of each.
+SCORE, CURVED, SLOPED = "score::", "curved::", "sloped::"
 OUR_PRODUCER = "optworkers"
 TREE_OPERATORS = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 # By their codes in ONNX.

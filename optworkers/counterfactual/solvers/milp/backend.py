@@ -7,17 +7,22 @@ import numpy as np
 from optworkers._util.arrays import Floats
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
 from optworkers.counterfactual.models.network_model import NetworkPredictor
+from optworkers.counterfactual.models.sloped import SlopedEnsemble
 from optworkers.counterfactual.problem import Instances, Problem
 from optworkers.counterfactual.problem.action_space import changed
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.acceptance import depth_in, solves
 from optworkers.counterfactual.solvers.backend import RowByRow
-from optworkers.counterfactual.solvers.milp import ensembles, networks, process
+from optworkers.counterfactual.solvers.milp import ensembles, networks, process, sloped
 from optworkers.counterfactual.solvers.milp.actions import Actions
 from optworkers.counterfactual.solvers.milp.program import Program
 
 # For each kind of predictor, a module with `supports` and `encode`.
-ENCODERS: dict[type, ModuleType] = {NetworkPredictor: networks, Ensemble: ensembles}
+ENCODERS: dict[type, ModuleType] = {
+    NetworkPredictor: networks,
+    Ensemble: ensembles,
+    SlopedEnsemble: sloped,
+}
 
 # Past this `Program.conditioning`, HiGHS's tolerance of 1e-7 is over 1% of what matters.
 WORST_TRUSTED_CONDITIONING = 1e5
@@ -30,7 +35,7 @@ def holds_both_ways(problem: Problem, instance: Instances, answer: Floats) -> bo
     single = np.where(changed(instance.limits.rows, answer), answer.astype(np.float32), answer)
     is_met = (depth_in(instance, problem.score(single)) >= -2 * instance.tolerance)[0]
     pairs = zip(problem.predictors, problem.requirements, strict=True)
-    by_trees = (is_met[own].all() for each, own in pairs if isinstance(each, Ensemble))
+    by_trees = (is_met[own].all() for each, own in pairs if not isinstance(each, NetworkPredictor))
     return all(by_trees) and solves(problem, instance, answer)[0]
 
 
