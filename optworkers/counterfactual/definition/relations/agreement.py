@@ -67,7 +67,7 @@ def storage_of(column: Floats) -> Storage:
     kind = np.float32 if (values.astype(np.float32) == values).all() else np.float64
 
     def has(decimals: int, own: Floats) -> bool:
-        return bool((np.abs(np.round(own, decimals).astype(kind) - own) <= 1e-15 * abs(own)).all())
+        return np.allclose(np.round(own, decimals).astype(kind), own, rtol=1e-15, atol=0)
 
     decimals = next((each for each in DECIMALS if has(each, some) and has(each, values)), None)
     unit = 0.0 if decimals is None else 10.0**-decimals

@@ -112,7 +112,7 @@ def _is_category(flags: Cells, columns: Sequence[str], needed: float) -> bool:
 
 
 def _are_complete(flags: Cells, columns: Sequence[str]) -> bool:
-    return not (sum(flags[name] for name in columns) == np.float64(0)).any()
+    return bool(np.sum([flags[name] for name in columns], axis=0).all())
 
 
 def _named(columns: Sequence[str], is_complete: bool, taken: Collection[str]) -> Dummies:

@@ -182,7 +182,9 @@ def kept_constraints(
 ) -> tuple[list[Constraint], list[Relation]]:
     """The constraints, and the relations that are left out because they are too many."""
     groups = {each.name: each for each in relations if isinstance(each, Dummies)}
-    terms, constraints, left_out = Terms(features), [], []
+    terms = Terms(features)
+    constraints: list[Constraint] = []
+    left_out: list[Relation] = []
     orders = [each for each in relations if isinstance(each, Order)]
     implied = set(_implied(orders, observed)) if len(orders) > FEW_ORDERS else set()
     for each in relations:

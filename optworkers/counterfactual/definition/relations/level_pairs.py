@@ -69,7 +69,7 @@ def find_level_pairs(positions: Cells, levels: Mapping[str, Sequence[str]]) -> l
     avoiding: dict[tuple[int, int, tuple[int, ...]], list[int]] = {}
     for (one, other), pairs in groupby(np.argwhere(is_apart), lambda p: (p[0], category[p[1]])):
         avoided = tuple(int(level[pair[1]]) for pair in pairs)
-        avoiding.setdefault((category[one], other, avoided), []).append(int(level[one]))
+        avoiding.setdefault((int(category[one]), int(other), avoided), []).append(int(level[one]))
 
     def side(at: int, own: Sequence[int]) -> Levels:
         return Levels(names[at], tuple(own), tuple(levels[names[at]][each] for each in own))

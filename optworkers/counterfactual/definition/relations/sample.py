@@ -17,14 +17,14 @@ def breaks_needed(n_candidates: float) -> float:
 class Sample:
     """Every `stride`-th row. A cell that is no amount, or no known level, is NaN."""
 
-    def __init__(self, n_columns: int, most_cells: int = SAMPLE_CELLS) -> None:
-        self.stride, self._n_rows, self._most_cells = 1, 0, most_cells
+    def __init__(self, n_columns: int) -> None:
+        self.stride, self._n_rows = 1, 0
         self._pieces = [np.empty((n_columns, 0))]
 
     def add(self, columns: Floats) -> None:
         first, self._n_rows = -self._n_rows % self.stride, self._n_rows + columns.shape[1]
         self._pieces.append(columns[:, first :: self.stride])
-        while self._n_rows * len(columns) > self.stride * self._most_cells:
+        while self._n_rows * len(columns) > self.stride * SAMPLE_CELLS:
             self._pieces, self.stride = [piece[:, ::2] for piece in self._joined()], 2 * self.stride
         self._pieces[-1] = self._pieces[-1].copy()  # so that the block can go
 

@@ -204,8 +204,8 @@ def _ignored(
     """Each entry is a relation as `check` writes it, or a column, for all of its relations."""
     named: dict[str, set[Relation]] = {feature.name: set() for feature in features}
     for each in relations if entries else ():
-        own = [each.name] if isinstance(each, Dummies) else []
-        for name in (str(each), *each.columns, *own):
+        category = [each.name] if isinstance(each, Dummies) else []
+        for name in (str(each), *each.columns, *category):
             named.setdefault(name, set()).add(each)
     by_signs = {"".join(name.split()): own for name, own in named.items()}
     ignored: set[Relation] = set()
