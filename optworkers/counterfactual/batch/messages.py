@@ -68,7 +68,7 @@ def by_record(
         elif status == Status.UNKNOWN and stop == Stop.NUMERICAL and unread:
             messages[record] = UNSTEADY.format(" or ".join(unread))
         elif status == Status.UNKNOWN and stop == Stop.ON_THRESHOLD:
-            messages[record] = f"Every change that is enough {ON_THRESHOLD}"
+            messages[record] = f"The only change that was found {ON_THRESHOLD}"
         elif status == Status.UNKNOWN:
             messages[record] = "{} came before an answer or a proof. {}".format(*CAUSES[stop])
         elif status == Status.OPTIMAL:
