@@ -37,6 +37,10 @@ class TreeJob(Job):
             path.with_name(keys["model"]), rows, train, settings | {"cost": {"sparsity": 0.1}}
         )
 
+    def feature_table(self, reference: Any) -> dict[str, Any]:
+        """The expected answers and the peers keep no relations."""
+        return super().feature_table(reference) | {"keep_relations": False}
+
     @cached_property
     def booster(self) -> Any:
         if self.model.suffix == ".txt":
