@@ -54,6 +54,13 @@ def test_a_step_on_a_threshold_is_an_answer_if_it_holds_both_ways_and_else_bound
     assert record["lower_bound"] == approx(1.5 + 0.1, rel=1e-3)
 
 
+def test_a_lightgbm_file_needs_no_margin_for_float32():
+    content = one_tree([1, 2, 3], [0, 100, 200]).booster_.model_to_string().encode()
+    feature = {"x": {"min": 1, "max": 3, "step": 1}}
+    (record,) = explain(content, {"x": 1}, target={"at_least": 100 - 1e-7}, feature=feature)
+    assert (record["status"], after(record)) == ("optimal", {"x": 2})
+
+
 def test_a_free_move_is_not_drawn_back_onto_a_threshold(either_search):
     model = one_tree([1.51, 1.79, 1.81 - 2e-8], [0, 1.5, 3])
     feature = {"x": {"min": 0, "max": 3, "step": 0.3, "weight": 0, "fixed_cost": 5}}

@@ -108,6 +108,11 @@ def read(source: Any, example: Example) -> Reading:
             return onnx_reading(content, location)
         case Format.NPZ:
             return npz_reading(content)
+        case Format.LIGHTGBM:  # it adds in doubles, and a file has no step before or after it
+            inputs, (output,) = read_booster(content, Format.LIGHTGBM, example.hints)
+            if not isinstance(structure := output.structure, str):
+                structure = structure._replace(roundoff=2.0**-53)
+            return Reading(inputs, [output._replace(structure=structure)])
         case booster:
             return read_booster(content, booster, example.hints)
 
