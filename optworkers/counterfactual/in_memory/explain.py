@@ -146,7 +146,8 @@ def _explain(
         "details": details(explainer, sample),
     }
     keeps_float32 = any(each.minds_column_types for each in explainer.definition.models)
-    return Explanations(records, batch, rows, manifest, keeps_float32)
+    fitted_on = explainer.definition.models[0].judge.column_names
+    return Explanations(records, batch, rows, manifest, keeps_float32, fitted_on)
 
 
 def _prepare(

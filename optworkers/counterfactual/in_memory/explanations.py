@@ -25,10 +25,13 @@ from optworkers.counterfactual.analysis.views import (
     long_changes,
 )
 from optworkers.counterfactual.in_memory.notebook import html_table
+from optworkers.io.frames import as_batch, column_labels
 from optworkers.io.tables import python_rows
 from optworkers.runs.manifest import Manifest
 
 MOST_RECORDS_PRINTED, MOST_RECORDS_IN_A_TABLE = 10, 30
+# As Arrow tells pandas 2 a column's type.
+TEXT_OF_PANDAS_3 = {"pandas_type": "unicode", "numpy_type": "string[pyarrow_numpy]", "metadata": {}}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -40,6 +43,7 @@ class Explanations:
     _rows: Any  # the caller's whole table, as it was
     _manifest: Manifest  # what run.json would say
     _keeps_float32: bool = False
+    _fitted_on: Sequence[str] = ()  # the columns of a fitted object, even those that it drops
 
     def table(self) -> pa.Table:
         """Every record, in input order."""
@@ -56,7 +60,9 @@ class Explanations:
         rows = counterfactual_rows(self._records, inputs, key_columns(self._id), features)
         kept = {f.with_type(pa.float64()): f for f in inputs.schema if f.type == pa.float32()}
         fields = (kept.get(field, field) if self._keeps_float32 else field for field in rows.schema)
-        return _with_nan_for_empty_text(pa.table(rows).cast(pa.schema(fields)), self._rows)
+        return _with_nan_as_in(
+            self._rows, self._with_unread(pa.table(rows).cast(pa.schema(fields)))
+        )
 
     def summary(self) -> dict[str, Any]:
         """Counts by status, and figures on the best answers."""
@@ -132,6 +138,18 @@ class Explanations:
         notes += filter(None, [relations_in_words(figures([self._records]))])
         return key, labels, records, [*notes, *self._proofs().values()]
 
+    def _with_unread(self, answers: pa.Table) -> pa.Table:
+        """A pipeline may insist on columns that it drops, so the rows' own cells are passed on."""
+        unread = set(self._fitted_on).intersection(column_labels(self._rows))
+        if not (unread := unread.difference(answers.column_names)):
+            return answers
+        cells = as_batch(self._rows, "rows", list(unread), ())
+        cells = cells.take(self._records["row"].filter(self._records["changes"].is_valid()))
+        for name in unread:
+            answers = answers.append_column(name, cells[name])
+        places = {name: at for at, name in enumerate(self._fitted_on)}
+        return answers.select(sorted(answers.column_names, key=lambda name: places.get(name, -1)))
+
     def _proofs(self) -> dict[str, str]:
         return proofs(self._manifest["details"], self._statuses())
 
@@ -140,20 +158,19 @@ class Explanations:
         return dict(Counter(counts).most_common())
 
 
-def _with_nan_for_empty_text(answers: pa.Table, rows: Any) -> pa.Table:
-    """pandas 2 would read None where the rows have NaN, which encoders and imputers tell apart."""
+def _with_nan_as_in(rows: Any, answers: pa.Table) -> pa.Table:
+    """pandas 2 would read None for text that is NaN in the rows, and encoders tell those apart."""
     if not hasattr(rows, "select_dtypes"):
         return answers
     import pandas as pd
 
     if not pd.__version__.startswith("2."):
         return answers
-    like_pandas_3 = {"pandas_type": "unicode", "numpy_type": "string[pyarrow_numpy]"}
-    columns = [
-        {"name": name, "field_name": name, "metadata": None} | like_pandas_3
+    texts = [
+        TEXT_OF_PANDAS_3 | {"name": name, "field_name": name}
         for name, cells in rows.select_dtypes(object).items()
         if name in answers.column_names and answers[name].type == pa.string()
         if answers[name].null_count and isinstance(next(iter(cells[cells.isna()]), None), float)
     ]
-    described = json.dumps({"columns": columns, "index_columns": []})
-    return answers.replace_schema_metadata({"pandas": described} if columns else None)
+    described = json.dumps({"columns": texts, "index_columns": []})
+    return answers.replace_schema_metadata({"pandas": described} if texts else None)

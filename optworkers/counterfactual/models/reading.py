@@ -27,6 +27,11 @@ class Judge(ABC):
         """As the subject of a message."""
         return "it"
 
+    @property
+    def column_names(self) -> list[str]:
+        """Those of the table that an object was fitted on, even the ones that it drops."""
+        return []
+
     @abstractmethod
     def predict(self, cells: Floats) -> Floats:
         """All numbers of one output, as (rows, numbers). May raise `JudgeError`."""

@@ -33,6 +33,10 @@ class ScriptJudge(Judge):
     def name(self) -> str:
         return self.script.label
 
+    @property
+    def column_names(self) -> list[str]:
+        return self.own.column_names
+
     def predict(self, cells: Floats) -> Floats:
         return self.own.predict(cells)
 

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 import xgboost
+from feature_engine.selection import DropFeatures
 from lightgbm import LGBMClassifier
 from skl2onnx import to_onnx
 from sklearn import datasets, ensemble
@@ -63,6 +64,19 @@ def test_a_question_mark_and_an_empty_cell_are_two_levels_that_both_stay(is_save
     assert fitted.predict(answers[list(table)]).all()
     assert (answers.job == "?").equals(before == "?")
     assert answers.job.isna().equals(before.isna())
+
+
+def test_answers_have_the_columns_that_a_pipeline_insists_on_and_drops():
+    table = TABLE.assign(name=[f"n{k}" for k in range(300)], day=pd.Timestamp(0))
+    table = table[["name", "a", "day", "b"]]
+    fitted = make_pipeline(DropFeatures(["name", "day"]), LogisticRegression()).fit(table, FLAGS)
+    keys = {
+        "features": {"ranges_from": table},
+        "feature": {"a": {"max_up": 0.1}, "b": {"max_up": 1}},
+    }
+    answers = explain(fitted, table[:30], target=ONE, **keys).counterfactuals().to_pandas()
+    assert 0 < len(answers) < 30 and fitted.predict(answers.iloc[:, 2:]).all()
+    assert answers.name.tolist() == table.name[answers.row].tolist()
 
 
 def test_a_fill_value_may_be_a_level_too():

@@ -33,6 +33,10 @@ class FittedJudge(Judge):
     def name(self) -> str:
         return self._name(self.method or "predict")
 
+    @property
+    def column_names(self) -> list[str]:
+        return [column.name for column in self.table.columns if column.name]
+
     def predict(self, cells: Floats) -> Floats:
         if not self.method:
             return np.eye(len(self.classes))[self.classify(cells)]
