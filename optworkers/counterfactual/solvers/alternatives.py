@@ -44,8 +44,9 @@ def with_alternatives(chunk: Chunk, best: Solutions) -> Solutions:
         is_kept &= ~overtakes | (changes & ~excluded).any(axis=2)
         rounds.append(last.take(last.cost < np.inf))
         excluded = np.concatenate([excluded, changes], axis=1)
-        columns = (costs, last.cost), (bounds, last.lower_bound), (stops, last.stop)
-        costs, bounds, stops = map(np.column_stack, columns)
+        costs = np.column_stack([costs, last.cost])
+        bounds = np.column_stack([bounds, last.lower_bound])
+        stops = np.column_stack([stops, last.stop])
         is_kept = np.column_stack([is_kept, last.cost < np.inf])
     kept = [found.take(is_kept[found.position, at]) for at, found in enumerate(rounds)]
     return _ranked(Solutions.concatenate(kept), final_stop, chunk.clock.spent)

@@ -69,10 +69,10 @@ class Portfolio:
             chunks.append(records._replace(position=records.position + done))
             # Python's overhead is much the same for any chunk, so it must not make them smaller.
             taken = max(chunk.clock.spent.sum(), WALL_SHARE * (time.monotonic() - started))
-            affordable = (
-                quick * max(np.count_nonzero(chunk.clock.spent), chunk.clock.n_kept) / taken
+            reached = max(int(np.count_nonzero(chunk.clock.spent)), chunk.clock.n_kept)
+            self._chunk_size = int(
+                np.clip(quick * reached / taken, 1, min(4 * size, LARGEST_CHUNK))
             )
-            self._chunk_size = int(np.clip(affordable, 1, min(4 * size, LARGEST_CHUNK)))
             done += chunk.clock.n_kept
         return Solutions.concatenate(chunks)
 
