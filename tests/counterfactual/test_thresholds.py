@@ -108,6 +108,13 @@ def test_a_constraint_may_pin_a_value_between_a_threshold_and_its_float32(either
     assert (record["status"], after(record)) == ("optimal", {"x": pinned})
 
 
+def test_a_large_missing_code_shuts_out_no_value_of_its_float32(either_search):
+    model, rule = one_tree([0, 1, 2], [0, 1, 2]), {"terms": {"x": 1}, "equals": 99_999_998}
+    feature = {"x": {"min": 0, "max": 2e8, "missing": [99_999_999]}}
+    (record,) = explain(model, {"x": 0.0}, target=ANYTHING, feature=feature, constraint=[rule])
+    assert (record["status"], after(record)) == ("optimal", {"x": 99_999_998})
+
+
 @pytest.mark.parametrize("kind", ["trees", "linear"])
 @pytest.mark.parametrize("lowest", [0, -9e-7])
 def test_a_missing_code_shuts_out_no_value_beside_it(kind, lowest):

@@ -93,9 +93,10 @@ class ConstraintMatrix:
                 multiples = sense * ends[is_on_steps, at] / grain
                 noise = CONSTRAINT_TOLERANCE + ROUNDOFF * abs(at_row[is_on_steps, at]) / grain
                 ends[is_on_steps, at] = sense * grain * np.ceil(multiples - noise)
-        is_void = (_weighted(1.0 * no_amount, abs(self._weights)) > 0) & (on != "change")
+        is_void = (_weighted(no_amount.astype(float), abs(self._weights)) > 0) & (on != "change")
         return np.where(is_void, -np.inf, least), np.where(is_void, np.inf, most)
 
+    @np.errstate(over="ignore")  # a derived column has no bounds
     def largest_totals(self, rows: Floats, low: Floats, high: Floats, sense: int) -> Floats:
         """The most that `totals`, times the sense, can be within each row's box."""
         rising, falling = ((abs(self._weights) + s * self._weights) / 2 for s in (sense, -sense))

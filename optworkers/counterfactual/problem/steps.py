@@ -16,6 +16,7 @@ from optworkers._util.arrays import Floats
 ROUNDOFF = 4 * float(np.finfo(float).eps)
 DECIMAL_DIGITS = 14  # that a few operations on doubles leave intact
 SMALLEST_AMOUNT = 1e-30  # libraries read much smaller numbers as zero
+CODE_CLEARANCE = 1e-11  # as a share of a missing code: just enough that rounding cannot land on it
 
 
 def nearest_multiple(value: Any, numerator: Any, denominator: Any) -> Any:
@@ -55,8 +56,6 @@ def decimal_sum(rows: Floats, shifts: Floats) -> Floats:
 
 
 def _first_above(code: float, step: float) -> float:
-    """Without a step, that is the next float32, since a model may see no finer difference."""
     if step:
         return float(multiple_from(np.nextafter(code, np.inf), *step_ratio(step)))
-    above = float(str(np.nextafter(np.float32(code), np.float32(np.inf))))
-    return SMALLEST_AMOUNT if abs(above) < SMALLEST_AMOUNT else above
+    return code + max(CODE_CLEARANCE * abs(code), SMALLEST_AMOUNT)

@@ -12,11 +12,10 @@ import numpy as np
 
 from optworkers._util.arrays import Floats, Ints
 from optworkers.counterfactual.models.column import Column
+from optworkers.counterfactual.problem.steps import SMALLEST_AMOUNT
 
 # No feature gets near this, and float32 has room above it.
 LARGEST = 1e38
-# Libraries read much smaller numbers as zero.
-SMALLEST = 1e-30
 # A bin that is this narrow, relative to its values, is one number but for rounding.
 POINT_WIDTH = 1e-14
 _SIGN = np.int64(-(2**63))
@@ -56,7 +55,7 @@ def make_bins(cuts: Sequence[Floats]) -> Bins:
         is_unsure = (rounds_up < start) | (is_downward & (start > -np.inf) & (above != 0))
         inner = np.where(is_unsure, np.nextafter(above, np.float32(np.inf)), above)
     safe, edge = np.maximum(start, rounds_up), inner.astype(str).astype(float)
-    edge = np.where(np.abs(edge) < SMALLEST, SMALLEST * (edge > 0), edge)
+    edge = np.where(np.abs(edge) < SMALLEST_AMOUNT, SMALLEST_AMOUNT * (edge > 0), edge)
 
     # A narrow bin makes do with the float32 inside it, and one that has none with its own ends.
     lengths = np.repeat(np.diff(side_start)[::2], 2 * np.diff(side_start)[::2])
