@@ -111,7 +111,7 @@ def _connect(
 
 def _input_weights(packed: PackedNetworks, direct: Floats, neurons: Ints) -> InputWeights:
     end = np.flatnonzero(direct[:-1].any(axis=0)).max(initial=0) + 1
-    from_inputs, bias = aligned_zeros(len(direct), _round_up(end, BLOCK)), by_place(packed)
+    from_inputs, bias = aligned_zeros(len(direct), int(_round_up(end, BLOCK))), by_place(packed)
     from_inputs[:-1, :end], bias[: direct.shape[1]] = direct[:-1, :end], direct[-1]
     bypasses = packed.layers["start"][packed.first_layers[:-1]] - LANES
     pulls = np.abs(direct) * packed.influence

@@ -56,10 +56,8 @@ def _restore_constraints(
     for _ in range(min(len(space.constraints), MOST_RESTORED)):
         totals = space.totals(limits, rounded)
         misses = np.clip(totals, limits.least, limits.most) - totals
-        is_missed = misses.any(axis=1)[row]
-        row, feature, give, reach, noise = (
-            x[is_missed] for x in (row, feature, give, reach, noise)
-        )
+        at = np.flatnonzero(misses.any(axis=1).take(row))
+        row, feature, give, reach, noise = row[at], feature[at], give[at], reach[at], noise[at]
         misses, terms = misses[row], space.terms.T[feature]
         worst = (abs(misses) * (terms != 0)).argmax(axis=1)
         miss, term = misses[np.arange(len(row)), worst], terms[np.arange(len(row)), worst]

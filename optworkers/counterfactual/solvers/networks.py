@@ -33,4 +33,4 @@ def written_sides(space: ActionSpace) -> tuple[Ints, Floats]:
     """For each finite end of a constraint: that constraint, and 1 if it is the low end or -1."""
     ends = np.reshape([(each.low, each.high) for each in space.constraints], (-1, 2))
     end, constraint = np.nonzero(np.isfinite(ends.T))
-    return constraint, 1.0 - 2 * end
+    return constraint.astype(np.int64), np.where(end == 0, 1.0, -1.0)

@@ -1,6 +1,6 @@
 """Splits a node in two: one half is searched next, and the other waits on the stack."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class Stack(NamedTuple):
 
 
 def new_stack() -> Stack:
-    bases = np.zeros((MOST_DOUBLES // LANES, 2), np.int32)
+    bases: Any = np.zeros((MOST_DOUBLES // LANES, 2), np.int32)
     return Stack(np.zeros(MOST_DEPTH, FRAME), aligned_zeros(MOST_DOUBLES), bases)
 
 
@@ -82,7 +82,7 @@ def clashing_move(node: Node) -> int:
     chosen, feature = NO_VARIABLE, -1
     for move in used_moves(node):
         if node.moves[move].feature == feature:
-            chosen = np.int64(move)
+            chosen = np.int64(move)  # type: ignore[assignment]
         feature = node.moves[move].feature
     return chosen
 

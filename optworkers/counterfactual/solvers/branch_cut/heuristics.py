@@ -172,9 +172,8 @@ def _promising_moves(node: Node, trial: Trial, at: int, efficiency: float, defic
     fees = node.cost[COUNT] * vector_at(node.counts, at) + vector_at(node.surcharge, at)
     room = vector_at(node.high, at) - amounts
     cost = vector_at(node.cost, at) * room + where(amounts > 0.0, 0.0, fees)
-    return np.int64(
-        pack(vector_at(trial.gains, at) * room > minimum(efficiency * cost, 0.999 * deficit))
-    )
+    is_promising = vector_at(trial.gains, at) * room > minimum(efficiency * cost, 0.999 * deficit)
+    return np.int64(pack(is_promising))  # type: ignore[return-value]
 
 
 @inline_ir

@@ -6,7 +6,7 @@ number of changes and its reduced costs. Each is a knapsack that charges for sen
 low end of its interval to the high end; a negative charge is for leaving the high end instead.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,7 +63,7 @@ class Hull(NamedTuple):
 
 
 def new_hull(n_variables: int) -> Hull:
-    by_move = np.zeros(n_variables, np.uint32), np.zeros(n_variables, EDGE)
+    by_move: tuple[Any, Any] = np.zeros(n_variables, np.uint32), np.zeros(n_variables, EDGE)
     by_budget = np.zeros((N_BUDGETS, n_variables)), np.zeros(N_BUDGETS), np.zeros(N_BUDGETS)
     return Hull(padded_zeros(n_variables), *by_move, *by_budget, new_record(n_open=int))
 

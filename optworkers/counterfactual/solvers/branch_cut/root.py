@@ -130,7 +130,7 @@ def _list_moves(template: Template, node: Node, limits: Limits, goal: Record) ->
     copy_into(node.moves[: len(template.moves)], template.moves)
     for number in range(np.uint64(len(table.feature))):
         at, step = number + np.uint64(FIRST_MOVE), table.step[number]
-        shift, nearest, furthest, price, fee = offer(table, limits, row, number)
+        shift, nearest, furthest, price, fee = offer(table, limits, row, number)  # type: ignore[arg-type]
         if fee + price * furthest > cutoff:
             furthest = (cutoff - fee) / price if fee + price * nearest < cutoff else 0.0
         unit, first, high = furthest, 0.0, 1.0

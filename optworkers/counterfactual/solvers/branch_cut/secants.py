@@ -229,5 +229,5 @@ def _widest_move(node: Node) -> int:
             priority = SIZE_IF_ON
         priority *= size_of(node, move) ** 2
         if priority > highest:
-            chosen, highest = np.int64(move), priority
+            chosen, highest = np.int64(move), priority  # type: ignore[assignment]
     return chosen

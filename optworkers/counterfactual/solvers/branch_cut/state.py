@@ -5,7 +5,7 @@ whether they can still move or not; the root of a wide problem drops those that 
 scalars are records, which kernels can assign to.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -146,7 +146,7 @@ def new_node(n_variables: int) -> tuple[Node, Tableau]:
         idle_rounds=int,  # since the relaxed answer last moved
     )
     own, shared = (cost, counts, surcharge, first, on, share), (lp.low, lp.high, lp.value, lp.state)
-    support = np.zeros(n_variables, np.uint32)  # unsigned, which spares a test at each use
+    support: Any = np.zeros(n_variables, np.uint32)  # unsigned, which spares a test at each use
     return Node(moves, lines, *own, *shared, padded_zeros(n_variables), support, at), lp
 
 
