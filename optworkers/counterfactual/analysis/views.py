@@ -58,7 +58,8 @@ def counterfactual_rows(
     """Each answer as a whole row: the input beside its record, with the changes made."""
     answered = records["changes"].is_valid()
     records, inputs = records.filter(answered), inputs.filter(answered)
-    restored, columns, numbers = list(map(_restored, features)), {}, {}
+    restored, numbers = list(map(_restored, features)), {}
+    columns: dict[str, pa.Array] = {}
     for feature, after in zip(features, _values_after(records, features), strict=True):
         name = feature["name"]
         if "dummies" in feature:
