@@ -32,6 +32,7 @@ from optworkers.counterfactual import explain, load_model, save_model
 Options = argparse.Namespace
 Rows = Iterator[list[object]]
 
+PEER_ROWS = 20
 IN_PROCESS = ("--workers", 0)
 PROVED = ("optimal", "satisfied", "infeasible")
 
@@ -71,17 +72,16 @@ def speed(options: Options) -> Rows:
         job = TreeJob.sample(name)
         run = job.with_rows(options.rows).run(*IN_PROCESS)
         ours, costs = run.usage.cpu_seconds / options.rows, run.best["cost"].to_numpy()
-        peers: list[tuple[str, int, Callable]] = [("HiGHS", options.peer_rows, time_highs)]
-        if find_spec("treecf"):
-            peers.append(("treecf", 10 * options.peer_rows, time_treecf))
+        peers: dict[str, Callable] = {"treecf": time_treecf} if find_spec("treecf") else {}
+        peers["HiGHS"] = time_highs
         if options.ocean and name.endswith("xgboost"):
-            peers.append(("OCEAN", options.peer_rows, lambda *a: time_ocean(*a, options.ocean)))
-        for peer, count, solve in peers:
-            theirs = solve(job, count)
-            cells = [peer, f"{theirs.proved} of {count}", duration(theirs.seconds_per_row)]
+            peers["OCEAN"] = partial(time_ocean, python=options.ocean)
+        for peer in filter(options.peers.__contains__, peers):
+            theirs = peers[peer](job, PEER_ROWS)
+            cells = [peer, f"{theirs.proved} of {PEER_ROWS}", duration(theirs.seconds_per_row)]
             cells += [
-                ratio(theirs.seconds_per_row / ours),
-                excess_cost(costs[:count], theirs.costs),
+                "at least " * (theirs.proved < PEER_ROWS) + ratio(theirs.seconds_per_row / ours),
+                excess_cost(costs[:PEER_ROWS], theirs.costs),
             ]
             yield [name, f"{options.rows:,}", duration(ours), *cells]
 
@@ -207,8 +207,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(SECTIONS)}")
     parser.add_argument("--only", nargs="+", default=[""], help="jobs with one of these words")
-    parser.add_argument("--rows", type=int, default=10_000, help="only `speed` repeats rows")
-    parser.add_argument("--peer-rows", type=int, default=2, help="treecf gets ten times as many")
+    parser.add_argument("--rows", type=int, default=50_000, help="only `speed` repeats rows")
+    parser.add_argument("--peers", nargs="+", default=["treecf", "HiGHS", "OCEAN"])
     parser.add_argument("--ocean", metavar="PYTHON")
     options = parser.parse_args()
     if unknown := set(options.sections) - SECTIONS.keys():

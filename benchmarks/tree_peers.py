@@ -19,7 +19,7 @@ from scipy.special import logit
 from benchmarks.counterfactual_textbook import GAP, Program, Timing, on_highs
 from benchmarks.tree_jobs import TreeJob
 
-LIMIT = 30.0  # seconds a row; a row that is cut off counts with the time that it had
+LIMIT = 5.0  # seconds a row; a row that is cut off counts with the time that it had
 MARGIN = 1e-6
 
 
