@@ -15,6 +15,7 @@ from optworkers.counterfactual.models.black_box import BlackBox
 from optworkers.counterfactual.problem import ActionSpace, Constraint, Feature, Instances, Problem
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.backend import Attempts, Backend, Reach
+from optworkers.counterfactual.solvers.black_box.ties import Ties
 
 if TYPE_CHECKING:
     from optworkers.counterfactual.problem.moves import Moves
@@ -106,6 +107,10 @@ class PredictSearch(Backend):
 
         return list_moves(self.problem.space, cuts_continuous=True)
 
+    @cached_property
+    def _ties(self) -> Ties:
+        return Ties(self.problem.space)
+
     def _run(
         self, instances: Instances, deadline: float, goal: Callable[["RowSearch"], "Steps"]
     ) -> Iterator[Task]:
@@ -120,6 +125,7 @@ class PredictSearch(Backend):
             heights[(heights >= 0) & ~problem.space.allows(limits, limits.rows)] = -1e-300
         spaces = row_spaces(problem.space, self._moves, self._on_raw_features(instances))
         searches = map(RowSearch, spaces, heights, instances.ceiling, repeat(problem.search_gap))
+        tie_costs = np.full(len(heights), np.inf)  # of the cheapest tie that may be an answer
         unbegun = (Task(at, search, goal(search)) for at, search in enumerate(searches))
         tasks = self._topped_up([], unbegun)
         while tasks:
@@ -128,9 +134,10 @@ class PredictSearch(Backend):
                 if len(task.points) and task.seconds < instances.seconds[task.at]:
                     waiting.append(task)
                 else:
+                    task.search.leave_open(tie_costs[task.at])
                     yield task
             if waiting:
-                self._serve(waiting, instances, scale)
+                self._serve(waiting, instances, scale, tie_costs)
             tasks = self._topped_up(waiting, unbegun) if time.monotonic() < deadline else waiting
 
     def _topped_up(self, tasks: list[Task], unbegun: Iterator[Task]) -> list[Task]:
@@ -142,7 +149,9 @@ class PredictSearch(Backend):
             size += max(ROW_AS_POINTS, len(task.points))
         return tasks
 
-    def _serve(self, waiting: list[Task], instances: Instances, scale: "Heights") -> None:
+    def _serve(
+        self, waiting: list[Task], instances: Instances, scale: "Heights", tie_costs: Floats
+    ) -> None:
         """Score the points of the leading tasks in one call, and share its time among them."""
         started, ends = time.monotonic(), np.cumsum([len(task.points) for task in waiting])
         served = waiting[: np.searchsorted(ends, self._room) + 1]
@@ -152,7 +161,7 @@ class PredictSearch(Backend):
         shape = len(owners), instances.limits.rows.shape[1]
         points = np.empty(shape, order="F" if takes_frames else "C")
         np.concatenate([task.points for task in served], out=points)
-        heights = self._heights(instances, scale, owners, points)
+        heights = self._heights(instances, scale, owners, points, tie_costs)
         seconds = time.monotonic() - started
         for task, end in zip(served, ends.tolist(), strict=False):
             task.seconds += seconds * len(task.points) / len(points)
@@ -176,12 +185,21 @@ class PredictSearch(Backend):
         return instances._replace(limits=limits)
 
     def _heights(
-        self, instances: Instances, scale: "Heights", owners: Ints, points: Floats
+        self,
+        instances: Instances,
+        scale: "Heights",
+        owners: Ints,
+        points: Floats,
+        tie_costs: Floats,
     ) -> Floats:
         space = self.problem.space
         if space.is_derived.any():
             limits = instances.limits.take(owners)
             points = space.completed(limits.rows, points)
+            for at, cells, may_pass in self._ties.outcomes(limits, points):
+                may_pass |= scale.of(owners[at], self.problem.score(cells)) >= 0
+                costs = space.cost(limits.take(at), cells)
+                np.minimum.at(tie_costs, owners[at[may_pass]], costs[may_pass])
             heights, at = np.full(len(points), -np.inf), space.allows(limits, points)
             heights[at] = scale.of(owners[at], self.problem.score(points[at])) if at.any() else 0
             return heights

@@ -70,6 +70,11 @@ class RowSearch:
     def is_proved(self) -> bool:
         return bool(self.lower_bound >= (1 - self._gap) * self.limit)
 
+    def leave_open(self, cost: float) -> None:
+        """A point of this cost was passed over, although it may be an answer."""
+        self.lower_bound = min(self.lower_bound, cost)
+        self.has_tried_all &= bool(cost >= self.limit)
+
     def cheapest(self) -> Steps:
         yield from self._try_all(FEW_POINTS)
         yield from self._explore()

@@ -178,7 +178,7 @@ def _evaluate(tape: Tape, formula: int, box: Floats, nodes: Floats) -> tuple[Int
         if code == ops.LOAD:
             values = interval(box, tape.operands[tape.first_operand[formula] + left])
         elif code == ops.NUMBER:
-            values = tape.number[node], tape.number[node]
+            values = interval(tape.number, node)
         else:
             values, has_gap = _image(code, interval(nodes, left), interval(nodes, tape.right[node]))
             may_be_undefined |= has_gap

@@ -35,7 +35,7 @@ class Tape(NamedTuple):
     code: Ints
     left: Ints  # of a `LOAD`: its place among the operands of its formula
     right: Ints  # the same as `left` where there is one operand
-    number: Floats
+    number: Floats  # (nodes, 2): the ends of a `NUMBER`
     # These have an entry for each formula, and the first three one more for the end.
     first_node: Ints
     first_operand: Ints
@@ -52,7 +52,7 @@ def variables_of(space: ActionSpace) -> Ints:
 
 def record(space: ActionSpace) -> Tape:
     variables, derived = variables_of(space), space.derived
-    nodes: list[tuple[int, int, int, float]] = []
+    nodes: list[tuple[int, int, int, tuple[float, float]]] = []
 
     def add(formula: Formula, names: tuple[str, ...]) -> int:
         if formula.operation == "negative":
@@ -61,7 +61,11 @@ def record(space: ActionSpace) -> Tape:
             return add(formula.operands[0].then("**", 0.5), names)
         places = [add(operand, names) for operand in formula.operands]
         places = places or [names.index(formula.name) if formula.name else 0]
-        nodes.append((CODES[formula.operation], places[0], places[-1], formula.value))
+        if formula.doubt:  # a bound must hold whichever way a tie goes
+            nodes.append((NUMBER, 0, 0, (1 - formula.doubt, 1 + formula.doubt)))
+            nodes.append((MULTIPLY, places[0], len(nodes) - 1, (0.0, 0.0)))
+            places[0] = len(nodes) - 1
+        nodes.append((CODES[formula.operation], places[0], places[-1], (formula.value,) * 2))
         return len(nodes) - 1
 
     ends = [add(formula, formula.names) + 1 for formula in derived.formulas.values()]
