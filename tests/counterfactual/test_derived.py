@@ -161,6 +161,26 @@ def test_answers_hold_whichever_way_the_table_takes_ties(rounded):
     assert answers.share.tolist() == rounded(answers).tolist() == approx(most - 0.001)
 
 
+@pytest.mark.parametrize("is_function", [False, True])
+def test_no_proof_passes_over_a_tie_that_may_be_an_answer(is_function):
+    def share(t):
+        return (t.amount / t.income).map("{:.2f}".format).astype(float)
+
+    rng = np.random.default_rng(0)
+    cells = {"amount": rng.integers(1, 99, 2_000), "income": rng.choice([200, 400, 700], 2_000)}
+    table, most = pd.DataFrame(cells).assign(share=share), np.arange(5, 25) / 100 + 0.001
+    rows = table[:20].assign(amount=98, income=200, share=0.49, most=most)
+    features = {"order": list(table), "ranges_from": table, "only": ["amount"]}
+    model = (lambda t: t.share) if is_function else loans.linear_model(0, 0, 1)
+    keys = {"target": {"at_most": "most"}, "features": features, "cost": {"scale": "none"}}
+    found = explain(model, rows, **keys).to_pandas()
+    every = pd.DataFrame({"amount": range(1, 99), "income": 200})
+    least = np.array([98.1 - every.amount[share(every) <= each].max() for each in most])
+    assert (found.lower_bound <= least + 1e-9).all() and (found.cost <= least + 1 + 1e-9).all()
+    rows = rows.assign(income=700, share=0.14, most=0.101)  # no amount makes a tie
+    assert explain(model, rows[:1], **keys)[0]["status"] == "optimal"
+
+
 def test_a_cell_that_stands_in_for_an_empty_operand_stays_and_others_follow_it():
     data, rng = credit(500).table[["amount", "price", "ltv"]], np.random.default_rng(0)
     table = data.assign(rate=rng.uniform(1, 9, 500), load=lambda t: t.ltv * t.rate)
@@ -227,6 +247,19 @@ def test_dummies_are_one_switch():
     odd = switch(np.array([[0, 0, 0, 0], [1, 1, 0, 0]]))
     assert loans.moves(odd[0]) == {"job": "manager"}
     assert "job_clerk is 1 and job_cook is 1" in odd[1]["message"]
+
+
+def test_dummies_are_kept_although_some_rows_lack_one_of_them():
+    table = dummies(500).table.filter(like="job").astype(float)
+    rows = table[table.job_clerk == 1][:2].assign(job_cook=[0, np.nan])
+    table.loc[::7, "job_cook"] = np.nan
+
+    def model(frame):
+        return frame.job_clerk + frame.job_cook.fillna(0) + 2 * frame.job_manager
+
+    found = explain(model, rows, target={"at_least": 1.5}, features={"ranges_from": table})
+    assert loans.moves(found[0]) == {"job": "manager"}
+    assert found[1]["status"] == "invalid_input" and "job_cook is empty" in found[1]["message"]
 
 
 def test_dummies_that_the_job_treats_unalike_are_still_kept():

@@ -101,8 +101,10 @@ def _read_dummies(batch: pa.RecordBatch, feature: Feature) -> tuple[Any, Faults]
     names = [name for name, _ in feature.dummies]
     cells, faults = read_numbers(batch, names, names * feature.may_be_empty)
     levels = level_positions(cells.T)
-    for row in np.flatnonzero(levels == BROKEN).tolist():
-        given = (f"{name} is {number(x)}" for name, x in zip(names, cells[row], strict=True) if x)
+    is_partly_empty = np.isnan(levels) & ~np.isnan(cells).all(axis=1)
+    for row in np.flatnonzero((levels == BROKEN) | is_partly_empty).tolist():
+        own = zip(names, cells[row], strict=True)
+        given = (f"{name} is {'empty' if np.isnan(x) else number(x)}" for name, x in own if x)
         faults.setdefault(
             row,
             f"{listed(given, ' and ')}, but one dummy of {feature.name} is 1 and the rest are 0. "

@@ -37,12 +37,12 @@ class Dummies(NamedTuple):
 
 
 def level_positions(dummies: Sequence[Floats] | Floats) -> Floats:
-    """NaN where all of a row's dummies are empty."""
+    """NaN where some of a row's dummies are empty, unless the others already clash."""
     values = np.asarray(dummies)
-    is_set = values == 1
+    is_set, is_empty = values == 1, np.isnan(values)
     positions = np.where(is_set.any(axis=0), is_set.argmax(axis=0), len(values))
-    is_sound = (is_set | (values == 0)).all(axis=0) & (is_set.sum(axis=0) <= 1)
-    return np.where(is_sound, positions, np.where(np.isnan(values).all(axis=0), np.nan, BROKEN))
+    is_sound = (is_set | is_empty | (values == 0)).all(axis=0) & (is_set.sum(axis=0) <= 1)
+    return np.where(is_sound, np.where(is_empty.any(axis=0), np.nan, positions), BROKEN)
 
 
 def is_flag(column: Floats) -> bool:
