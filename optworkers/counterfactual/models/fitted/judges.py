@@ -1,6 +1,8 @@
 """Asks a fitted object, or a function, for its own predictions."""
 
+import signal
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -80,8 +82,16 @@ class FittedJudge(Judge):
         try:
             with quietly():
                 yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and _comes_from_a_signal(error):
+                raise
             raise JudgeError(f"{self._name(method)} failed with {in_words(error)}") from error
+
+
+def _comes_from_a_signal(error: SystemExit) -> bool:
+    """Ray and web servers stop a worker by `sys.exit` in a handler, whatever code it is in."""
+    handlers = {getattr(signal.getsignal(x), "__code__", None) for x in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def call(fitted: Any, method: str, table: Any) -> Any:
@@ -109,7 +119,7 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def in_words(error: Exception) -> str:
+def in_words(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
 
 
