@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import signal
 import subprocess
 import sys
 from itertools import product
@@ -218,6 +219,10 @@ def wordy(frame):
     return ["maybe"] * len(frame)
 
 
+def quitting(frame):
+    sys.exit(0)
+
+
 def silent(frame):
     approval(frame)
 
@@ -232,6 +237,7 @@ def silent(frame):
         (centred, "other rows"),
         (wordy, "numbers"),
         (silent, "None"),
+        (quitting, "SystemExit"),
     ],
 )
 def test_a_faulty_function_is_named_with_its_fault(model, cause, rows, train):
@@ -250,6 +256,33 @@ def test_a_function_that_breaks_down_is_named_and_proves_nothing(fault, cause, r
     is_broken.append(True)
     with pytest.raises(InputError, match=f"`scorer`.*{cause}"):
         ask(model, rows, train, feature={"income": {"step": 20}})
+
+
+def test_a_signal_handler_may_end_the_program_inside_a_function(rows, train):
+    former = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(1))
+    try:
+        with pytest.raises(SystemExit):
+            ask(lambda _: signal.raise_signal(signal.SIGUSR1), rows, train)
+    finally:
+        signal.signal(signal.SIGUSR1, former)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e4])
+def test_a_raw_score_near_zero_keeps_a_margin_for_its_larger_terms(unit, rows, train):
+    def score(frame):
+        return unit * (frame.income - 50) / 10
+
+    near = rows.assign(income=50 - np.geomspace(1e-4, 1e-2, len(rows)))
+    found = ask(score, near, train, target={"at_least": 0}, cost={"sparsity": 0})
+    roundings = score(found.counterfactuals().to_pandas()) / (5 * unit * 2.0**-24)
+    assert len(roundings) == len(rows) and roundings.between(16, 256).all()
+
+
+def test_a_raw_score_gets_the_same_answer_in_any_batch_without_a_reference(rows):
+    keys = {"target": {"at_least": 0}, "features": {"min": 0, "max": 200}, "solver": {"gap": 1e-6}}
+    both = (rows[["income"]], rows[["income"]][:1])
+    together, alone = (explain(lambda x: x.income - 100, each, **keys)[0] for each in both)
+    assert together["changes"] == alone["changes"]
 
 
 def test_a_function_that_takes_an_answer_back_is_named(rows, train):

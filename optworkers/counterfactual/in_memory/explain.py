@@ -162,7 +162,7 @@ def _prepare(
     first = model[0] if isinstance(model, list | tuple) and model else model
     if isinstance(settings.features.order, list) and hasattr(first, "forward"):
         example = np.empty((0, len(settings.features.order)))  # tells a module's number of inputs
-    models = _models(model, settings, example, rows, tables.get("order"), id, copied)
+    models = _models(model, settings, example, rows, tables, id, copied)
     inputs = models[0].inputs
     order = _order(settings, tables.get("order"), id, copied, inputs)
     stored = [each.inputs[0].name for each in models]
@@ -181,7 +181,7 @@ def _models(
     settings: ProblemSettings,
     example: Any,
     rows: Any,
-    order_table: Any,
+    tables: Mapping[str, Any],
     id_column: str | None,
     copied: Sequence[str],
 ) -> list[Model]:
@@ -189,9 +189,12 @@ def _models(
     of_rows = [*column_labels(rows), *settings.derived]
     if location and example is rows and column_labels(rows) and takes_frames(model):
         example = file_example(location, csv, of_rows)
-    columns = column_names(order, csv) if isinstance(order, str) else column_labels(order_table)
+    given = tables.get("order")
+    columns = column_names(order, csv) if isinstance(order, str) else column_labels(given)
     columns = columns or shared_columns(column_labels(example), of_rows)
-    return load_for(model, settings, Example(example, rows), columns, id_column, copied)
+    own = Example(example, rows)
+    own.is_the_batch = example is rows and "ranges_from" not in tables
+    return load_for(model, settings, own, columns, id_column, copied)
 
 
 def _model_name(model: Any) -> str:

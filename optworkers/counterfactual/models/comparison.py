@@ -52,6 +52,17 @@ def compared(model: Model, examples: Floats) -> Model:
     return replace(model, structure=None, why_no_proofs=fault)
 
 
+def with_usual_size(model: Model, reference: Floats) -> Model:
+    """A raw score near 0 is what is left of larger terms, so it varies as much as they do."""
+    cells = reference if len(reference) else plain_rows(model.inputs)[:ROWS_TRIED_ALONE]
+    scores = model.verdicts(cells)
+    scores = scores[np.isfinite(scores)]
+    if ((scores >= 0) & (scores <= 1)).all():
+        return model
+    size = float(np.median(abs(scores)))  # far too large, maybe, on rows that are made up
+    return replace(model, usual_size=size if len(reference) else min(size, 1.0))
+
+
 def plain_rows(inputs: Sequence[ModelInput], spread: bool = False) -> Floats:
     """Rows for a model of which nothing else is known: near 1, or of any sign and many sizes."""
     random = np.random.default_rng(0)

@@ -12,7 +12,7 @@ import numpy as np
 
 from optworkers.counterfactual.models.boosters.files import read_booster
 from optworkers.counterfactual.models.choice import choose, is_same_class
-from optworkers.counterfactual.models.comparison import compared, witness_rows
+from optworkers.counterfactual.models.comparison import compared, with_usual_size, witness_rows
 from optworkers.counterfactual.models.fitted.judges import libraries_of
 from optworkers.counterfactual.models.fitted.reading import read_fitted
 from optworkers.counterfactual.models.fitted.table import Example
@@ -122,8 +122,14 @@ def chosen(reading: Reading, output: Any, wanted_class: Any, example: Example) -
     choice = choose(reading.outputs, output, wanted_class)
     cells = example.cells(reading.inputs)
     if isinstance(scores := choice.scores(), str):
-        return compared(Model(reading.inputs, choice, None, scores), cells)
-    return compared(Model(reading.inputs, choice, scores), cells)
+        model = Model(reading.inputs, choice, None, scores)
+    else:
+        model = Model(reading.inputs, choice, scores)
+    if (model := compared(model, cells)).structure or choice.is_class:
+        return model
+    # No row's margin may depend on the other rows.
+    reference = Example(None if example.is_the_batch else example.table)
+    return with_usual_size(model, reference.cells(reading.inputs))
 
 
 @contextmanager

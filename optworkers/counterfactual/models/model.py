@@ -39,6 +39,7 @@ class Model:
     structure: Structure | None  # of the scores: the chosen number, or the class's leads
     why_no_proofs: str = ""  # a clause that names the step, if there is no structure
     answered: Floats | None = None  # the cells of one row for which the judge gave numbers
+    usual_size: float = 0.0  # of a prediction that is no probability, if there is no structure
     # Set if its fitted object could not be copied, and so may have changed since it was read.
     read_again: Callable[[], "Model"] | None = None
     # Slow things that were last made for it. They live as long as it does.
@@ -112,9 +113,8 @@ class Model:
         if self.structure is None:
             is_class, width = self.choice.is_class, self.choice.output.width
             n_scores = max(width - 1, 1) if is_class else 1
-            return BlackBox(
-                partial(self._scores, space), len(space.features), n_scores, float(is_class)
-            )
+            size = 1.0 if is_class else self.usual_size
+            return BlackBox(partial(self._scores, space), len(space.features), n_scores, size)
         if not isinstance(self.structure.terms, TreeSum) or self.structure.slopes is not None:
             return self.structure.predictor(self.inputs, space)
         # Binning is slow, and depends only on how the features fill the inputs.

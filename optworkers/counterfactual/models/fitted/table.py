@@ -34,6 +34,7 @@ class Example:
         self._job: Mapping[str, Any] = {}  # the settings of each feature
         self._read_table = read_table
         self.table, self.rows = table, None if rows is table else rows
+        self.is_the_batch = False  # it is just the rows of one call, for want of a reference
         self.names = column_labels(table) or None
         self.is_polars = hasattr(table if rows is None else rows, "get_column")
 
