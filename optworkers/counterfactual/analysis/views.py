@@ -66,7 +66,7 @@ def counterfactual_rows(
             columns |= _dummies(inputs, feature, after)
         elif "levels" in feature:
             values = pc.coalesce(after, _levels_before(inputs, feature))
-            columns[name] = _in_type_of_input(values, feature["levels"], inputs[name].type)
+            columns[name] = _in_type_of_input(values, feature, inputs[name].type)
         elif "formula" not in feature:
             numbers[name] = pc.coalesce(after, _numbers(inputs, name))
     numbers |= _derived(inputs, numbers | columns, restored)
@@ -169,15 +169,18 @@ def _numbers(inputs: pa.RecordBatch, name: str) -> pa.Array:
     return pa.array(read_matrix(inputs, [name])[:, 0], from_pandas=True)
 
 
-def _in_type_of_input(names: pa.Array, levels: Sequence[str], kind: pa.DataType) -> pa.Array:
+def _in_type_of_input(names: pa.Array, feature: Described, kind: pa.DataType) -> pa.Array:
     """Levels as the input holds them, since a model takes the text "2" for another level than 2."""
-    spelt = typed = pa.array(levels, pa.string())
+    spelt = typed = pa.array(feature["levels"], pa.string())
     cells = kind.value_type if pa.types.is_dictionary(kind) else kind
     if pa.types.is_boolean(cells) or pa.types.is_integer(cells) or pa.types.is_floating(cells):
         with suppress(pa.ArrowException):  # some level does not fit that type
             typed = spelt.cast(cells)
     positions = pc.index_in(names, spelt)
-    if pa.types.is_dictionary(kind) and len(typed.unique()) == len(typed):
+    # Digits in a CSV file may stand for numbers, which a booster would silently not recognize.
+    is_sure = typed is not spelt or not all(x.lstrip("-").isdigit() for x in feature["levels"])
+    is_category = pa.types.is_dictionary(kind) or (feature.get("dtype") == "category" and is_sure)
+    if is_category and len(typed.unique()) == len(typed):
         return pa.DictionaryArray.from_arrays(positions, typed)
     return typed.take(positions)
 

@@ -90,6 +90,8 @@ def _with_types(described: list[dict[str, Any]], definition: Definition) -> list
         for own, (at, table, _) in zip(model.inputs, fills, strict=True):
             if own.dtype and table is None:
                 described[at]["dtype"] = own.dtype
+            elif own.is_pandas_category:
+                described[at]["dtype"] = "category"
     return described
 
 

@@ -30,7 +30,7 @@ class ModelInput(NamedTuple):
     integer: bool = False  # its type can hold nothing else
     accepts_empty: bool = False
     seen_whole: bool = False  # the training table holds integers there, so answers do by default
-    is_pandas_category: bool = False  # a booster was trained on its levels as one
+    is_pandas_category: bool = False  # it was trained on its levels as one, and a booster insists
     blanks: tuple[str, ...] = ()  # levels such as "?": a row keeps its own, and no answer gets one
     dtype: str = ""  # NumPy's name for the type that it must be given in, if that is a narrow one
     lowest: float = -np.inf  # below this, a step such as a logarithm is not defined

@@ -74,7 +74,7 @@ def onnx_file(
     details = {
         name: {
             key: x
-            for key in ("blanks", "dtype", "lowest")
+            for key in ("is_pandas_category", "blanks", "dtype", "lowest")
             if (x := getattr(own, key)) != getattr(plain, key)
         }
         for name, own in pairs

@@ -79,6 +79,18 @@ def test_answers_have_the_columns_that_a_pipeline_insists_on_and_drops():
     assert answers.name.tolist() == table.name[answers.row].tolist()
 
 
+@pytest.mark.parametrize("file", ["model.onnx", "model.txt"])
+def test_a_jobs_answers_have_the_pandas_categories_that_a_booster_insists_on(file, tmp_path):
+    table = TABLE.assign(job=RNG.choice(["cook", "vet"], 300), shop=RNG.choice([7, 20], 300))
+    table = table.astype({"job": "category", "shop": "category"})
+    fitted = LGBMClassifier(n_estimators=5, verbose=-1).fit(table, FLAGS | (table.shop == 7))
+    save_model(fitted, tmp_path / file, example=table)
+    table.to_parquet(rows := tmp_path / "rows.parquet")
+    job = {"kind": "counterfactual", "model": tmp_path / file, "input": rows, "target": ONE}
+    found = optworkers.run(job | {"features": {"ranges_from": rows}}, tmp_path / "run", workers=0)
+    assert fitted.predict(answers_of(found, table)).tolist() == [1] * 300
+
+
 def test_a_fill_value_may_be_a_level_too():
     table = TABLE.assign(job=RNG.choice(np.array(["cook", "unknown", np.nan], object), 300))
     steps = make_pipeline(SimpleImputer(strategy="constant", fill_value="unknown"), OneHotEncoder())

@@ -173,7 +173,8 @@ class TableColumn(Origin):
     def input(self) -> ModelInput:
         own = ModelInput(self.name, tuple(map(level_name, self.values)), False, self.accepts_empty)
         if self.values:
-            return own._replace(blanks=tuple(level for level in own.levels if level in BLANKS))
+            blanks = tuple(level for level in own.levels if level in BLANKS)
+            return own._replace(blanks=blanks, is_pandas_category=self.pandas_type == "category")
         return own._replace(
             integer=self.integer,
             seen_whole=self.name is not None and self.stored.kind != "f",

@@ -116,6 +116,7 @@ class Trace:
         details = metadata.feature_details.get(name or f"input::{origin.position}", {})
         return own._replace(
             seen_whole=name in metadata.integer_features,
+            is_pandas_category=bool(details.get("is_pandas_category")),
             blanks=tuple(details.get("blanks", ())),
             dtype=np.dtype(details.get("dtype", origin.dtype)).name
             * (is_narrow or "dtype" in details),
