@@ -30,7 +30,7 @@ from optworkers.io.storage import without_credentials
 from optworkers.jobs.schema import Job, load_job
 from optworkers.runs.folder import PIECES, RESULTS, RunFolder
 from optworkers.runs.identity import Identity, identifying
-from optworkers.runs.lease import Lease
+from optworkers.runs.lease import Lease, require_claim
 from optworkers.runs.manifest import (
     Manifest,
     job_to_manifest,
@@ -179,6 +179,7 @@ def _recording_the_end(
 
     def store(state: str, **fields: Any) -> None:
         session.lease.require_held()
+        require_claim(session.folder, session.lease.token)  # the last heartbeat may be long ago
         seconds = round(manifest["seconds"] + time.monotonic() - started, 3)
         counts = dict(scheduler.counts.most_common())
         ending = {"state": state, "seconds": seconds, "counts": counts, **fields}

@@ -26,6 +26,7 @@ from optworkers.runs.folder import DRIVERS, RunFolder
 
 HEARTBEAT_SECONDS = 2.0
 STALE_SECONDS = 20.0
+CLAIM_BYTES = 2048  # always: a reader of S3 asks for the size first, and would cut a grown claim
 
 _log = logging.getLogger(__name__)
 
@@ -58,6 +59,10 @@ def read_claims(folder: RunFolder) -> list[Claim]:
     return [claim for token in tokens if (claim := _read_claim(folder, token))]
 
 
+def read_holders(folder: RunFolder) -> list[Claim]:
+    return [claim for claim in read_claims(folder) if claim.progress is not None]
+
+
 def require_shared(folder: RunFolder, token: str) -> None:
     """On a worker: refuse a folder that is not the driver's, where results would be lost."""
     for _ in range(6):  # a network file system may show a new file late
@@ -71,8 +76,8 @@ def require_shared(folder: RunFolder, token: str) -> None:
 
 
 def require_claim(folder: RunFolder, token: str) -> None:
-    """On a worker that is late: its driver may have ended, and the folder be another run's."""
-    if f"{token}.json" not in folder.names(DRIVERS):  # a read could meet a heartbeat
+    """Before a write that may be late: the folder could be another driver's by now."""
+    if f"{token}.json" not in folder.names(DRIVERS):
         raise _taken_over(folder)
 
 
@@ -156,12 +161,14 @@ class Lease:
 
     def _claim(self, progress: dict[str, Any] | None) -> None:
         claim = Claim(self.token, socket.gethostname(), os.getpid(), time.time(), progress)
-        self._folder.write(_claim_name(self.token), json.dumps(claim._asdict()).encode())
+        content = json.dumps(claim._asdict()).encode().ljust(CLAIM_BYTES)
+        self._folder.write(_claim_name(self.token), content)
 
     def _keep_beating(self) -> None:
         while not self._is_lost and not self._ended.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):
-                self._is_lost = _read_claim(self._folder, self.token) is None
+                # A write that was held up can bring back a claim that a successor has removed.
+                self._is_lost = [each.token for each in read_holders(self._folder)] != [self.token]
                 if not self._is_lost:
                     self._claim(self._progress())
 

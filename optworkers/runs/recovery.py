@@ -9,7 +9,7 @@ from typing import Any
 from optworkers.errors import InputError
 from optworkers.io.storage import is_object_store
 from optworkers.runs.folder import PIECES, RESULTS, RunFolder
-from optworkers.runs.lease import read_claims
+from optworkers.runs.lease import read_holders
 from optworkers.runs.manifest import is_of_this_release, read_manifest
 from optworkers.runs.parts import Footer, Span, cut_into_parts, part_name, read_footer
 
@@ -67,8 +67,7 @@ def read_status(location: str) -> dict[str, Any]:
     manifest = read_manifest(location)
     folder = RunFolder(location)
     try:
-        holders = (claim for claim in read_claims(folder) if claim.progress is not None)
-        driver = next((claim for claim in holders if claim.seems_alive()), None)
+        driver = next((claim for claim in read_holders(folder) if claim.seems_alive()), None)
         manifest = manifest if driver else read_manifest(location)  # it may just have finished
         recovery = recover(folder, manifest["rows"], manifest["part_rows"])
     except OSError as error:

@@ -94,3 +94,34 @@ def test_a_late_worker_keeps_what_another_stored_and_needs_its_driver(tmp_path, 
     with pytest.raises(RunStoppedError, match="Another driver took over"):
         late.answer(task)
     assert parts(out) == before
+
+
+def test_a_claim_keeps_its_size_so_that_no_reader_of_s3_cuts_it(out):
+    progress = {}
+    with Lease(RunFolder(str(out)), progress.copy):
+        (claim,) = out.glob(".work/drivers/*")
+        size = claim.stat().st_size
+        progress["activity"] = "Solving"
+        wait_until(lambda: "Solving" in claim.read_text(), "a heartbeat")
+        assert claim.stat().st_size == size
+
+
+def test_a_driver_whose_claim_stands_beside_a_successors_stops(out):
+    with Lease(RunFolder(str(out)), dict) as held:
+        successor = {"host": "other", "pid": 1, "time": time.time(), "progress": {}}
+        (out / ".work/drivers/abc.json").write_text(json.dumps(successor))
+        with pytest.raises(RunStoppedError, match="Another driver took over"):
+            wait_until(held.require_held, "the driver to stop")
+
+
+def test_a_driver_that_wakes_leaves_its_successors_ending_alone(tmp_path, out, monkeypatch):
+    def sleep_through_a_takeover(*_):
+        next(out.glob(".work/drivers/*")).unlink()
+        (out / "_SUCCESS").touch()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 600)
+    monkeypatch.setattr(ToySolver, "act", sleep_through_a_takeover)
+    with pytest.raises(KeyboardInterrupt):
+        optworkers.run(write_job(tmp_path, 16), out, workers=0)
+    assert (out / "_SUCCESS").exists()
