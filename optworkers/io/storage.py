@@ -25,6 +25,10 @@ _FROM_URI_ON = re.compile("://.*")  # in a local path, a `?` is part of the name
 _SECRET_OPTION = re.compile(r"(?i)([?&][\w-]*(?:key|secret|token|sig|password)[\w-]*=)[^&\s'\"]+")
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _LASTING_REFUSAL = re.compile("ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT")
+# Arrow reports damaged Parquet as an OSError too.
+_DAMAGE = re.compile(
+    "Corrupt|Couldn't deserialize|GZipCodec|Invalid or corrupt|Unexpected end|ZSTD"
+)
 
 
 def is_uri(location: str) -> bool:
@@ -153,5 +157,5 @@ def patiently(filesystem: fs.FileSystem, action: Callable[[], Result]) -> Result
 def may_pass(error: BaseException | None) -> bool:
     if isinstance(error, InputError):
         return may_pass(error.__cause__)
-    is_lasting = isinstance(error, FileNotFoundError) or _LASTING_REFUSAL.search(str(error))
-    return isinstance(error, OSError) and not is_lasting
+    is_lasting = _LASTING_REFUSAL.search(str(error)) or _DAMAGE.match(str(error))
+    return isinstance(error, OSError) and not (is_lasting or isinstance(error, FileNotFoundError))

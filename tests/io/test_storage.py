@@ -1,3 +1,5 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
 
@@ -68,3 +70,14 @@ def test_foreign_files_are_seen_on_a_store_that_lists_no_folders(tmp_path, flat_
         (tmp_path / name).touch()
     with pytest.raises(InputError, match="such as photos"):
         folder.refuse_if_foreign()
+
+
+@pytest.mark.parametrize("compression", ["snappy", "zstd", "gzip", "none"])
+@pytest.mark.parametrize("at", [4, 30])
+def test_damaged_parquet_is_no_outage(tmp_path, compression, at):
+    file = tmp_path / "rows.parquet"
+    pq.write_table(pa.table({"x": [1, 2] * 500}), file, compression=compression)
+    file.write_bytes(file.read_bytes()[:at] + b"\xff" * 40 + file.read_bytes()[at + 40 :])
+    with pytest.raises(OSError) as failure:
+        pq.ParquetFile(file).read()
+    assert not storage.may_pass(failure.value)

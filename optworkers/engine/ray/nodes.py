@@ -15,6 +15,7 @@ from optworkers.engine.ray.head import ask_head
 from optworkers.errors import RunStoppedError
 
 AVOIDED_SECONDS = 600.0  # before a node whose storage failed gets another chance
+SPREAD_SECONDS = 120.0  # of storage failing on node after node, before it is the storage's fault
 WARNING_SECONDS = 60.0
 VERSION_SECONDS = 30.0  # for the nodes to say which optworkers they have
 
@@ -26,6 +27,7 @@ class Nodes:
     def __init__(self, wait_for_workers: float) -> None:
         self._wait_for_workers = wait_for_workers
         self._avoided_until: dict[str, float] = {}
+        self._failed_at: dict[str, float] = {}  # since the last answer from any node
         self._none_since: float | None = None
         self._warned_at = -math.inf
         self._look()
@@ -50,8 +52,11 @@ class Nodes:
         return node in self._avoided_until
 
     def avoid(self, node: str, error: Exception) -> None:
-        """Do without a node whose storage fails, unless it is the last."""
-        if not self._hosts.keys() - self._avoided_until.keys() - {node}:
+        """Do without a node whose storage fails, unless it seems to fail on all."""
+        is_last = not self._hosts.keys() - self._avoided_until.keys() - {node}
+        # An autoscaler always has another node to try.
+        failed_at = self._failed_at.setdefault(node, time.monotonic())
+        if is_last or failed_at - min(self._failed_at.values()) > SPREAD_SECONDS:
             raise error
         if node not in self._avoided_until:
             _log.warning(
@@ -59,6 +64,9 @@ class Nodes:
             )
         self._avoided_until[node] = time.monotonic() + AVOIDED_SECONDS
         self._look()
+
+    def note_answer(self) -> None:
+        self._failed_at.clear()
 
     def require_this_version(self) -> None:
         """To explain a worker's failure. A lambda travels as code, so any release can run it."""
@@ -77,7 +85,8 @@ class Nodes:
     def _look(self) -> None:
         nodes: list[dict[str, Any]] = ask_head(ray.nodes)
         now = self._looked_at = time.monotonic()
-        self._avoided_until = {node: end for node, end in self._avoided_until.items() if end > now}
+        if self._none_since is None:  # else the calls that wait would go on excluding the node
+            self._avoided_until = {n: end for n, end in self._avoided_until.items() if end > now}
         cpus = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in nodes if n["Alive"]}
         self._hosts = {
             n["NodeID"]: n["NodeManagerHostname"] for n in nodes if cpus.get(n["NodeID"])

@@ -107,6 +107,8 @@ class _RayPool:
         if isinstance(result, _Stranded):
             self._nodes.avoid(*result)
             return _STORAGE_LOST
+        if result is not None and not isinstance(result, Lost):
+            self._nodes.note_answer()
         return result
 
 
@@ -146,6 +148,7 @@ class TaskPool(_RayPool):
 class _Actor:
     handle: Any
     node: ray.ObjectRef
+    avoids_nodes: bool
     call: Call | None = None  # None while it starts
     idle_since: float = 0.0
 
@@ -170,9 +173,12 @@ class ActorPool(_RayPool):
 
     def resize(self, wanted: int) -> None:
         wanted = self._limited(wanted)
+        if not (selector := self._nodes.selector):  # a request keeps the one it was made with
+            for ref in [ref for ref, actor in self._starting.items() if actor.avoids_nodes]:
+                self._starting.pop(ref).kill()
         while self.size + len(self._starting) < wanted:
-            handle = ask_head(self._host.options(label_selector=self._nodes.selector).remote)
-            actor = _Actor(handle, handle.node.remote())
+            handle = ask_head(self._host.options(label_selector=selector).remote)
+            actor = _Actor(handle, handle.node.remote(), bool(selector))
             self._starting[handle.start.remote(self._recipe, __version__)] = actor
         while self._starting and self.size + len(self._starting) > max(wanted, self.capacity):
             self._starting.popitem()[1].kill()
