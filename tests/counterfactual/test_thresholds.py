@@ -81,6 +81,26 @@ def test_an_answer_past_a_threshold_still_gets_its_alternatives(either_search):
     assert "14.3% cheaper ends right on a tree's threshold" in found[0]["message"]
 
 
+def test_another_change_may_make_up_for_a_value_on_a_threshold(either_search):
+    train = pd.DataFrame(product([1.51, 1.79, 1.81 - 2e-8], [0.0, 1.0]), columns=["x", "y"])
+    model = LGBMRegressor(**ONE_TREE).fit(train, [0, 0, 1.5, 3, 3, 3])
+    feature = {"x": {"min": 0, "max": 1.8, "step": 0.3}, "y": {"min": 0, "max": 1, "step": 1}}
+    (record,) = explain(model, {"x": 0.3, "y": 0}, target={"at_least": 2}, feature=feature)
+    assert (record["status"], after(record)) == ("feasible", {"x": 1.8, "y": 1})
+    assert record["stop"] == "on_threshold"
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+def test_a_bound_covers_the_values_between_coarse_float32s(either_search, sense):
+    model, own = one_tree(1e9 + sense * np.array([0.0, 300]), [0, 1]), 1e9
+    assert model.predict(pd.DataFrame({"x": [own + sense * 151]})) == approx([1])
+    feature = {"x": {"min": own - 900, "max": own + 900, "scale": 100}}
+    (record,) = explain(model, {"x": own}, target={"at_least": 0.5}, feature=feature)
+    assert (record["status"], record["stop"]) == ("feasible", "on_threshold")
+    assert record["lower_bound"] == approx(1.5 + 0.1, rel=1e-3)
+    assert model.predict(pd.DataFrame([after(record)]).astype(np.float32)) == approx([1])
+
+
 def test_a_bound_on_a_threshold_proves_nothing(either_search):
     model, feature = one_tree([1.51, 1.79, 1.81 - 2e-8], [0, 1.5, 3]), {"min": 0, "max": 1.8}
     (record,) = explain(model, {"x": 0.3}, target={"at_least": 2}, feature={"x": feature})

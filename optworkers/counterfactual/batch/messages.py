@@ -25,7 +25,7 @@ UNSTEADY = (
     "nor depend on the other rows of a batch."
 )
 ON_THRESHOLD = (
-    "ends right on a tree's threshold, where it holds as a float64 but not as a float32. "
+    "ends right on a tree's threshold, where rounding to a float32 could undo it. "
     "Try another `step` or bound."
 )
 # What stopped the work, and what to try.

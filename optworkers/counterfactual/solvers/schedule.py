@@ -23,6 +23,7 @@ from optworkers.counterfactual.solvers.acceptance import (
 )
 from optworkers.counterfactual.solvers.aim import Aim
 from optworkers.counterfactual.solvers.backend import Backend
+from optworkers.counterfactual.solvers.both_ways import answer_both_ways
 from optworkers.counterfactual.solvers.clock import Clock
 from optworkers.counterfactual.solvers.staging import Staging
 
@@ -121,6 +122,8 @@ class Schedule:
         if len(rows) == 0:
             return rows
         attempts = backend.solve(instances, self._chunk.clock.deadline)
+        if not self._as_written:
+            answer_both_ways(backend, instances, attempts)
         rows = self._chunk.clock.charge(rows, attempts.seconds)
         bound[rows] = np.fmax(bound[rows], attempts.lower_bound)
         bound[bound > self._budgets] = np.inf

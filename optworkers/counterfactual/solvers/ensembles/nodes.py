@@ -145,6 +145,8 @@ def _settle(search: BinSearch, row: Factual, box: BinBox, frame: Record, bound: 
         return True
     if not is_proved:
         _doubt(status, bound, NUMERICAL)
+    elif bound + _negligible_cost(grid, row, point) < (1 - status.gap) * cost:
+        _doubt(status, bound, ON_THRESHOLD)  # moving clear of the thresholds was dear
     status.cutoff = min(status.cutoff, status.best_cost * (1 - status.gap))
     return False
 
@@ -153,6 +155,14 @@ def _settle(search: BinSearch, row: Factual, box: BinBox, frame: Record, bound: 
 def _doubt(status: Record, bound: float, stop: int) -> None:
     if bound < status.doubt:
         status.doubt, status.doubt_stop = bound, stop
+
+
+@inline
+def _negligible_cost(grid: Grid, row: Factual, point: Floats) -> float:
+    cost = 0.0
+    for side, value in enumerate(point):
+        cost += (value > row.own[side]) * row.rates[side] * grid.traits[side >> 1].negligible
+    return cost
 
 
 @inline

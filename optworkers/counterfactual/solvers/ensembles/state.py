@@ -32,6 +32,7 @@ TRAITS = record_type(
     numerator=float,  # of its step; 0 if it has none
     denominator=float,
     span=float,  # the longest distance that is paid for: 1 for a category without order
+    negligible=float,  # a distance from a threshold that proofs do not count
     is_listed=bool,  # whether it has `switch_cost`
     counts=bool,  # towards `max_changes`
     is_inexact=bool,  # whether the multiples of its step change as float32

@@ -11,6 +11,7 @@ from optworkers.counterfactual.models.ensembles.bins import Bins
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble, Subsets
 from optworkers.counterfactual.models.ensembles.trees import MAX_DEPTH
 from optworkers.counterfactual.problem import ActionSpace
+from optworkers.counterfactual.solvers.both_ways import NEGLIGIBLE_SHARE
 from optworkers.counterfactual.solvers.ensembles.boxes import fill_entries
 from optworkers.counterfactual.solvers.ensembles.leaves import LEAF_WORDS, TREE_WORDS
 from optworkers.counterfactual.solvers.ensembles.state import (
@@ -165,6 +166,7 @@ def _traits(space: ActionSpace) -> Records:
     traits, (numerator, denominator) = np.zeros(len(space.features), TRAITS), space.step_ratios
     traits["numerator"], traits["denominator"] = numerator * (space.steps > 0), denominator
     traits["span"] = np.where(space.is_nominal, 1, np.inf)
+    traits["negligible"] = [NEGLIGIBLE_SHARE * feature.scale for feature in space.features]
     traits["is_listed"] = [bool(feature.switch_cost) for feature in space.features]
     traits["counts"], traits["is_inexact"] = space.counts, space.has_inexact_step
     traits["is_free_to_shift"] = ~space.can_be_pinned

@@ -11,6 +11,7 @@ import numpy as np
 from optworkers._util.arrays import Flags, Floats, Ints
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
 from optworkers.counterfactual.problem.steps import multiple_from
+from optworkers.counterfactual.solvers.both_ways import NEGLIGIBLE_SHARE
 from optworkers.counterfactual.solvers.milp.actions import Actions
 from optworkers.counterfactual.solvers.milp.program import Linear, Program
 
@@ -141,7 +142,9 @@ def _reachable_bins(
     else:
         clear[0] = np.where((safe <= bound) & (bound < edge), bound, edge)
         if not space.can_be_pinned[feature]:
-            whole = np.array([np.where((start <= bound) & (bound < edge), bound, edge), clear[1]])
+            nearest = np.where((start <= bound) & (bound < edge), bound, edge)
+            is_far = nearest > start + NEGLIGIBLE_SHARE * space.features[feature].scale
+            whole = np.array([np.where(is_far, start, nearest), clear[1]])
     clear[1], whole[1] = -clear[1], -whole[1]
     is_in_reach = (own < whole[0]) & (whole[0] <= end), (own < whole[1]) & (clear[1] < end)
     actions.has_passed_over |= bool((clear != whole)[np.array(is_in_reach)].any())
