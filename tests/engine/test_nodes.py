@@ -37,7 +37,7 @@ def test_an_avoided_host_gets_another_chance(cluster):
     usable.avoid("a", OSError("down"))
     assert usable.cpus == 3
     cluster.now += 601
-    assert usable.cpus == 4 and usable.selector is None
+    assert usable.cpus == 4 and usable.selector() is None
     usable.avoid("a", OSError("down"))
 
 

@@ -28,7 +28,12 @@ class Machine(ExitStack):
         self._boot = self.enter_context(Process(command, log))
         self._boot.wait_until(lambda: "booted" in self._boot.output(), "a machine to boot")
         self.pid = self._boot.popen.children()[0].pid
-        self.enter = ["nsenter", f"--target={self.pid}", *namespaces[:-1], "--"]
+        self._namespaces = namespaces[:-1]
+
+    @property
+    def enter(self):
+        assert self._boot.popen.poll() is None, "it has ended, so its process id may be another's"
+        return ["nsenter", f"--target={self.pid}", *self._namespaces, "--"]
 
     def shell(self, script):
         return subprocess.check_output([*self.enter, "sh", "-ec", script], text=True)

@@ -29,7 +29,9 @@ class Nodes:
         self._avoided_until: dict[str, float] = {}
         self._failed_at: dict[str, float] = {}  # since the last answer from any node
         self._none_since: float | None = None
-        self._warned_at = -math.inf
+        self._warned_at = self.lost_at = -math.inf
+        self.last_lost: set[str] = set()  # the nodes that went at `lost_at`
+        self._hosts: dict[str, str] = {}
         self._look()
 
     @property
@@ -39,10 +41,10 @@ class Nodes:
             self._look()
         return self._cpus
 
-    @property
-    def selector(self) -> dict[str, str] | None:
+    def selector(self, *others: str) -> dict[str, str] | None:
         """Ray's `label_selector` for the usable nodes, and for any that an autoscaler may add."""
-        return {_NODE_ID: f"!in({','.join(self._avoided_until)})"} if self._avoided_until else None
+        excluded = [*self._avoided_until, *others]
+        return {_NODE_ID: f"!in({','.join(excluded)})"} if excluded else None
 
     def is_alive(self, node: object) -> bool:
         self._look()
@@ -88,6 +90,8 @@ class Nodes:
         if self._none_since is None:  # else the calls that wait would go on excluding the node
             self._avoided_until = {n: end for n, end in self._avoided_until.items() if end > now}
         cpus = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in nodes if n["Alive"]}
+        if lost := self._hosts.keys() - cpus.keys():
+            self.last_lost, self.lost_at = lost, now
         self._hosts = {
             n["NodeID"]: n["NodeManagerHostname"] for n in nodes if cpus.get(n["NodeID"])
         }

@@ -23,6 +23,7 @@ from optworkers.errors import InputError, RunStoppedError
 from optworkers.io.storage import may_pass, without_credentials
 
 IDLE_SECONDS = 5.0  # before a spare actor is released; a slice under way may yet leave it work
+SUSPECT_SECONDS = 10.0  # after a node is lost, for the tasks that were not on it to end
 FEWEST_PENDING = 16  # requests beyond the present nodes, which make an autoscaler add more
 
 _NODE_LOST = Lost("its node was lost.", crashed=False)
@@ -118,7 +119,7 @@ class TaskPool(_RayPool):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._task: Any = ray.remote(num_cpus=1, max_retries=0)(_call_as_task)
-        self._calls: dict[ray.ObjectRef, Call] = {}
+        self._calls: dict[ray.ObjectRef, tuple[Call, float]] = {}  # and when each was sent
         self._wanted = 0
 
     @property
@@ -132,12 +133,21 @@ class TaskPool(_RayPool):
         return len(self._calls) < self._wanted
 
     def submit(self, call: Call) -> None:
-        selector = self._nodes.selector
+        # Like tasks share their requests for workers, and one may be stuck at a lost node.
+        selector = self._nodes.selector(*self._nodes.last_lost)
         task = self._task.options(label_selector=selector) if selector else self._task
-        self._calls[task.remote(self._recipe, __version__, call.method, call.arguments)] = call
+        ref = task.remote(self._recipe, __version__, call.method, call.arguments)
+        self._calls[ref] = call, time.monotonic()
 
     def wait(self) -> list[tuple[Call, Any]]:
-        return [(self._calls.pop(ref), self._outcome(ref)) for ref in _ended(list(self._calls))]
+        ended = [(self._calls.pop(ref)[0], self._outcome(ref)) for ref in _ended(list(self._calls))]
+        # Ray waits for minutes on a task whose node fell silent, and does not tell where a task is.
+        lost_at = self._nodes.lost_at
+        if time.monotonic() - lost_at > SUSPECT_SECONDS:
+            for ref in [ref for ref, (_, sent_at) in self._calls.items() if sent_at < lost_at]:
+                ray.cancel(ref, force=True)
+                ended.append((self._calls.pop(ref)[0], _NODE_LOST))
+        return ended
 
     def close(self) -> None:
         for ref in self._calls:
@@ -173,7 +183,7 @@ class ActorPool(_RayPool):
 
     def resize(self, wanted: int) -> None:
         wanted = self._limited(wanted)
-        if not (selector := self._nodes.selector):  # a request keeps the one it was made with
+        if not (selector := self._nodes.selector()):  # a request keeps the one it was made with
             for ref in [ref for ref, actor in self._starting.items() if actor.avoids_nodes]:
                 self._starting.pop(ref).kill()
         while self.size + len(self._starting) < wanted:
@@ -210,7 +220,7 @@ class ActorPool(_RayPool):
             else:
                 actor.idle_since = time.monotonic()
                 self._idle.append(actor)
-        if self._nodes.selector:
+        if self._nodes.selector():
             for actor in [each for each in self._idle if self._nodes.avoids(_result(each.node))]:
                 self._idle.remove(actor)
                 actor.kill()
