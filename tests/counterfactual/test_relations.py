@@ -74,6 +74,12 @@ def test_a_formula_is_found_as_it_would_be_written(text):
     assert found == [f"y = {text}"]
 
 
+@pytest.mark.parametrize(("divisor", "end"), [(12, 72), (24, 200), (365, 25_000)])
+def test_a_whole_division_is_not_taken_for_a_factor_that_is_near_it(divisor, end):
+    table = pd.DataFrame({"n": np.random.default_rng(1).integers(end, size=2_000)})
+    assert relations_in(table.assign(y=table.n // divisor)) == [f"y = floor(n / {divisor})"]
+
+
 def test_the_column_furthest_right_is_the_derived_one():
     t = sources().assign(price=lambda t: t.a + t.b).rename(columns={"a": "amount", "b": "own"})
     assert relations_in(t[["price", "amount", "own"]]) == [
@@ -131,6 +137,13 @@ def test_dummies_need_no_names_and_need_not_stand_together(drop_first):
     table = pd.DataFrame(cells, columns=names).iloc[:, rng.permutation(len(names))]
     found = {frozenset(each.partition(" of ")[2].split(", ")) for each in relations_in(table)}
     assert found == {frozenset(name for name in names if name[0] == g) for g in "abc"}
+
+
+def test_a_flag_that_shares_their_name_hides_no_rare_dummy():
+    rng = np.random.default_rng(0)
+    jobs = pd.Series(rng.choice(list("abcd"), 2_000, p=[0.6, 0.3, 0.097, 0.003]))
+    table = pd.get_dummies(jobs, "job", drop_first=True).assign(job_new=rng.random(2_000) < 0.3)
+    assert relations_in(table) == ["job is at most one of job_b, job_c, job_d"]
 
 
 def test_pairs_of_levels_are_found_through_dummies_too():

@@ -55,6 +55,7 @@ def find_dummies(flags: Cells, taken: Collection[str]) -> list[Dummies]:
     for propose, needed in (
         # Twice, since `job_type_a` hides the dummies of `job` until it has a group of its own.
         *[(_sharing_a_name, BREAKS_NEEDED_IF_NAMED)] * 2,
+        (_but_one_namesake, breaks_needed(len(flags))),
         (_scattered, breaks_needed(len(flags) ** 2)),
     ):
         for columns in propose(dict(left)):
@@ -71,6 +72,14 @@ def _sharing_a_name(flags: Cells) -> list[list[str]]:
         for separator in SEPARATOR.finditer(name, 1):
             groups.setdefault(name[: separator.end()], []).append(name)
     return [groups[prefix] for prefix in sorted(groups, key=len)]
+
+
+def _but_one_namesake(flags: Cells) -> Iterator[list[str]]:
+    """Less the column that meets the others most, as `job_changed` does the dummies of `job`."""
+    for columns in _sharing_a_name(flags):
+        is_set = np.array([flags[name] == 1 for name in columns])
+        namesake = columns[is_set[:, is_set.sum(axis=0) > 1].sum(axis=1).argmax()]
+        yield [name for name in columns if name != namesake]
 
 
 def _scattered(flags: Cells) -> Iterator[list[str]]:

@@ -179,7 +179,7 @@ def _confirmed(
         return None
     # Rounding down takes off half a unit on average.
     for leeway, shift in product(LEEWAYS, (0, unit / 2) if unit else (0,)):
-        offset, *factors = _round_constants(design, values + shift, unit, leeway)
+        offset, *factors = _round_constants(design, values + shift, unit, leeway, shift > 0)
         if all(factors):
             formula = _clipped(_sum(terms, factors, offset), sample, column, unit)
             derivation = as_stored(name, formula, sample, storages)
@@ -202,7 +202,9 @@ def _clipped(formula: Formula, sample: Cells, column: Floats, unit: float) -> Fo
     return formula
 
 
-def _round_constants(design: Floats, values: Floats, unit: float, leeway: float) -> list[float]:
+def _round_constants(
+    design: Floats, values: Floats, unit: float, leeway: float, is_floored: bool
+) -> list[float]:
     """Least squares, fixing one constant after another at the roundest value that fits."""
     sizes = np.abs(values) + np.median(np.abs(values[values != 0]))
     weights = 1 / (unit + TEXT_NOISE * sizes)
@@ -214,17 +216,20 @@ def _round_constants(design: Floats, values: Floats, unit: float, leeway: float)
         error = max(
             np.linalg.norm(values - design @ fitted), 1e-9 * np.linalg.norm(sizes * weights)
         )
-        constants.append(_roundest(fitted[0], leeway * error * float(np.linalg.norm(inverse[0]))))
+        reach = leeway * error * float(np.linalg.norm(inverse[0]))
+        constants.append(_roundest(fitted[0], reach, is_floored))
         design, values = design[:, 1:], values - constants[-1] * design[:, 0]
     return constants
 
 
-def _roundest(value: float, reach: float) -> float:
-    """Such as 0, 100, 0.07 or a twelfth."""
+def _roundest(value: float, reach: float, prefers_divisor: bool) -> float:
+    """Such as 0, 100, 0.07 or a twelfth. A table may not tell `a // 12` from `floor(a * 0.084)`."""
     if abs(value) <= reach:
         return 0.0
     for digits in range(1, 16):
-        nearest = float(f"{value:.{digits}g}"), 1 / float(f"{1 / value:.{digits}g}")
+        factor, divisor = float(f"{value:.{digits}g}"), float(f"{1 / value:.{digits}g}")
+        is_first = prefers_divisor and divisor.is_integer()
+        nearest = (1 / divisor, factor) if is_first else (factor, 1 / divisor)
         for near in (*LOGARITHM_FACTORS * (digits == 3), *nearest):
             if abs(near - value) <= reach:
                 return near
