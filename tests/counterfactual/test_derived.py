@@ -181,6 +181,21 @@ def test_no_proof_passes_over_a_tie_that_may_be_an_answer(is_function):
     assert explain(model, rows[:1], **keys)[0]["status"] == "optimal"
 
 
+def test_a_tie_does_not_pass_for_the_empty_cell_of_an_undefined_row():
+    def share(t):
+        return (t.amount / t.income.where(t.income > 0)).map("{:.2f}".format).astype(float)
+
+    def model(t):
+        return t.income * t.share.isna()
+
+    rng = np.random.default_rng(0)
+    cells = {"amount": rng.integers(1, 99, 2_000), "income": rng.choice([0, 200, 700], 2_000)}
+    table = pd.DataFrame(cells).assign(share=share)
+    rows = table[:1].assign(amount=7, income=0, share=np.nan)
+    features = {"ranges_from": table, "only": ["income"]}
+    assert explain(model, rows, target={"at_least": 1}, features=features)[0]["cost"] is None
+
+
 def test_a_cell_that_stands_in_for_an_empty_operand_stays_and_others_follow_it():
     data, rng = credit(500).table[["amount", "price", "ltv"]], np.random.default_rng(0)
     table = data.assign(rate=rng.uniform(1, 9, 500), load=lambda t: t.ltv * t.rate)

@@ -39,8 +39,18 @@ def budgets(limits: Limits) -> Floats:
     return limits.max_cost * (1 + 1e-12)
 
 
+def is_allowed(space: ActionSpace, limits: Limits, answers: Floats) -> Flags:
+    """An unsure tie leaves its cell empty, which must not pass for a row's own empty cell."""
+    allowed, derived = space.allows(limits, answers), space.derived
+    if np.isnan(answers[:, space.is_derived]).any():
+        is_empty = np.isnan(answers) & ~derived.held(limits.rows)
+        for at in derived.formulas:
+            allowed &= ~is_empty[:, at] | np.isnan(derived.value(at, answers))
+    return allowed
+
+
 def obeys_rules(space: ActionSpace, instances: Instances, answers: Floats) -> Flags:
-    obeys = space.allows(instances.limits, answers)
+    obeys = is_allowed(space, instances.limits, answers)
     if instances.excluded.shape[1]:
         is_kept = ~changed(instances.limits.rows, answers)
         obeys &= np.all(np.any(instances.excluded & is_kept[:, None], axis=2), axis=1)

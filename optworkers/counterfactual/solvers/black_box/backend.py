@@ -14,6 +14,7 @@ from optworkers._util.arrays import Floats, Ints
 from optworkers.counterfactual.models.black_box import BlackBox
 from optworkers.counterfactual.problem import ActionSpace, Constraint, Feature, Instances, Problem
 from optworkers.counterfactual.problem.solution import Stop
+from optworkers.counterfactual.solvers.acceptance import is_allowed
 from optworkers.counterfactual.solvers.backend import Attempts, Backend, Reach
 from optworkers.counterfactual.solvers.black_box.ties import Ties
 
@@ -200,8 +201,9 @@ class PredictSearch(Backend):
                 may_pass |= scale.of(owners[at], self.problem.score(cells)) >= 0
                 costs = space.cost(limits.take(at), cells)
                 np.minimum.at(tie_costs, owners[at[may_pass]], costs[may_pass])
-            heights, at = np.full(len(points), -np.inf), space.allows(limits, points)
-            heights[at] = scale.of(owners[at], self.problem.score(points[at])) if at.any() else 0
+            heights = np.full(len(points), -np.inf)
+            if len(at := np.flatnonzero(is_allowed(space, limits, points))):
+                heights[at] = scale.of(owners[at], self.problem.score(points[at]))
             return heights
         return scale.of(owners, self.problem.score(points))
 
