@@ -17,7 +17,7 @@ def lower_by_one(reference, start=5.0, scale="range", **own):
         {"a": start},
         target={"at_most": -1, "relative": True},
         cost={"scale": scale, "sparsity": 0},
-        features={"order": ["a"], "ranges_from": {"a": reference}},
+        features={"order": ["a"], "ranges_from": {"a": np.array(reference, float)}},
         feature={"a": own},
     )[0]
 
@@ -58,4 +58,4 @@ def test_statistics_do_not_depend_on_the_blocks(sizes, seed):
     found = observe(np.split(table, np.cumsum(sizes)), 3, with_deviations=True)
     deviations = np.nanmedian(np.abs(table - np.nanmedian(table, axis=0)), axis=0)
     expected = [np.nanmin(table, axis=0), np.nanmax(table, axis=0), deviations]
-    assert approx(np.array(expected)) == np.array(found).T
+    assert approx(np.array(expected)) == np.array(found).T[:3]

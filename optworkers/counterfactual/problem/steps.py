@@ -16,7 +16,9 @@ from optworkers._util.arrays import Floats
 ROUNDOFF = 4 * float(np.finfo(float).eps)
 DECIMAL_DIGITS = 14  # that a few operations on doubles leave intact
 SMALLEST_AMOUNT = 1e-30  # libraries read much smaller numbers as zero
-CODE_CLEARANCE = 1e-11  # as a share of a missing code: just enough that rounding cannot land on it
+# A continuous value clears a missing code by one float32, since a model may see no finer
+# difference. Beside a large code that would shut out real values, so the gap has a limit.
+WIDEST_CODE_GAP, NARROWEST_CODE_SHARE = 1e-3, 1e-11
 
 
 def nearest_multiple(value: Any, numerator: Any, denominator: Any) -> Any:
@@ -58,4 +60,6 @@ def decimal_sum(rows: Floats, shifts: Floats) -> Floats:
 def _first_above(code: float, step: float) -> float:
     if step:
         return float(multiple_from(np.nextafter(code, np.inf), *step_ratio(step)))
-    return code + max(CODE_CLEARANCE * abs(code), SMALLEST_AMOUNT)
+    above = float(str(np.nextafter(np.float32(code), np.float32(np.inf))))
+    above = min(above, code + max(WIDEST_CODE_GAP, NARROWEST_CODE_SHARE * abs(code)))
+    return SMALLEST_AMOUNT if abs(above) < SMALLEST_AMOUNT else above
