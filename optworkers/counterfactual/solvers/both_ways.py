@@ -35,7 +35,8 @@ def answer_both_ways(backend: Backend, instances: Instances, attempts: Attempts)
 
 def _with_rounded_trees(problem: Problem, instance: Instances) -> tuple[Problem, Instances]:
     """Each ensemble gets its scores a second time, and they must meet the same intervals."""
-    predictors, scores, row = [], [], instance.limits.rows[0]
+    scores: list[int] = []
+    predictors, row = [], instance.limits.rows[0]
     for predictor, own in zip(problem.predictors, problem.requirements, strict=True):
         scores += range(own.start, own.stop)
         if isinstance(predictor, Ensemble):
