@@ -63,7 +63,7 @@ class Results:
     @property
     def copied(self) -> list[str]:
         """The input columns that the results hold."""
-        return self.schema.names[1 : self.schema.get_field_index("status")]
+        return _copied(self.schema)
 
     def dataset(self) -> "ds.Dataset":
         """A lazy Arrow dataset, which DuckDB and Polars can also scan."""
@@ -214,7 +214,7 @@ class Results:
         records = python_rows(part.filter(pc.equal(part["row"], row)))
         cells = [
             f"{each} {records[0][each]!s:.200}"
-            for each in self.copied
+            for each in _copied(part.schema)
             if records[0][each] is not None
         ]
         is_answered = records[0]["status"] not in (INVALID_INPUT, ERROR)
@@ -270,3 +270,7 @@ def _read_ahead(read: Callable[[str], Part], names: Iterable[str]) -> Iterator[P
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def _copied(schema: pa.Schema) -> list[str]:
+    return schema.names[1 : schema.get_field_index("status")]

@@ -154,7 +154,7 @@ def test_the_report_counts_moved_rows_and_infeasible_groups(write_job):
     page = build_page(results, results.summary()["statuses"])
     assert page.headline.endswith(f"{isolated('b')} ends at its maximum in 100% of them")
     add_comparisons(page, results, ["depot"])
-    assert f"is {isolated('west')}: 100%, against 0%" in page.findings[-1]
+    assert f"is {isolated('west')}: 100%, against 0%" in page.findings[0]
     assert "too few" not in " ".join(page.cards[0].findings)
 
 

@@ -95,7 +95,9 @@ def test_several_models_and_a_broken_relation(view, tmp_path):
         kind = "counterfactual"
         model = ["a.npz", "b.npz"]
         target = { at_least = 1234.49 }
-        features = { order = ["used", "limit"], ranges_from = "rows.parquet" }
+        features.order = ["used", "limit"]
+        features.ranges_from = "rows.parquet"
+        features.keep_relations = false
         feature.used.step = 0.5
         feature.limit.immutable = true
     """
@@ -165,7 +167,7 @@ def test_many_dates_are_compared_by_period(view, tmp_path, step, kind, title, fi
 def test_all_infeasible(view, tmp_path):
     page = view(jobs.counterfactual(tmp_path, [0.5] * 4, at_most=0.1), charts=0, by="team")
     assert page.inner_text("h1") == "No allowed change helps the 4 rows that miss the target"
-    assert "reachable" in table(page, "Rows without an answer")[0][2]
+    assert "reachable" in table(page, re.compile("^Rows without an answer"))[0][2]
     assert page.locator(".outcomes div i").bounding_box()["width"] > 400
 
 
