@@ -5,7 +5,6 @@ Takes about four minutes: the peers' searches are slow, and Ray starts four time
 
 import random
 import tempfile
-import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,7 +13,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from threadpoolctl import threadpool_limits
 
-from benchmarks.measure import duration, least_cpu_seconds, print_table, ratio, run_command
+from benchmarks.measure import (
+    cpu_timed,
+    duration,
+    least_cpu_seconds,
+    print_table,
+    ratio,
+    run_command,
+)
 from optworkers import open_results
 from optworkers.anomaly import Fitness, Settings, tune
 from optworkers.anomaly.demo import pump_readings
@@ -37,12 +43,6 @@ def numpy_fitness(matrix, candidate):
     """With a BLAS product, which is faster than the oracle's sum."""
     weights, tau = np.asarray(candidate[:-1]), candidate[-1]
     return plain_fitness(matrix, weights, tau, score=lambda matrix, weights: -(matrix @ weights))
-
-
-def timed(call, *arguments):
-    started = time.process_time()
-    result = call(*arguments)
-    return time.process_time() - started, result
 
 
 def candidate_row(rows, groups, form):
@@ -108,9 +108,9 @@ def search_rows():
             continue
         settings = Settings(optimizer=optimizer, restarts=1, seed=SEED)
         tune(matrix[:100], settings)
-        ours, (detector, [restart]) = timed(tune, matrix, settings)
+        ours, (detector, [restart]) = cpu_timed(tune, matrix, settings)
         count = len(restart.history().candidates)
-        peer, best = timed(peer_search, matrix, count)
+        peer, best = cpu_timed(peer_search, matrix, count)
         assert abs(detector.fitness - plain_fitness(matrix, detector.weights, detector.tau)) < 1e-6
         reached = f"{detector.fitness:.2f} / {best:.2f}"
         yield (

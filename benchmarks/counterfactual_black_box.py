@@ -9,7 +9,6 @@ not hold, if a lower bound is false, or if a target below is missed.
 import argparse
 import re
 import sys
-import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,7 +23,7 @@ import pandas as pd
 from benchmarks.counterfactual_dice import ask_dice
 from benchmarks.counterfactual_jobs import Job
 from benchmarks.deployed_models import Data
-from benchmarks.measure import duration, print_table, ratio
+from benchmarks.measure import cpu_timed, duration, print_table, ratio
 from benchmarks.tree_jobs import EVERYDAY, MODELS, TABLES, TreeJob
 from optworkers.counterfactual import explain, load_model
 
@@ -43,21 +42,16 @@ class Hidden:
     seconds: float = 0.0
 
     def __call__(self, frame: pd.DataFrame) -> np.ndarray:
-        started = time.process_time()
-        numbers = self.function(frame)
-        self.rows, self.seconds = (
-            self.rows + len(frame),
-            self.seconds + time.process_time() - started,
-        )
+        seconds, numbers = cpu_timed(self.function, frame)
+        self.rows, self.seconds = self.rows + len(frame), self.seconds + seconds
         return numbers
 
 
 def solve(model: Any, job: Job, level: float, limit: float = 60) -> tuple[pd.DataFrame, float]:
     """The records, each with its answer's cells, and the time that they took."""
     keys = job.settings | {"target": {"at_least": level}, "solver": {"time_limit": limit}}
-    started = time.process_time()
-    results = explain(model, job.rows, **keys, features=job.feature_table(job.reference))
-    seconds = time.process_time() - started
+    keys["features"] = job.feature_table(job.reference)
+    seconds, results = cpu_timed(explain, model, job.rows, **keys)
     answers = results.counterfactuals().to_pandas().set_index("row")[list(job.rows)]
     return results.table().to_pandas().set_index("row").join(answers), seconds
 

@@ -9,7 +9,6 @@ gets no answers, or if fewer than 19 are proved.
 
 import argparse
 import sys
-import time
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.deployed_models import MODELS, PROVABLE, Data, Deployed
-from benchmarks.measure import SHARED_DATA, duration, print_table
+from benchmarks.measure import SHARED_DATA, cpu_timed, duration, print_table
 from optworkers.counterfactual import explain
 
 TABLES = ("german", "credit", "magic", "spambase", "churn")
@@ -44,9 +43,7 @@ def outcome_of(deployed: Deployed, count: int) -> Outcome:
     missing = table[~np.ravel(holds(table))]
     rows = missing.sample(count, replace=count > len(missing), random_state=0)
     keys = keys | {"features": keys.get("features", {}) | {"ranges_from": table}}
-    started = time.process_time()
-    results = explain(model, rows, **keys)
-    seconds = time.process_time() - started
+    seconds, results = cpu_timed(explain, model, rows, **keys)
     answers = results.counterfactuals().to_pandas()[list(table)]
     invalid = len(answers) and int(np.sum(~holds(answers)))
     return Outcome(results.summary()["statuses"], len(answers), invalid, seconds / count)

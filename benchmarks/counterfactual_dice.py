@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import time
 import warnings
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.counterfactual_jobs import Job
+from benchmarks.measure import cpu_timed
 
 CANDIDATES = 4  # DiCE is asked for several answers, and credited with its best
 
@@ -59,9 +59,10 @@ def ask_dice(
         outcome_name="outcome",
     )
     dice = dice_ml.Dice(data, dice_ml.Model(model=classifier, backend="sklearn"), method=method)
-    started = time.process_time()
-    found = [_answers(dice, job, rows.iloc[[at]], count) for at in range(len(rows))]
-    seconds = (time.process_time() - started) / len(rows)
+    seconds, found = cpu_timed(
+        lambda: [_answers(dice, job, rows.iloc[[at]], count) for at in range(len(rows))]
+    )
+    seconds /= len(rows)
     return seconds, [None if each is None else each[list(types)].astype(types) for each in found]
 
 

@@ -21,7 +21,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.counterfactual_jobs import Job, statuses
 from benchmarks.counterfactual_textbook import excess_cost, time_peer
-from benchmarks.measure import duration, print_table, ratio
+from benchmarks.measure import cpu_timed, duration, print_table, ratio
 from optworkers.counterfactual import explain, load_model
 
 TIME_LIMIT = 2.0
@@ -132,9 +132,8 @@ def make_job(cell: Cell, path: Path, rng: np.random.Generator) -> Job:
 
 def in_python(job: Job) -> tuple[pd.DataFrame, float]:
     model, features = load_model(job.model), job.feature_table(job.reference)
-    started = time.process_time()
-    explanations = explain(model, job.rows, **job.settings | {"features": features})
-    seconds = time.process_time() - started
+    keys = job.settings | {"features": features}
+    seconds, explanations = cpu_timed(explain, model, job.rows, **keys)
     return explanations.to_pandas(), seconds
 
 

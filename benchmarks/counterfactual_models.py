@@ -6,7 +6,6 @@ Times are CPU time. Every answer of a pipeline is checked with the pipeline's ow
 """
 
 import argparse
-import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +28,7 @@ from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier
 
 from benchmarks.counterfactual_jobs import Job, statuses
-from benchmarks.measure import SHARED_DATA, duration, print_table, run_command
+from benchmarks.measure import SHARED_DATA, cpu_timed, duration, print_table, run_command
 from optworkers.counterfactual import explain, load_model, save_model
 from optworkers.counterfactual.models import Model
 from optworkers.counterfactual.models.fitted import judges
@@ -66,9 +65,7 @@ def _pipeline(name: str, last: Any, count: int) -> list[str]:
     pipeline, train, rows = _fitted(name, last, count)
     keys: dict[str, Any] = {"target": {"class": 1}, "features": {"ranges_from": train}}
     explain(pipeline, rows[:50], **keys)  # imports and compiles
-    started = time.process_time()
-    results = explain(pipeline, rows, **keys)
-    explained = time.process_time()
+    explained, results = cpu_timed(explain, pipeline, rows, **keys)
     invalid = (pipeline.predict(results.counterfactuals().to_pandas()[list(train)]) != 1).sum()
     with TemporaryDirectory() as folder:
         save_model(pipeline, Path(folder, "model.onnx"), example=train)
@@ -81,7 +78,7 @@ def _pipeline(name: str, last: Any, count: int) -> list[str]:
         stored = pd.read_parquet(Path(folder, "out", "results")).sort_values("row")
     # The file's margin is not quite the object's, which matters to an answer on the very edge.
     assert np.isclose(stored["cost"], results.to_pandas()["cost"], 1e-3).mean() > 0.99
-    times = (explained - started) / count, usage.cpu_seconds / count
+    times = explained / count, usage.cpu_seconds / count
     return [name, type(last).__name__, statuses(stored), str(invalid), *map(duration, times)]
 
 
@@ -136,9 +133,8 @@ def judge(count: int) -> None:
 
 def _timed(function: Any, spent: list[float]) -> Any:
     def call(*arguments: Any, **keys: Any) -> Any:
-        started = time.process_time()
-        result = function(*arguments, **keys)
-        spent.append(time.process_time() - started)
+        seconds, result = cpu_timed(function, *arguments, **keys)
+        spent.append(seconds)
         return result
 
     return call

@@ -4,8 +4,8 @@ python -m benchmarks.counterfactual_relations [answers] [proofs] [search] [call]
 """
 
 import argparse
-import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,7 @@ from sklearn.preprocessing import (
 from xgboost import XGBClassifier
 
 from benchmarks.dependent_tables import TABLES, credit, independent, planted, relations_in
-from benchmarks.measure import SHARED_DATA, duration, print_table
+from benchmarks.measure import SHARED_DATA, cpu_timed, duration, print_table
 from optworkers.counterfactual import explain, load_model
 
 
@@ -98,9 +98,8 @@ def search():
     for n_rows, n_columns in (2_000, 100), (100_000, 100), (20_000, 1_000):
         table, expected = planted(n_rows, n_columns - 25)
         relations_in(table[:200].iloc[:, -30:])  # loads the kernel
-        started = time.process_time()
-        found = set(relations_in(table))
-        seconds = duration(time.process_time() - started)
+        spent, found = cpu_timed(relations_in, table)
+        seconds, found = duration(spent), set(found)
         invented = len(found - expected) + len(relations_in(independent(n_rows, n_columns, 1)))
         yield (
             f"{n_rows:,} x {n_columns:,}",
@@ -118,11 +117,8 @@ def call():
         for keeps in (False, True):
             keys = {"features": {"ranges_from": data.table, "keep_relations": keeps}}
             explain(loaded, rows, target={"at_least": 0.5}, **keys)
-            times = []
-            for at in range(len(rows)):
-                row, started = rows[at : at + 1], time.process_time()
-                explain(loaded, row, target={"at_least": 0.5}, **keys)
-                times.append(time.process_time() - started)
+            call = partial(cpu_timed, explain, loaded, target={"at_least": 0.5}, **keys)
+            times = [call(rows[at : at + 1])[0] for at in range(len(rows))]
             cells.append(duration(np.median(times)))
         yield name, *cells
 

@@ -7,10 +7,10 @@ other five in their own library, where an answer holds if the probability is at 
 """
 
 import sys
-import time
 import tomllib
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.measure import SHARED_DATA, duration, print_table
+from benchmarks.measure import SHARED_DATA, cpu_timed, duration, print_table
 from optworkers.counterfactual import explain, load_model
 
 ROWS, TRAINING_ROWS = 100, 8_000
@@ -56,9 +56,9 @@ def measure(table: str, train_model: Any) -> Iterator[list[object]]:
     for count, targets in TARGETS.items():
         explain(models[:count], rows[:1], target={"at_least": 0.5}, **keys)  # loads the kernels
         for target in targets:
-            started = time.process_time()
-            found = explain(models[:count], rows, target={"at_least": target}, **keys)
-            seconds, summary = time.process_time() - started, found.summary()
+            call = partial(explain, models[:count], rows, target={"at_least": target}, **keys)
+            seconds, found = cpu_timed(call)
+            summary = found.summary()
             proved = sum(summary["statuses"].get(own, 0) for own in ("optimal", "infeasible"))
             answers = found.counterfactuals().select(names).to_pandas().astype(float)
             shares = (f"{each / len(rows):.0%}" for each in (proved, len(answers)))

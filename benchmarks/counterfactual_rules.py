@@ -6,16 +6,16 @@ Times are CPU time of `explain`, on the everyday tables and at the default limit
 """
 
 import argparse
-import time
 import tomllib
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.measure import SHARED_DATA, duration, print_table, ratio
+from benchmarks.measure import SHARED_DATA, duration, net_cpu_seconds, print_table, ratio
 from optworkers.counterfactual import explain, load_model
 
 EVERYDAY = SHARED_DATA / "everyday"
@@ -53,12 +53,8 @@ def with_rules(keys: dict[str, Any]) -> dict[str, Any]:
 
 def timed(model: Any, rows: pd.DataFrame, keys: dict[str, Any]) -> tuple[float, str]:
     """The time of a row, less that of setting up, and how many rows were proved."""
-    explain(model, rows.iloc[:0], **keys)
-    started = time.process_time()
-    explain(model, rows.iloc[:0], **keys)
-    ready = time.process_time()
-    status = explain(model, rows, **keys).to_pandas()["status"]
-    seconds = time.process_time() - ready - (ready - started)
+    seconds, found = net_cpu_seconds(partial(explain, model, **keys), rows)
+    status = found.to_pandas()["status"]
     proved = status.isin(["optimal", "infeasible", "satisfied"]).sum()
     return seconds / len(rows), f"{proved} of {len(rows)}"
 

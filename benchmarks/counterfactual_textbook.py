@@ -4,8 +4,7 @@ Only the weights come from the product. Each ReLU is two inequalities where that
 otherwise has a binary with big-M from interval arithmetic. Building the program is not timed.
 """
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -14,6 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from benchmarks.counterfactual_jobs import Job
+from benchmarks.measure import cpu_timed
 from optworkers.counterfactual import load_model
 
 GAP = 1e-4
@@ -135,7 +135,7 @@ def on_highs(program: Program, limit: float) -> Outcome:
     solver.changeColsIntegrality(len(low), every, whole.astype(np.uint8))
     starts = matrix.indptr[:-1]
     solver.addRows(len(starts), row_low, row_high, matrix.nnz, starts, matrix.indices, matrix.data)
-    seconds = _timed(solver.run)
+    seconds, _ = cpu_timed(solver.run)
     status = highspy.HighsModelStatus
     proved = solver.getModelStatus() in (status.kOptimal, status.kInfeasible)
     found = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
@@ -157,7 +157,7 @@ def on_gurobi(program: Program, limit: float) -> Outcome:
         ):
             model.addMConstr(matrix[chosen], columns, sense, sides[chosen])
         model.update()
-        seconds = _timed(model.optimize)
+        seconds, _ = cpu_timed(model.optimize)
         proved = model.Status != gurobipy.GRB.TIME_LIMIT
         return Outcome(seconds, proved, columns.X if model.SolCount else None)
 
@@ -175,15 +175,9 @@ def on_scip(program: Program, limit: float) -> Outcome:
     for used, values, low, high in program.rows:
         total = pyscipopt.quicksum(v * columns[c] for c, v in zip(used, values, strict=True))
         model.addCons(pyscipopt.ExprCons(total, max(low, -1e20), min(high, 1e20)))
-    seconds = _timed(model.optimize)
+    seconds, _ = cpu_timed(model.optimize)
     values = np.array([model.getVal(column) for column in columns]) if model.getNSols() else None
     return Outcome(seconds, model.getStatus() != "timelimit", values)
-
-
-def _timed(call: Callable[[], object]) -> float:
-    started = time.process_time()
-    call()
-    return time.process_time() - started
 
 
 SOLVERS = {"HiGHS": on_highs, "Gurobi": on_gurobi, "SCIP": on_scip}

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import psutil
 
-from benchmarks.measure import duration, print_table, ratio
+from benchmarks.measure import duration, print_table, ratio, wall_timed
 
 TARGET = 2.0  # the first run over a later one
 WINE = """
@@ -54,27 +54,22 @@ SCRIPTS = {
 
 
 def run(script: str, cache: str) -> tuple[float, bytes]:
-    started = time.perf_counter()
-    env = os.environ | {"NUMBA_CACHE_DIR": cache}
-    ended = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, check=True)
-    return time.perf_counter() - started, ended.stdout
+    command, env = [sys.executable, "-c", script], os.environ | {"NUMBA_CACHE_DIR": cache}
+    return wall_timed(subprocess.check_output, command, env=env, stderr=subprocess.DEVNULL)
 
 
-def seconds_of_compiling(cache: str) -> float:
-    """Waits for whatever still works on this cache."""
-    started = time.perf_counter()
+def wait_for_compilers(cache: str) -> None:
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             while process.environ().get("NUMBA_CACHE_DIR") == cache:
                 time.sleep(0.1)
-    return time.perf_counter() - started
 
 
 def lines() -> Iterator[list[object]]:
     for name, script in SCRIPTS.items():
         with tempfile.TemporaryDirectory() as cache:
             first, interpreted = run(script, cache)
-            behind = seconds_of_compiling(cache)
+            behind, _ = wall_timed(wait_for_compilers, cache)
             later, compiled = min(run(script, cache) for _ in range(3))
         assert interpreted == compiled, (name, interpreted, compiled)
         met = "yes" if first <= TARGET * later else "no"

@@ -10,7 +10,6 @@ import runpy
 import secrets
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -30,7 +29,7 @@ from sklearn.preprocessing import KBinsDiscretizer, OneHotEncoder, StandardScale
 
 import optworkers
 from benchmarks import dependent_tables
-from benchmarks.measure import duration, print_table, ratio, run_command
+from benchmarks.measure import duration, print_table, ratio, run_command, wall_timed
 from optworkers.anomaly import AnomalyDetector
 from optworkers.counterfactual import explain, save_model
 from optworkers.projection import Tree, project
@@ -159,16 +158,10 @@ def other_cases(rng: np.random.Generator, folder: Path) -> Iterator[Case]:
     yield Case("The same, 20 meters in time", rows, job | keys, in_python)
 
 
-def seconds_of(call: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    call()
-    return time.perf_counter() - started
-
-
 def measure(case: Case, folder: Path) -> list[object]:
     sizes = case.rows[: len(case.rows) // 10], case.rows
     case.in_python(sizes[0])  # compiles or loads the kernels
-    in_python, commands = [seconds_of(partial(case.in_python, rows)) for rows in sizes], []
+    in_python, commands = [wall_timed(case.in_python, rows)[0] for rows in sizes], []
     for at, (rows, workers) in enumerate(zip([*sizes, case.rows], (0, 0, 2), strict=True)):
         rows.to_parquet(folder / "rows.parquet")
         (folder / "job.toml").write_text(tomli_w.dumps(case.job | {"input": "rows.parquet"}))

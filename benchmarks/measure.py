@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,18 @@ class Usage(NamedTuple):
     peak_megabytes: float
 
 
+def _timed(
+    clock: Callable[[], float], call: Callable[..., Any], /, *arguments: Any, **keys: Any
+) -> tuple[float, Any]:
+    started = clock()
+    result = call(*arguments, **keys)
+    return clock() - started, result
+
+
+# Each makes one call, and returns its time and its result.
+cpu_timed, wall_timed = partial(_timed, time.process_time), partial(_timed, time.perf_counter)
+
+
 def best_seconds(
     call: Callable[[], object], budget: float = 0.3, clock: Callable[[], float] = time.perf_counter
 ) -> float:
@@ -35,9 +48,7 @@ def best_seconds(
     times: list[float] = []
     deadline = time.perf_counter() + budget
     while not times or time.perf_counter() < deadline:
-        started = clock()
-        call()
-        times.append(clock() - started)
+        times.append(_timed(clock, call)[0])
     return min(times)
 
 
@@ -48,12 +59,10 @@ def least_cpu_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
 
 def net_cpu_seconds(call: Callable[[Any], Any], rows: Any) -> tuple[float, Any]:
     """The CPU time of one call on all rows, less that of a call on none; and what it returns."""
-    times = []
-    for some in (rows[:1], rows[:0], rows):
-        started = time.process_time()
-        result = call(some)
-        times.append(time.process_time() - started)
-    return times[2] - times[1], result
+    call(rows[:1])
+    setting_up, _ = cpu_timed(call, rows[:0])
+    seconds, result = cpu_timed(call, rows)
+    return seconds - setting_up, result
 
 
 def run_python(*arguments: object) -> Usage:

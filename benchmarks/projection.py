@@ -10,7 +10,6 @@ minutes. The job needs 3 GB of temporary disk space.
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -23,6 +22,7 @@ from numpy.random import Generator
 from benchmarks import projection_peers as peers
 from benchmarks.measure import (
     best_seconds,
+    cpu_timed,
     duration,
     least_cpu_seconds,
     print_table,
@@ -193,10 +193,9 @@ def pyarrow_seconds(job: Path, out: Path) -> float:
     Without dictionaries, which are on by default and would only slow pyarrow down here.
     """
     results = pq.read_table(out / "results")
-    started = time.process_time()
-    pq.read_table(job.with_name("rows.parquet"))
-    pq.write_table(results, job.with_name("copy.parquet"), use_dictionary=False)
-    return time.process_time() - started
+    reading, _ = cpu_timed(pq.read_table, job.with_name("rows.parquet"))
+    copy = job.with_name("copy.parquet")
+    return reading + cpu_timed(pq.write_table, results, copy, use_dictionary=False)[0]
 
 
 def check_job(job: Path, out: Path, rows: int) -> None:

@@ -6,7 +6,6 @@ puts below 0.5, with every feature free to change within the training table's ra
 """
 
 import sys
-import time
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ import onnxruntime
 import pandas as pd
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.measure import SHARED_DATA, duration, print_table
+from benchmarks.measure import SHARED_DATA, cpu_timed, duration, print_table
 from optworkers.counterfactual import explain
 from optworkers.counterfactual.torch import FittedICNN, fit
 
@@ -46,9 +45,9 @@ def explained(fitted: FittedICNN, folder: Path, test: pd.DataFrame) -> tuple[str
 
 def rows(seed: int) -> Iterator[tuple[str, ...]]:
     for name in TABLES:
-        folder, started = SHARED_DATA / "everyday" / name, time.process_time()
-        fitted = fit(folder / "train.parquet", "label", seed=seed)
-        seconds, test = time.process_time() - started, pd.read_parquet(folder / "test.parquet")
+        folder = SHARED_DATA / "everyday" / name
+        seconds, fitted = cpu_timed(fit, folder / "train.parquet", "label", seed=seed)
+        test = pd.read_parquet(folder / "test.parquet")
         own = roc_auc_score(test["label"], fitted.predict(test))
         best = max(mlp_auc(folder / f"{mlp}.toml", test) for mlp in MLPS)
         figures = fitted.quality[fitted.shape], fitted.quality["mlp"], own, best

@@ -5,7 +5,6 @@ Each solves a job's first rows. Its time is the CPU time of its solves alone.
 
 import json
 import subprocess
-import time
 import warnings
 from collections import defaultdict
 from itertools import pairwise
@@ -17,6 +16,7 @@ import pandas as pd
 from scipy.special import logit
 
 from benchmarks.counterfactual_textbook import GAP, Program, Timing, on_highs
+from benchmarks.measure import cpu_timed
 from benchmarks.tree_jobs import TreeJob
 
 LIMIT = 5.0  # seconds a row; a row that is cut off counts with the time that it had
@@ -28,9 +28,8 @@ def time_highs(job: TreeJob, n_rows: int) -> Timing:
     nodes, seconds, costs, proved = _nodes(job), 0.0, np.full(n_rows, np.nan), 0
     for position in range(n_rows):
         program = _build(job, nodes, job.rows.iloc[[position]])
-        started = time.process_time()
-        outcome = on_highs(program, LIMIT)
-        seconds, proved = seconds + time.process_time() - started, proved + outcome.proved
+        spent, outcome = cpu_timed(on_highs, program, LIMIT)
+        seconds, proved = seconds + spent, proved + outcome.proved
         if outcome.values is not None:
             costs[position] = outcome.values @ [column[2] for column in program.columns]
     return Timing(seconds / n_rows, costs, proved)
@@ -119,10 +118,11 @@ def _time_treecf(job: TreeJob, n_rows: int, warm_start: bool) -> Timing:
     target = treecf.Target.probability(op=">=", value=job.settings["target"]["at_least"])
     options = {"backend": "exact", "search": "refine", "warm_start": warm_start, "gap": GAP}
     options |= {"sparsity_weight": job.sparsity, "time_budget_s": LIMIT, "seed": 0}
-    rows, started = job.encode(job.rows[:n_rows]), time.process_time()
+    rows = job.encode(job.rows[:n_rows])
     with warnings.catch_warnings(action="ignore"):
-        results = [explainer.explain(row, target, **options) for row in rows]
-    seconds = time.process_time() - started
+        seconds, results = cpu_timed(
+            lambda: [explainer.explain(x, target, **options) for x in rows]
+        )
     costs = [
         each.distance + job.sparsity * each.n_changed if hasattr(each, "distance") else np.nan
         for each in results
