@@ -26,6 +26,7 @@ class Actions:
         self.space, self.limits, self.row, self.budget = space, limits, limits.rows[0], budget
         # Whether to leave out the values that lie on a tree's threshold, and whether there are any.
         self.keeps_clear, self.has_passed_over = True, False
+        self.can_be_pinned = space.can_be_pinned
         # Each takes the columns' values, and mends the answer in place.
         self.adjustments: list[Callable[[Floats, Floats], None]] = []
         moves, box = list_moves(space, cuts_continuous=True), _affordable(space, limits, budget)

@@ -104,6 +104,9 @@ class Milp(RowByRow):
         problem, program = self.problem, Program()
         actions = Actions(program, problem.space, instance.limits, instance.excluded[0], budget)
         actions.keeps_clear = keeps_clear
+        if sum(not isinstance(each, NetworkPredictor) for each in problem.predictors) > 1:
+            # Two models may leave only the value on a threshold that they share.
+            actions.can_be_pinned = np.ones_like(actions.can_be_pinned)
         for predictor, own in zip(problem.predictors, problem.requirements, strict=True):
             lower, upper = instance.lower[0, own], instance.upper[0, own]
             has_ends = np.isfinite(lower), np.isfinite(upper)

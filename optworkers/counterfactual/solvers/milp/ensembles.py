@@ -141,7 +141,7 @@ def _reachable_bins(
         clear, whole = multiple_from(np.array([clear, whole]), *space.step_ratios[:, feature])
     else:
         clear[0] = np.where((safe <= bound) & (bound < edge), bound, edge)
-        if not space.can_be_pinned[feature]:
+        if not actions.can_be_pinned[feature]:
             nearest = np.where((start <= bound) & (bound < edge), bound, edge)
             is_far = nearest > start + NEGLIGIBLE_SHARE * space.features[feature].scale
             whole = np.array([np.where(is_far, start, nearest), clear[1]])
@@ -153,7 +153,7 @@ def _reachable_bins(
     home = np.searchsorted(start, own, "right") - 1
     first[home], last[home] = own, max(last[home], own)
     kept = home + np.flatnonzero(first[home:] <= last[home:])
-    if space.can_be_pinned[feature] and not space.steps[feature] and not actions.keeps_clear:
+    if actions.can_be_pinned[feature] and not space.steps[feature] and not actions.keeps_clear:
         first, last = np.maximum(first - OVERLAP * reach, own), last + OVERLAP * reach
     return kept if sense > 0 else len(first) - 1 - kept, first[kept], last[kept]
 

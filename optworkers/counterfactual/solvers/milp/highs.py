@@ -1,5 +1,6 @@
 """Solves a well-conditioned program with HiGHS's own branch and cut."""
 
+import time
 from copy import deepcopy
 
 import highspy
@@ -12,6 +13,8 @@ from optworkers.counterfactual.solvers.milp.program import Outcome, Program
 
 MIP_TOLERANCE = 1e-7
 LP_TOLERANCE = 1e-10  # the least that HiGHS accepts
+# The run that checks a bound may take this many times as long as the first, and these seconds.
+CHECK_FACTOR, CHECK_SECONDS = 3, 0.1
 STOPS = {
     HighsModelStatus.kOptimal: Stop.FINISHED,
     HighsModelStatus.kInfeasible: Stop.FINISHED,
@@ -21,6 +24,20 @@ STOPS = {
 
 
 def branch_and_cut(program: Program, cutoff: float, gap: float, seconds: float) -> Outcome:
+    """HiGHS can cut off the optimum, so a run without presolve tries to beat its bound."""
+    began = time.monotonic()
+    outcome = _run(program, cutoff, gap, seconds, presolve="on")
+    taken, bound = time.monotonic() - began, min(outcome.lower_bound, cutoff)
+    if outcome.stop != Stop.FINISHED or bound == 0 or taken >= seconds:
+        return outcome
+    seconds = min(seconds - taken, CHECK_FACTOR * taken + CHECK_SECONDS)
+    cheaper = _run(program, bound, gap, seconds, presolve="off").values
+    if cheaper is not None and program.costs @ cheaper < bound:
+        return Outcome(cheaper, 0.0, Stop.NUMERICAL)
+    return outcome
+
+
+def _run(program: Program, cutoff: float, gap: float, seconds: float, presolve: str) -> Outcome:
     with_big_m = deepcopy(program)
     with_big_m.add_big_m_rows(np.inf)
     units = program.units
@@ -28,6 +45,7 @@ def branch_and_cut(program: Program, cutoff: float, gap: float, seconds: float) 
     solver = load(with_big_m, units, with_big_m.row_scale, cost_unit)
     columns = np.arange(len(units), dtype=np.int32)
     solver.changeColsIntegrality(len(columns), columns, program.whole.astype(np.uint8))
+    solver.setOptionValue("presolve", presolve)
     solver.setOptionValue("time_limit", float(seconds))
     solver.setOptionValue("objective_bound", float(cutoff / cost_unit))
     solver.setOptionValue("mip_rel_gap", gap)
