@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from benchmarks.deployed_models import MODELS, PROVABLE, Data, Deployed
+from benchmarks.deployed_models import MODELS, PROVABLE, Data, Deployed, feature_engine_scorecard
 from benchmarks.measure import SHARED_DATA, cpu_timed, duration, print_table
 from optworkers.counterfactual import explain
 
@@ -95,6 +95,10 @@ def measure(table: str, count: int, word: str) -> list[str]:
             yield [name, statuses, found.invalid, duration(found.seconds_per_row)]
 
     print_table(f"{table}, {count} rows", ["Model", "Statuses", "Invalid", "Per row"], lines())
+    if scorecards:
+        deployed = feature_engine_scorecard(data, n_raw=2)
+        outcome_of(deployed, 100)
+        scorecards["feature-engine, two amounts raw"] = outcome_of(deployed, SCORECARD_ROWS)
     proved = sum(found.is_proved for found in outcomes.values())
     print(f"\n{proved} of {len(outcomes)} are proved.")
     speeds = (

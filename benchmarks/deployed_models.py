@@ -193,9 +193,9 @@ def scorecard(data: Data) -> Deployed:
     return Deployed(model, data.table, keys, lambda rows: model.score(rows) >= least)
 
 
-def feature_engine_scorecard(data: Data) -> Deployed:
-    """Flags and small counts stay as they are."""
-    amounts = [name for name in data.numbers if data.table[name].nunique() > 12]
+def feature_engine_scorecard(data: Data, n_raw: int = 0) -> Deployed:
+    """Flags and small counts stay as they are, and so do the first `n_raw` amounts."""
+    amounts = [name for name in data.numbers if data.table[name].nunique() > 12][n_raw:]
     bins = EqualFrequencyDiscretiser(q=5, variables=amounts, return_object=True)
     rare = RareLabelEncoder(0.03, n_categories=2, variables=data.text)
     return data.classifier(bins, rare, WoEEncoder(fill_value=0.5), LogisticRegression())

@@ -90,7 +90,7 @@ def test_compile_reaches_every_registered_backend(tmp_path):
     plans = [plan_run(load_job(job)) for job in variations(tmp_path)]
     solvers = [plan.workload.solver(plan.table, None) for plan in plans]
     reached = {type(each).__name__ for solver in solvers for each in solver.portfolio.backends}
-    reached.add("TabulatedSearch")  # which only calls the search over trees
+    reached |= {"TabulatedSearch", "ScorecardSearch"}  # which only call other searches
     assert reached == {entry.partition(":")[2] for entry in BACKENDS}
 
 

@@ -6,6 +6,7 @@ from optworkers.counterfactual.models.column import Column
 from optworkers.counterfactual.models.ensembles.binning import bin_trees
 from optworkers.counterfactual.models.ensembles.trees import LEAF, Splits, Trees, TreeSum, Votes
 from optworkers.counterfactual.models.inputs import ModelInput
+from optworkers.counterfactual.models.sloped import SlopedEnsemble
 
 
 def random_trees(rng, thresholds, n_trees=4, depth=3, n_outputs=1):
@@ -77,3 +78,12 @@ def random_ensemble(rng, space, n_outputs=1, **sizes):
         return walk(trees, np.concatenate(cells).astype(np.float32))
 
     return ensemble_of(trees, space, inputs), plain
+
+
+def random_sloped(rng, space, **sizes):
+    """Trees and a linear term. At a depth of 1 they are a scorecard."""
+    inputs = [ModelInput(levels=feature.levels) for feature in space.features]
+    trees = random_trees(rng, [rng.integers(-8, 8, 4) / 4 for _ in inputs], **sizes)
+    terms = TreeSum.of(trees, list(map(Column.of, range(len(inputs)))))
+    slopes = rng.normal(size=(1, len(inputs))) * (rng.random(len(inputs)) < 0.5)
+    return SlopedEnsemble(terms, slopes, inputs, space, 1e-16)

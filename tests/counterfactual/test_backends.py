@@ -6,30 +6,18 @@ from functools import cache
 import numpy as np
 import pytest
 
-from optworkers.counterfactual.models.column import Column
-from optworkers.counterfactual.models.ensembles.trees import TreeSum
-from optworkers.counterfactual.models.inputs import ModelInput
-from optworkers.counterfactual.models.sloped import SlopedEnsemble
 from optworkers.counterfactual.problem import Problem
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.portfolio import backend_kinds
 from tests.counterfactual import cases
-from tests.counterfactual.forests import random_ensemble, random_trees
+from tests.counterfactual.forests import random_ensemble, random_sloped
 
-N_CASES, N_SEEDS = 20, 600
+N_CASES, N_SEEDS = 20, 1_000
 every_backend = pytest.mark.parametrize("kind", backend_kinds(), ids=lambda kind: kind.__name__)
 
 
 def network(rng, space, convex=False):
     return cases.predictor_of(cases.random_network(rng, space.n_inputs, (4, 3), convex), space)
-
-
-def sloped(rng, space):
-    inputs = [ModelInput(levels=feature.levels) for feature in space.features]
-    trees = random_trees(rng, [rng.integers(-8, 8, 4) / 4 for _ in inputs])
-    terms = TreeSum.of(trees, list(map(Column.of, range(len(inputs)))))
-    slopes = rng.normal(size=(1, len(inputs))) * (rng.random(len(inputs)) < 0.5)
-    return SlopedEnsemble(terms, slopes, inputs, space, 1e-16)
 
 
 FAMILIES = [
@@ -38,7 +26,8 @@ FAMILIES = [
     lambda rng, space: [random_ensemble(rng, space)[0]],
     lambda rng, space: [random_ensemble(rng, space)[0], network(rng, space)],
     lambda rng, space: [cases.hidden(network(rng, space), space)],
-    lambda rng, space: [sloped(rng, space)],
+    lambda rng, space: [random_sloped(rng, space, depth=3)],
+    lambda rng, space: [random_sloped(rng, space, depth=1, n_trees=8)],
 ]
 
 

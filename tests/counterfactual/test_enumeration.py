@@ -7,11 +7,12 @@ import pandas as pd
 import pytest
 from lightgbm import LGBMRegressor
 from pytest import approx
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import Ridge
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import KBinsDiscretizer, StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 from xgboost import XGBRegressor
 
@@ -23,6 +24,12 @@ MODELS = {
     "tree": lambda: make_pipeline(StandardScaler(), DecisionTreeRegressor(random_state=0)),
     "forest": lambda: ExtraTreesRegressor(4, max_depth=4, random_state=0),
     "linear": lambda: make_pipeline(StandardScaler(), Ridge()),
+    "scorecard": lambda: make_pipeline(
+        make_column_transformer(
+            (KBinsDiscretizer(4, strategy="uniform"), ["a", "b"]), (StandardScaler(), ["b", "c"])
+        ),
+        Ridge(),
+    ),
     "network": lambda: make_pipeline(
         StandardScaler(), MLPRegressor(hidden_layer_sizes=(5, 4), max_iter=20, random_state=0)
     ),

@@ -51,6 +51,21 @@ class SlopedEnsemble:
         slopes = abs(self.weights).max(axis=0)[self.space.first_inputs[:-1]]
         return ROUNDINGS * self.roundoff * slopes * ~self.space.is_category
 
+    @cached_property
+    def is_additive(self) -> bool:
+        """Whether each tree tests a single feature, as those of a scorecard do."""
+        child, feature = self.ensemble.forest.child, self.ensemble.forest.feature
+        parents = np.flatnonzero(child)[:, None]
+        children = child[parents] + np.arange(2)
+        return bool(np.all((child[children] == 0) | (feature[children] == feature[parents])))
+
+    def table(self, feature: int, values: Floats) -> Floats:
+        """What additive trees give at some values of a feature, less what the first one gets."""
+        rows = np.zeros((len(values), len(self.space.features)))
+        rows[:, feature] = values
+        scores = self.ensemble.measure(rows)[0]
+        return (scores - scores[0]).T
+
     def measure(self, rows: Floats) -> tuple[Floats, Floats]:
         scores, errors = self.ensemble.measure(rows)
         used = self.weights.any(axis=0)

@@ -23,6 +23,7 @@ from optworkers.counterfactual.problem.prices import Prices, SwitchCosts, switch
 from optworkers.counterfactual.problem.steps import (
     ROUNDOFF,
     decimal_sum,
+    into_runs,
     multiple_from,
     nearest_multiple,
     runs_between,
@@ -299,9 +300,7 @@ class ActionSpace:
         signed -= ROUNDOFF * np.minimum(np.abs(signed), 1e12 * self.steps[stepped])
         ends[:, stepped] = sense * multiple_from(signed, *self.step_ratios[:, stepped]) + 0.0
         for at in self.barred:
-            starts, stops = (sense * self.runs[at][::sense, ::sense]).T
-            run = np.searchsorted(stops, sense * ends[:, at]).clip(max=len(stops) - 1)
-            ends[:, at] = sense * np.maximum(sense * ends[:, at], starts[run]) + 0.0
+            ends[:, at] = into_runs(ends[:, at], self.runs[at], sense)
         return ends
 
     def _prices(self, count: int, own: dict[str, Floats]) -> Prices:

@@ -75,7 +75,7 @@ def offer(
         shift, nearest, furthest = moves.lowest[move] - own, 1.0, 1.0
         is_possible, price = low <= high and abs(shift) > 0, 0.0
         if is_possible:
-            price = listed_cost(prices.switches, feature, own, low)
+            price = listed_cost(prices.switches, line, feature, own, low)
             distance = min(abs(shift), prices.span[feature])
             price += distance * prices.rates[line, feature, int(shift < 0)]
             is_possible = price < np.inf
@@ -94,11 +94,14 @@ def offer(
 
 
 @inline
-def listed_cost(switches: SwitchCosts, feature: int, source: float, level: float) -> float:
+def listed_cost(
+    switches: SwitchCosts, line: int, feature: int, source: float, level: float
+) -> float:
     """Of a switch; 0 if the feature has no price list."""
     start = switches.start[feature]
     if start == UNLISTED:
         return 0.0
+    start += switches.line_stride[feature] * line
     return switches.costs[start + switches.stride[feature] * int(source) + int(level)]
 
 

@@ -12,9 +12,13 @@ UNLISTED = -1  # as the `start` of a feature that has no `switch_cost`
 
 
 class SwitchCosts(NamedTuple):
-    """A switch costs `costs[start + stride * source + level]`; infinite if it is barred."""
+    """A switch costs `costs[start + line_stride * line + stride * source + level]`.
+
+    That is infinite if the switch is barred, and then on every line of prices.
+    """
 
     start: Ints  # for each feature
+    line_stride: Ints  # 0 where all rows have the same list
     stride: Ints  # 0 where the level switched from makes no difference
     costs: Floats
 
@@ -47,13 +51,14 @@ class Prices(NamedTuple):
     def of_changes(self, row: Ints, feature: Ints, before: Floats, after: Floats) -> Floats:
         """The whole cost of each change of one cell. The arguments broadcast together."""
         row, feature, before, after = np.broadcast_arrays(row, feature, before, after)
-        change, (start, stride, listed) = after - before, self.switches
+        change, (start, line_stride, stride, listed) = after - before, self.switches
         distances = np.minimum(abs(change), self.span[feature])
         costs = distances * self.rate(row, feature, change) + self.fees[self.line[row], feature]
         if len(listed):
             is_listed = (start[feature] != UNLISTED) & (distances > 0)
             own = feature[is_listed]
             places = start[own] + stride[own] * before[is_listed] + after[is_listed]
+            places += line_stride[own] * self.line[row[is_listed]]
             costs[is_listed] += listed.take(places.astype(np.int64), mode="clip")
         return np.where(distances > 0, costs, 0.0)
 
@@ -86,4 +91,4 @@ def switch_costs(features: Sequence[Feature]) -> SwitchCosts:
             table[slice(None) if source is None else positions[source], positions[level]] = cost
         start[at], stride[at] = len(costs), has_sources * len(positions)
         costs = np.append(costs, table)
-    return SwitchCosts(start, stride, costs)
+    return SwitchCosts(start, np.zeros_like(stride), stride, costs)

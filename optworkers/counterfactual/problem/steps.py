@@ -43,6 +43,13 @@ def runs_between(codes: Sequence[float], step: float) -> Floats:
     return np.array([run for run in zip(starts, ends, strict=True) if run[0] <= run[1]])
 
 
+def into_runs(values: Floats, runs: Floats, sense: int) -> Floats:
+    """Move each value that lies between two runs up (1) or down (-1) to the next of them."""
+    starts, stops = (sense * runs[::sense, ::sense]).T
+    run = np.searchsorted(stops, sense * values).clip(max=len(stops) - 1)
+    return sense * np.maximum(sense * values, starts[run]) + 0.0
+
+
 def decimal_sum(rows: Floats, shifts: Floats) -> Floats:
     """The sum as a person would write it: 0.1 and 0.2 make 0.3, and not 0.30000000000000004."""
     sums = rows + shifts

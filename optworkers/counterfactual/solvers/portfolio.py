@@ -23,7 +23,8 @@ BACKENDS = (
     "simplicial.backend:SimplicialSearch",
     "branch_cut.backend:BranchAndCut",
     "ensembles.backend:EnsembleSearch",
-    "tabulation:TabulatedSearch",
+    "scorecards.tabulation:TabulatedSearch",
+    "scorecards.backend:ScorecardSearch",
     "families:EachFamily",
     "milp.backend:Milp",
 )

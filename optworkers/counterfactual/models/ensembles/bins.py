@@ -32,6 +32,9 @@ class Bins(NamedTuple):
     def of_side(self, side: int) -> slice:
         return slice(*self.side_start[side : side + 2])
 
+    def cuts(self, feature: int) -> Floats:
+        return -self.start[self.of_side(2 * feature + 1)][:0:-1]
+
     def number(self, feature: int) -> int:
         return int(self.side_start[2 * feature + 1] - self.side_start[2 * feature])
 

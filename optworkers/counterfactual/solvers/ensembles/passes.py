@@ -9,6 +9,7 @@ from optworkers._jit.decorators import inline, inline_ir, noalloc_kernel, subrou
 from optworkers._util.arrays import Floats, Ints, Record
 from optworkers.counterfactual.problem import Instances, Limits
 from optworkers.counterfactual.problem.moves import listed_cost
+from optworkers.counterfactual.problem.prices import SwitchCosts
 from optworkers.counterfactual.solvers.backend import Attempts, Stop
 from optworkers.counterfactual.solvers.ensembles.boxes import (
     find_literal,
@@ -114,7 +115,7 @@ def _begin_row(search: BinSearch, batch: RowQueue) -> None:
         rise, fall = _furthest_useful(grid, row, root, up), _furthest_useful(grid, row, root, down)
         least, most = 0.0, max(row.rates[up] * rise, row.rates[down] * fall)
         if grid.traits[feature].is_listed:
-            least, most = _list_switches(grid, row, limits, feature)
+            least, most = _list_switches(grid, row, limits.prices.switches, line, feature)
         if rise or fall:
             status.dearest += fee + most
             least_fee = min(least_fee, fee + least or np.inf)
@@ -134,13 +135,15 @@ def _begin_row(search: BinSearch, batch: RowQueue) -> None:
 
 
 @inline
-def _list_switches(grid: Grid, row: Factual, limits: Limits, feature: int) -> tuple[float, float]:
+def _list_switches(
+    grid: Grid, row: Factual, switches: SwitchCosts, line: int, feature: int
+) -> tuple[float, float]:
     """Price each level of a listed category. Returns the least and the most of any switch."""
     side, least, most = 2 * feature, np.inf, 0.0
     for literal in range(grid.side_start[side], grid.side_start[side + 1]):
         level, cost = literal - grid.side_start[side], 0.0
         if level != row.own[side]:
-            cost = listed_cost(limits.prices.switches, feature, row.own[side], level)
+            cost = listed_cost(switches, line, feature, row.own[side], level)
             least, most = min(least, cost), max(most, cost if cost < np.inf else 0.0)
         row.switch_costs[literal] = row.switch_costs[mirror(grid, side, literal)] = cost
     return least, most

@@ -1,7 +1,7 @@
-"""Hands a scorecard with raw numbers to the search over trees, which is far quicker than HiGHS.
+"""Hands a scorecard to the search over trees, which is the quickest where bins meet constraints.
 
-A raw number with few whole values is one more table. One that a row cannot change adds a constant.
-Any other stays as it is, so the row gets a first answer here, and its proof from the MILP.
+That takes each raw number to have few whole values, and so to be one more table, or to be fixed,
+and so to add a constant. A row that is an exception gets a first answer here, but no proof.
 """
 
 from dataclasses import replace
@@ -15,8 +15,7 @@ from optworkers.counterfactual.models.sloped import SlopedEnsemble
 from optworkers.counterfactual.problem import Instances, Limits, Problem
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.acceptance import solves
-from optworkers.counterfactual.solvers.backend import SLOW_ROW_SECONDS, Attempts, Backend, Reach
-from optworkers.counterfactual.solvers.black_box.backend import PredictSearch
+from optworkers.counterfactual.solvers.backend import Attempts, Backend, Reach
 from optworkers.counterfactual.solvers.ensembles.backend import EnsembleSearch
 
 MOST_VALUES = 1_000
@@ -27,28 +26,20 @@ class TabulatedSearch(Backend):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        space, sloped = problem.space, [x for x in problem.predictors if type(x) is SlopedEnsemble]
-        has_weight = np.count_nonzero(np.vstack([each.weights for each in sloped]), axis=0) > 0
-        self._raw = np.flatnonzero(has_weight[space.first_inputs[:-1]] & ~space.is_category)
-        self._values: dict[int, Floats] = {}
-        for at in self._raw.tolist():
-            low, high, step = space.features[at].low, space.features[at].high, space.steps[at]
-            if isinstance(low, str) or isinstance(high, str) or not step or step % 1:
-                continue
-            if 0 <= high - low <= MOST_VALUES:
-                self._values[at] = np.arange(np.floor(low), np.ceil(high) + 1)
-        self._suffices = all(at in self._values or space.features[at].immutable for at in self._raw)
+        self._raw = _raw_numbers(problem)
 
     @classmethod
     def supports(cls, problem: Problem) -> bool:
-        return set(map(type, problem.predictors)) - {Ensemble} == {SlopedEnsemble}
+        if set(map(type, problem.predictors)) - {Ensemble} != {SlopedEnsemble}:
+            return False
+        features = problem.space.features
+        return all(len(own) or features[at].immutable for at, own in _raw_numbers(problem).items())
 
     def describe(self, has_lower: bool, has_upper: bool) -> str:
         return "branch and bound over the scorecard's bins"
 
     def seconds_per_row(self, has_lower: bool, has_upper: bool) -> float:
-        quick = self._search.seconds_per_row(has_lower, has_upper)
-        return quick if self._suffices else SLOW_ROW_SECONDS
+        return self._search.seconds_per_row(has_lower, has_upper)
 
     def warm_up(self) -> None:
         self._search.warm_up()
@@ -64,9 +55,7 @@ class TabulatedSearch(Backend):
             )
         return attempts
 
-    def reach(self, instances: Instances) -> Reach | None:
-        if not self._suffices:
-            return PredictSearch(self.problem).reach(instances)
+    def reach(self, instances: Instances) -> Reach:
         restated, constants = self._restated(instances)
         reach, covers = self._search.reach(restated), self._covers(instances.limits)
         unknown = np.where(instances.lower[:, 0] > -np.inf, np.inf, -np.inf)
@@ -77,8 +66,9 @@ class TabulatedSearch(Backend):
 
     @cached_property
     def _search(self) -> EnsembleSearch:
+        values = {at: own for at, own in self._raw.items() if len(own)}
         predictors = tuple(
-            each.tabulated(self._values) if isinstance(each, SlopedEnsemble) else each
+            each.tabulated(values) if isinstance(each, SlopedEnsemble) else each
             for each in self.problem.predictors
         )
         return EnsembleSearch(replace(self.problem, predictors=predictors))
@@ -93,8 +83,23 @@ class TabulatedSearch(Backend):
     def _covers(self, limits: Limits) -> Flags:
         """For each row, whether the tables lack the same at every change that it may make."""
         covers = np.ones(len(limits.rows), bool)
-        for at in self._raw.tolist():
+        for at, values in self._raw.items():
             own, low, high = limits.rows[:, at], limits.low[:, at], limits.high[:, at]
-            is_in_table = np.isin([own, low, high], self._values.get(at, ())).all(axis=0)
+            is_in_table = np.isin([own, low, high], values).all(axis=0)
             covers &= is_in_table | (low == high) | np.isnan(own)
         return covers
+
+
+def _raw_numbers(problem: Problem) -> dict[int, Floats]:
+    """The numbers that have a slope, each with its whole values, or with none if they are many."""
+    space, sloped = problem.space, [x for x in problem.predictors if type(x) is SlopedEnsemble]
+    has_weight = np.count_nonzero(np.vstack([each.weights for each in sloped]), axis=0) > 0
+    values = {}
+    for at in np.flatnonzero(has_weight[space.first_inputs[:-1]] & ~space.is_category).tolist():
+        low, high, step = space.features[at].low, space.features[at].high, space.steps[at]
+        values[at] = np.empty(0)
+        if isinstance(low, str) or isinstance(high, str) or not step or step % 1:
+            continue
+        if 0 <= high - low <= MOST_VALUES:
+            values[at] = np.arange(np.floor(low), np.ceil(high) + 1)
+    return values

@@ -1,0 +1,1 @@
+"""Two quick searches for a scorecard that takes some numbers raw, beside those in bins."""
