@@ -60,16 +60,28 @@ def test_its_bounds_and_proofs_agree_with_the_milp():
     assert n_proved > 0.8 * len(seeds)
 
 
+def loans():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"price": rng.uniform(1, 9, 600), "income": rng.uniform(0, 9, 600)})
+    return table.assign(loan=table.price * rng.uniform(0.7, 1, 600))
+
+
+def scorecard():
+    binned = KBinsDiscretizer(4, strategy="uniform"), ["price", "loan"]
+    return make_pipeline(
+        make_column_transformer(binned, remainder="passthrough"), LinearRegression()
+    )
+
+
+def beside_cuts(model):
+    cuts = np.concatenate([own[1:-1] for own in model[0].transformers_[0][1].bin_edges_])
+    return [*(cuts - 1e-9), *(cuts + 1e-9)]
+
+
 @pytest.mark.parametrize("keeps_order", [False, True])
 def test_a_loan_gets_its_cheapest_bins_and_income_without_highs(keeps_order, monkeypatch):
     """A cheaper house scores better, and a larger loan too, but no loan may exceed its price."""
-    rng = np.random.default_rng(0)
-    table = pd.DataFrame({"price": rng.uniform(1, 9, 600), "income": rng.uniform(0, 9, 600)})
-    table["loan"] = table.price * rng.uniform(0.7, 1, 600)
-    binned = KBinsDiscretizer(4, strategy="uniform"), ["price", "loan"]
-    model = make_pipeline(
-        make_column_transformer(binned, remainder="passthrough"), LinearRegression()
-    )
+    table, model = loans(), scorecard()
     model.fit(table, table.income / 4 - table.price * 3 + table.loan)
     goal = np.quantile(model.predict(table), 0.6)
     rows = table[model.predict(table) < goal][:20]
@@ -81,9 +93,8 @@ def test_a_loan_gets_its_cheapest_bins_and_income_without_highs(keeps_order, mon
         cost={"scale": "none", "sparsity": 0.5},
         features={"ranges_from": table, "keep_relations": keeps_order},
     )
-    cuts = np.concatenate([own[1:-1] for own in model[0].transformers_[0][1].bin_edges_])
     for (_, row), record in zip(rows.iterrows(), found, strict=True):
-        values = [*(cuts - 1e-9), *(cuts + 1e-9), row.price, row.loan]
+        values = [*beside_cuts(model), row.price, row.loan]
         grid = pd.DataFrame(product(values, [row.income], values), columns=list(table))
         grid["income"] += (goal - model.predict(grid)).clip(0) / model[-1].coef_[-1]
         is_allowed = (grid.income <= table.income.max()) & (grid.loan <= table.loan.max())
@@ -92,3 +103,20 @@ def test_a_loan_gets_its_cheapest_bins_and_income_without_highs(keeps_order, mon
         assert record["status"] == "optimal"
         assert record["cost"] == approx(costs[is_allowed].min(), 1e-3)
     assert (model.predict(found.counterfactuals().to_pandas()[list(table)]) >= goal).all()
+
+
+@pytest.mark.parametrize(("most", "price"), [(10, 5), (1e9, 5), (10, 90)])
+def test_the_nearest_change_is_found_however_far_a_constrained_number_may_go(most, price):
+    table, model = loans(), scorecard()
+    model.fit(table, table.income / 4 - table.price + 2 * table.loan)
+    values = beside_cuts(model)
+    grid = pd.DataFrame(product(values, [table.income.max()], values), columns=list(table))
+    found = explain(
+        model,
+        table[table.loan < 5][:4].assign(price=float(price)),
+        target={"at_least": 99},
+        features={"ranges_from": table},
+        feature={name: {"min": 0, "max": most} for name in ("price", "loan")},
+    )
+    highest = model.predict(grid[grid.loan <= grid.price]).max()
+    assert found.to_pandas().nearest_prediction.to_numpy() == approx(highest, 1e-3)

@@ -15,7 +15,7 @@ from optworkers._util.arrays import Floats, Ints
 from optworkers.counterfactual.models.black_box import BlackBox
 from optworkers.counterfactual.problem import Instances, Problem
 from optworkers.counterfactual.problem.solution import Stop
-from optworkers.counterfactual.solvers.backend import Backend, RowByRow
+from optworkers.counterfactual.solvers.backend import Attempts, Backend, RowByRow
 from optworkers.counterfactual.solvers.black_box.backend import PredictSearch
 from optworkers.counterfactual.solvers.milp.backend import holds_both_ways
 from optworkers.counterfactual.solvers.portfolio import backends_for
@@ -26,6 +26,7 @@ BY_REQUIREMENT = "scores", "lower", "upper", "tolerance"
 
 class EachFamily(RowByRow):
     time_share = 0.5
+    _is_warm = False
 
     @classmethod
     def supports(cls, problem: Problem) -> bool:
@@ -38,6 +39,12 @@ class EachFamily(RowByRow):
     def warm_up(self) -> None:
         for search, _ in self._searches:
             search.warm_up()
+        self._is_warm = True
+
+    def solve(self, instances: Instances, deadline: float) -> Attempts:
+        if not self._is_warm:  # or the first row's time would go on compiling
+            self.warm_up()
+        return super().solve(instances, deadline)
 
     def solve_row(self, instance: Instances, deadline: float) -> tuple[Floats | None, float, Stop]:
         problem, best, bound = self.problem, None, float(instance.known_bound[0])

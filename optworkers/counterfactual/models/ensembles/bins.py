@@ -33,6 +33,7 @@ class Bins(NamedTuple):
         return slice(*self.side_start[side : side + 2])
 
     def cuts(self, feature: int) -> Floats:
+        """As `make_bins` took them. Looking down, each bin but the first starts at a cut."""
         return -self.start[self.of_side(2 * feature + 1)][:0:-1]
 
     def number(self, feature: int) -> int:

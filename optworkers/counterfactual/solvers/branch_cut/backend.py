@@ -31,8 +31,9 @@ DOWNHILL_SECONDS, UPHILL_SECONDS = 1e-4, 2e-3
 
 
 class BranchAndCut(Backend):
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, most_rounds: int = 2**62) -> None:
         super().__init__(problem)
+        self._most_rounds = most_rounds  # in one search of a row
         self._networks = score_networks(problem)
         self._signs = np.array([1.0 if each.is_convex else -1.0 for each in self._networks])
 
@@ -133,7 +134,8 @@ class BranchAndCut(Backend):
             seeks_reach=bool, most_rounds=int, deadline=float, partials=int, began=float, stop=int
         )
         work = len(search.template.moves) * len(search.scores.networks.to_output)  # of a round
-        orders["most_rounds"] = max(REACH_WORK // work, FEWEST_ROUNDS) if seeks_reach else 2**62
+        brief = max(REACH_WORK // work, FEWEST_ROUNDS)
+        orders["most_rounds"] = brief if seeks_reach else self._most_rounds
         orders["seeks_reach"], orders["deadline"] = seeks_reach, deadline
         # A vertex has an interior coordinate for each score, and for each constraint that it meets.
         orders["partials"] = len(self._signs) - seeks_reach + self._n_continuous_constraints

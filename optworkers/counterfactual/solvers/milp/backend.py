@@ -113,5 +113,6 @@ class Milp(RowByRow):
             encode = ENCODERS[type(predictor)].encode
             program.require(encode(program, actions, predictor, has_ends, deadline), lower, upper)
         program.add_columns(np.ones(1), 0, True)  # so that HiGHS treats even an LP as a MIP
+        program.is_for_proof = not (keeps_clear and actions.has_passed_over)
         self._has_passed_over |= actions.has_passed_over
         return program, actions

@@ -13,8 +13,9 @@ from optworkers.counterfactual.solvers.milp.program import Outcome, Program
 
 MIP_TOLERANCE = 1e-7
 LP_TOLERANCE = 1e-10  # the least that HiGHS accepts
-# The run that checks a bound may take this many times as long as the first, and these seconds.
-CHECK_FACTOR, CHECK_SECONDS = 3, 0.1
+# With a scaled coefficient this small, HiGHS's presolve can cut off the optimum.
+TINY_COEFFICIENT = 100 * MIP_TOLERANCE
+CHECK_SECONDS = 0.05  # the run that checks a proof may take this much longer than the proof did
 STOPS = {
     HighsModelStatus.kOptimal: Stop.FINISHED,
     HighsModelStatus.kInfeasible: Stop.FINISHED,
@@ -24,16 +25,20 @@ STOPS = {
 
 
 def branch_and_cut(program: Program, cutoff: float, gap: float, seconds: float) -> Outcome:
-    """HiGHS can cut off the optimum, so a run without presolve tries to beat its bound."""
+    """Where its proof is in doubt, a run without presolve tries to beat the bound."""
     began = time.monotonic()
     outcome = _run(program, cutoff, gap, seconds, presolve="on")
     taken, bound = time.monotonic() - began, min(outcome.lower_bound, cutoff)
     if outcome.stop != Stop.FINISHED or bound == 0 or taken >= seconds:
         return outcome
-    seconds = min(seconds - taken, CHECK_FACTOR * taken + CHECK_SECONDS)
+    rows, columns, values = program.entries
+    sizes = abs(values * program.units[columns] / program.row_scale[rows])
+    if not (program.is_for_proof and np.any((sizes > 0) & (sizes < TINY_COEFFICIENT))):
+        return outcome
+    seconds = min(seconds - taken, taken + CHECK_SECONDS)
     cheaper = _run(program, bound, gap, seconds, presolve="off").values
     if cheaper is not None and program.costs @ cheaper < bound:
-        return Outcome(cheaper, 0.0, Stop.NUMERICAL)
+        return Outcome(cheaper, 0.0, Stop.NUMERICAL)  # the bound was false, so nothing is proved
     return outcome
 
 

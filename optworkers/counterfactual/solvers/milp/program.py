@@ -37,6 +37,7 @@ class Program:
         self.switch_is_on: Flags = np.empty(0, np.bool_)
         # The largest ratio of a big M to the differences that must not be lost beside it.
         self.conditioning = 1.0
+        self.is_for_proof = True  # else only its answer is wanted
         self._entries = [(self.switched, self.switched, self.costs)]
 
     def add_columns(self, upper: Floats, costs: ArrayLike = 0, whole: ArrayLike = False) -> Ints:

@@ -1,16 +1,23 @@
 """Hands a scorecard to branch and cut, in a linear form that takes any raw number."""
 
+from functools import cached_property
+
 import numpy as np
 
+from optworkers._util.arrays import Ints
 from optworkers.counterfactual.models.sloped import SlopedEnsemble
 from optworkers.counterfactual.problem import Instances, Problem
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.acceptance import obeys_rules, solves
 from optworkers.counterfactual.solvers.backend import Attempts, Backend, Reach
+from optworkers.counterfactual.solvers.black_box.backend import PredictSearch
 from optworkers.counterfactual.solvers.branch_cut.backend import BranchAndCut
+from optworkers.counterfactual.solvers.nearest import PRECISION
 from optworkers.counterfactual.solvers.scorecards.linear_form import LinearForm, Variant
 
 USUAL_SECONDS = 1e-4
+# Couplings relax badly. A row that needs more rounds with them is proved sooner by HiGHS.
+COUPLED_ROUNDS = 5_000
 
 
 class ScorecardSearch(Backend):
@@ -34,6 +41,7 @@ class ScorecardSearch(Backend):
         self._search(Variant.RELAXED)[1].warm_up()
 
     def solve(self, instances: Instances, deadline: float) -> Attempts:
+        """Each variant takes the rows at which the one before gave up without a valid answer."""
         attempts = self._attempt(Variant.RELAXED, instances, deadline)
         for variant in (Variant.EXACT, Variant.CLEAR) if self.problem.space.constraints else ():
             rows = np.flatnonzero(~attempts.found & (attempts.stop == Stop.WORK_LIMIT))
@@ -47,6 +55,8 @@ class ScorecardSearch(Backend):
             attempts.found[rows], attempts.answers[rows] = again.found, again.answers
             attempts.lower_bound[rows], attempts.stop[rows] = again.lower_bound, again.stop
             attempts.seconds[rows] += again.seconds
+        if len(rows := np.flatnonzero(attempts.stop == Stop.WORK_LIMIT)):
+            self._guess(instances, attempts, rows)
         return attempts
 
     def reach(self, instances: Instances) -> Reach:
@@ -59,10 +69,20 @@ class ScorecardSearch(Backend):
             self.problem.space, instances, answers
         )
         attained = np.where(is_attained, self.problem.score(answers)[:, 0], np.nan)
-        return Reach(attained, reach.bound + constants[:, 0], reach.seconds, answers)
+        bound, seconds = reach.bound + constants[:, 0], reach.seconds
+        is_furthest = abs(bound - attained) <= PRECISION * abs(attained - instances.scores[:, 0])
+        if len(rows := np.flatnonzero(~is_furthest)):  # as where a coupling had to be loosened
+            guess = self._guesser.reach(instances.take(rows))
+            sense = np.where(instances.lower[rows, 0] > -np.inf, 1, -1)
+            assert guess.answers is not None
+            is_better = np.isnan(attained[rows]) | (sense * guess.attained > sense * attained[rows])
+            attained[rows[is_better]] = guess.attained[is_better]
+            answers[rows[is_better]] = guess.answers[is_better]
+            seconds[rows] += guess.seconds
+        return Reach(attained, bound, seconds, answers)
 
     def _attempt(self, variant: Variant, instances: Instances, deadline: float) -> Attempts:
-        """A row whose answer is invalid or dearer as the user's numbers has met its work limit."""
+        """It gives up, with `WORK_LIMIT`, where an answer is invalid or dearer as real numbers."""
         problem, (form, search) = self.problem, self._search(variant)
         tried = search.solve(form.instances(instances)[0], deadline)
         instances = instances.take(slice(len(tried.found)))
@@ -76,8 +96,27 @@ class ScorecardSearch(Backend):
         tried.stop[is_open & (tried.stop == Stop.FINISHED)] = Stop.WORK_LIMIT
         return Attempts(found, answers, bound, tried.stop, tried.seconds)
 
+    def _guess(self, instances: Instances, attempts: Attempts, rows: Ints) -> None:
+        """Improve the answers of rows that go on to the MILP, which a low ceiling makes small."""
+        own = instances.take(rows)
+        costs = self.problem.space.cost(own.limits, attempts.answers[rows])
+        ceiling = np.where(attempts.found[rows], np.minimum(costs, own.ceiling), own.ceiling)
+        left = (own.seconds - attempts.seconds[rows]).clip(min=0)
+        guess = self._guesser.solve(own._replace(ceiling=ceiling, seconds=left), np.inf)
+        attempts.seconds[rows] += guess.seconds
+        attempts.found[rows[guess.found]] = True
+        attempts.answers[rows[guess.found]] = guess.answers[guess.found]
+
+    @cached_property
+    def _guesser(self) -> PredictSearch:
+        """Few jobs need it, so it is compiled only then."""
+        search = PredictSearch(self.problem)
+        search.warm_up()
+        return search
+
     def _search(self, variant: Variant) -> tuple[LinearForm, BranchAndCut]:
         if variant not in self._searches:
             form = LinearForm(self.problem, variant)
-            self._searches[variant] = form, BranchAndCut(form.problem)
+            limit = {"most_rounds": COUPLED_ROUNDS} if form.is_coupled.any() else {}
+            self._searches[variant] = form, BranchAndCut(form.problem, **limit)
         return self._searches[variant]

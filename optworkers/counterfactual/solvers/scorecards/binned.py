@@ -10,7 +10,7 @@ from optworkers.counterfactual.models.ensembles.bins import LARGEST, make_bins
 from optworkers.counterfactual.problem import ActionSpace, Constraint, Feature, LevelTerm, Limits
 from optworkers.counterfactual.problem.steps import into_runs, multiple_from
 
-# A tie needs the outer bins to end: at the number's bounds, or at this many times the largest cut.
+# Coupling needs outer bins that end: at the number's bounds, or at this many times the largest cut.
 OUTER_END = 1e3
 
 
@@ -20,7 +20,7 @@ class BinnedNumber(NamedTuple):
     # The least and the greatest allowed value of each bin, as (2, bins). They cross if it has none.
     ends: Floats
     clear: Floats  # the same, of the values that stay in their bin as a float32
-    extent: tuple[float, float]  # where the outer bins end in a tie
+    extent: tuple[float, float]  # where the outer bins end in the `couplings`
 
     @classmethod
     def of(cls, space: ActionSpace, at: int, cuts: Floats, keeps_clear: bool) -> "BinnedNumber":
@@ -52,7 +52,7 @@ class BinnedNumber(NamedTuple):
         up, down = prices.up[:, self.feature, None], prices.down[:, self.feature, None]
         return changes * np.where(changes > 0, up, -down)
 
-    def ties(self, category: int, n_features: int) -> list[Constraint]:
+    def couplings(self, category: int, n_features: int) -> list[Constraint]:
         """The number is at least the first value of the category's bin, and at most the last."""
         terms = 1.0 * (np.arange(n_features) == self.feature)
         above, below = (
@@ -65,7 +65,7 @@ class BinnedNumber(NamedTuple):
         ]
 
     def overshoot(self, limits: Limits) -> Floats:
-        """By how much each row must loosen each tie, so that it cuts off none of its values."""
+        """By how much each row must loosen the two couplings, so that they cut off no value."""
         (lowest, highest), at = self.extent, self.feature
         return np.fmax(
             np.column_stack([lowest - limits.low[:, at], limits.high[:, at] - highest]), 0
@@ -79,9 +79,10 @@ class BinnedNumber(NamedTuple):
 
 
 def _extent(space: ActionSpace, at: int, cuts: Floats) -> tuple[float, float]:
-    """Where constraints vary, the rows are boxes, whose bounds are not those of the feature."""
+    """The least and greatest value that a row is likely to take. Narrower is better conditioned."""
     low, high = space.features[at].low, space.features[at].high
     furthest = OUTER_END * max(abs(cuts).max(), 1)
-    if space.varying or isinstance(low, str) or isinstance(high, str):
+    is_box_splitting = bool(space.varying)  # which gives each box bounds of its own
+    if is_box_splitting or isinstance(low, str) or isinstance(high, str):
         return -furthest, furthest
     return max(min(low, cuts[0]), -furthest), min(max(high, cuts[-1]), furthest)

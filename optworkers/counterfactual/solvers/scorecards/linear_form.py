@@ -2,7 +2,7 @@
 
 As a rule the category stands in for its number, and a switch costs the distance to that bin. A
 number that has a slope, or that a constraint names, must still move by itself. Its category is then
-free, and two constraints tie the one to the other.
+free, and two constraints couple the one to the other.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from optworkers.counterfactual.solvers.scorecards.binned import BinnedNumber
 class Variant(Enum):
     """In the order in which they are tried. The bounds of the last are no proof."""
 
-    RELAXED = auto()  # without the constraints on binned numbers, whose ties are slow
+    RELAXED = auto()  # without the constraints on binned numbers, as coupling is slow
     EXACT = auto()
     CLEAR = auto()  # without the values beside a cut, so that no answer need be moved off one
 
@@ -41,14 +41,15 @@ class LinearForm:
         is_named = space.terms != 0
         for cell in space.varying:
             is_named[cell] = True
-        self._is_tied = abs(slopes[:, space.first_inputs[numbers]]).sum(axis=0) > 0
+        # For each binned number: whether it moves by itself.
+        self.is_coupled = abs(slopes[:, space.first_inputs[numbers]]).sum(axis=0) > 0
         if variant is not Variant.RELAXED:
-            self._is_tied |= is_named[:, numbers].any(axis=0)
-        self._is_dropped = is_named[:, numbers[~self._is_tied]].any(axis=1)
-        # For each new feature: the old one behind it, and whether it bears that one's costs.
+            self.is_coupled |= is_named[:, numbers].any(axis=0)
+        self._is_dropped = is_named[:, numbers[~self.is_coupled]].any(axis=1)
+        # For each new feature: the old one behind it, and whether it counts as that one's change.
         self._source = np.append(np.arange(n_features), numbers)
-        self._is_charged = np.append(np.ones(n_features, bool), ~self._is_tied)
-        self._is_charged[numbers] = self._is_tied
+        self._is_counted = np.append(np.ones(n_features, bool), ~self.is_coupled)
+        self._is_counted[numbers] = self.is_coupled
         wider = self._wider_space()
         linear = NetworkSum.dense([(self._weights(cards, wider), np.zeros(len(slopes)))])
         predictor = NetworkPredictor(wider, *linear, cards[0].roundoff)
@@ -64,7 +65,7 @@ class LinearForm:
             scores=scores,
             lower=instances.lower - constants,
             upper=instances.upper - constants,
-            excluded=instances.excluded.take(self._source, axis=2) & self._is_charged,
+            excluded=instances.excluded.take(self._source, axis=2) & self._is_counted,
         )
         return restated, constants
 
@@ -79,13 +80,13 @@ class LinearForm:
         space, features = self._space, list(self._space.features)
         padding = 0, len(self._binned)
         rules = [rule._replace(terms=np.pad(rule.terms, padding)) for rule in space.constraints]
-        for number, is_tied in zip(self._binned, self._is_tied.tolist(), strict=True):
+        for number, is_coupled in zip(self._binned, self.is_coupled.tolist(), strict=True):
             own = features[number.feature]
-            if is_tied:
-                rules += number.ties(len(features), len(self._source))
+            if is_coupled:
+                rules += number.couplings(len(features), len(self._source))
             else:
                 features[number.feature] = replace(own, immutable=True)
-            features.append(number.category(own, counts=own.counts and not is_tied))
+            features.append(number.category(own, counts=own.counts and not is_coupled))
         return replace(space, features=tuple(features), constraints=tuple(rules))
 
     def _weights(self, cards: Sequence[SlopedEnsemble], wider: ActionSpace) -> Floats:
@@ -103,15 +104,17 @@ class LinearForm:
 
     def _limits(self, limits: Limits) -> Limits:
         n_features, n_rules = len(self._space.features), len(self._space.constraints)
-        rows, low, high = (values.take(self._source, axis=1) for values in limits[:3])
+        rows, low, high = (
+            each.take(self._source, axis=1) for each in (limits.rows, limits.low, limits.high)
+        )
         loosening = np.empty((len(rows), 0))
         for at, number in enumerate(self._binned, n_features):
             for values in rows, low, high:
                 values[:, at] = number.level_of(values[:, at])
-            if self._is_charged[at]:
-                low[:, number.feature] = high[:, number.feature] = rows[:, number.feature]
-            else:
+            if self.is_coupled[at - n_features]:
                 loosening = np.hstack([loosening, number.overshoot(limits)])
+            else:
+                low[:, number.feature] = high[:, number.feature] = rows[:, number.feature]
         least, most = self.problem.space.matrix.sides(rows, np.isnan(rows))
         least = np.hstack(
             [np.where(self._is_dropped, -np.inf, limits.least), least[:, n_rules:] - loosening]
@@ -127,12 +130,14 @@ class LinearForm:
         old, n_features = limits.prices, len(self._space.features)
         padding = 0, len(self._binned)
         rates = np.pad(old.rates[old.line], ((0, 0), padding, (0, 0)))
-        fees = old.fee.take(self._source, axis=1) * self._is_charged
+        fees = old.fee.take(self._source, axis=1) * self._is_counted
         start = np.pad(old.switches.start, padding, constant_values=UNLISTED)
-        line_stride, stride = (np.pad(each, padding) for each in old.switches[1:3])
+        line_stride, stride = np.pad(
+            [old.switches.line_stride, old.switches.stride], ((0, 0), padding)
+        )
         costs = [old.switches.costs]
         for at, number in enumerate(self._binned, n_features):
-            if self._is_charged[at]:
+            if not self.is_coupled[at - n_features]:
                 start[at], line_stride[at] = sum(map(len, costs)), len(number.cuts) + 1
                 costs.append(number.switch_costs(limits).ravel())
         switches = SwitchCosts(start, line_stride, stride, np.concatenate(costs))
