@@ -16,6 +16,7 @@ from optworkers.counterfactual import explain
 from optworkers.counterfactual.problem import Problem
 from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.milp.backend import Milp
+from optworkers.counterfactual.solvers.scorecards import backend
 from optworkers.counterfactual.solvers.scorecards.backend import ScorecardSearch
 from tests.counterfactual import cases
 from tests.counterfactual.forests import random_sloped
@@ -58,6 +59,16 @@ def test_its_bounds_and_proofs_agree_with_the_milp():
             assert cost <= least * (1 + 2 * problem.gap) + 1e-9, seed
             n_proved += 1
     assert n_proved > 0.8 * len(seeds)
+
+
+def test_guessed_answers_keep_their_bins_as_float32(monkeypatch):
+    monkeypatch.setattr(backend, "COUPLED_ROUNDS", 2)
+    for seed in 648, 671, 981:
+        problem, row, *ends = random_case(seed)
+        attempts = ScorecardSearch(problem).solve(cases.instance(problem, row, *ends), np.inf)
+        answers = attempts.answers[attempts.found]
+        single = np.where(answers == row, row, answers.astype(np.float32))
+        assert problem.score(single) == approx(problem.score(answers), abs=1e-5), seed
 
 
 def loans():

@@ -13,7 +13,7 @@ from optworkers.counterfactual.solvers.milp.program import Outcome, Program
 
 MIP_TOLERANCE = 1e-7
 LP_TOLERANCE = 1e-10  # the least that HiGHS accepts
-# With a scaled coefficient this small, HiGHS's presolve can cut off the optimum.
+# Beside scaled coefficients near its tolerance, HiGHS's presolve has cut off the optimum.
 TINY_COEFFICIENT = 100 * MIP_TOLERANCE
 CHECK_SECONDS = 0.05  # the run that checks a proof may take this much longer than the proof did
 STOPS = {
@@ -33,7 +33,8 @@ def branch_and_cut(program: Program, cutoff: float, gap: float, seconds: float) 
         return outcome
     rows, columns, values = program.entries
     sizes = abs(values * program.units[columns] / program.row_scale[rows])
-    if not (program.is_for_proof and np.any((sizes > 0) & (sizes < TINY_COEFFICIENT))):
+    matters = program.is_for_proof or bound == np.inf  # or the only answer may have been lost
+    if not (matters and np.any((sizes > 0) & (sizes < TINY_COEFFICIENT))):
         return outcome
     seconds = min(seconds - taken, taken + CHECK_SECONDS)
     cheaper = _run(program, bound, gap, seconds, presolve="off").values

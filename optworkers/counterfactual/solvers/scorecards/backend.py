@@ -13,6 +13,7 @@ from optworkers.counterfactual.solvers.backend import Attempts, Backend, Reach
 from optworkers.counterfactual.solvers.black_box.backend import PredictSearch
 from optworkers.counterfactual.solvers.branch_cut.backend import BranchAndCut
 from optworkers.counterfactual.solvers.nearest import PRECISION
+from optworkers.counterfactual.solvers.networks import REACH_SHARE
 from optworkers.counterfactual.solvers.scorecards.linear_form import LinearForm, Variant
 
 USUAL_SECONDS = 1e-4
@@ -70,12 +71,15 @@ class ScorecardSearch(Backend):
         )
         attained = np.where(is_attained, self.problem.score(answers)[:, 0], np.nan)
         bound, seconds = reach.bound + constants[:, 0], reach.seconds
-        is_furthest = abs(bound - attained) <= PRECISION * abs(attained - instances.scores[:, 0])
-        if len(rows := np.flatnonzero(~is_furthest)):  # as where a coupling had to be loosened
-            guess = self._guesser.reach(instances.take(rows))
-            sense = np.where(instances.lower[rows, 0] > -np.inf, 1, -1)
+        sense = np.where(instances.lower[:, 0] > -np.inf, 1, -1)
+        is_settled = abs(bound - attained) <= PRECISION * abs(attained - instances.scores[:, 0])
+        is_settled |= sense * bound == -np.inf
+        if len(rows := np.flatnonzero(~is_settled)):  # as where a coupling had to be loosened
+            own = instances.take(rows)
+            guess = self._guesser.reach(own._replace(seconds=REACH_SHARE * own.seconds))
             assert guess.answers is not None
-            is_better = np.isnan(attained[rows]) | (sense * guess.attained > sense * attained[rows])
+            gain = sense[rows] * (guess.attained - attained[rows])
+            is_better = np.isnan(attained[rows]) | (gain > 0)
             attained[rows[is_better]] = guess.attained[is_better]
             answers[rows[is_better]] = guess.answers[is_better]
             seconds[rows] += guess.seconds
@@ -104,8 +108,13 @@ class ScorecardSearch(Backend):
         left = (own.seconds - attempts.seconds[rows]).clip(min=0)
         guess = self._guesser.solve(own._replace(ceiling=ceiling, seconds=left), np.inf)
         attempts.seconds[rows] += guess.seconds
-        attempts.found[rows[guess.found]] = True
-        attempts.answers[rows[guess.found]] = guess.answers[guess.found]
+        answers = self._search(Variant.RELAXED)[0].clear_of_cuts(own.limits.rows, guess.answers)
+        is_better = guess.found & solves(self.problem, own, answers)
+        is_better &= self.problem.space.cost(own.limits, answers) < ceiling
+        attempts.found[rows[is_better]], attempts.answers[rows[is_better]] = (
+            True,
+            answers[is_better],
+        )
 
     @cached_property
     def _guesser(self) -> PredictSearch:

@@ -76,6 +76,11 @@ class LinearForm:
             answers[:, at] = number.placed(rows[:, at], answers[:, at], own)
         return answers
 
+    def clear_of_cuts(self, rows: Floats, answers: Floats) -> Floats:
+        """Answers to the scorecard's own problem, moved so that they keep their bins as float32."""
+        levels = (number.level_of(answers[:, number.feature]) for number in self._binned)
+        return self.answers(rows, np.column_stack([answers, *levels]))
+
     def _wider_space(self) -> ActionSpace:
         space, features = self._space, list(self._space.features)
         padding = 0, len(self._binned)
