@@ -15,7 +15,6 @@ from optworkers.counterfactual.problem import Feature
 from optworkers.counterfactual.problem.solution import Status, Stop
 from optworkers.counterfactual.solvers.milp import backend, process
 from optworkers.counterfactual.solvers.milp.backend import Milp
-from optworkers.counterfactual.solvers.milp.disjunctive import branch_and_bound
 from optworkers.counterfactual.solvers.milp.program import Program
 from tests.counterfactual import cases
 
@@ -115,6 +114,11 @@ def test_a_huge_box_does_not_hide_the_fee(vast, integer):
     assert cases.least_cost_by_milp(problem, np.zeros(2), 4.0, 4.5) == pytest.approx(4.1, 1e-4)
 
 
+def solve_exactly(program):
+    """In HiGHS's own process. In this one, another test may have fixed its number of threads."""
+    return process.solve(program, True, np.inf, 1e-6, time.monotonic() + 60)
+
+
 def test_a_switch_that_a_row_also_reads_ends_whole():
     """With a column on each side, it looks like a mere choice between them."""
     program = Program()
@@ -122,12 +126,12 @@ def test_a_switch_that_a_row_also_reads_ends_whole():
     for is_on in (True, False):
         program.add_switches(program.add_columns(np.array([10.0]), 1), passes, is_on)
     program.add_rows(0.25, np.inf, (passes, np.ones(1)))
-    assert branch_and_bound(program, np.inf, 1e-6, 60).lower_bound == pytest.approx(4, 1e-5)
+    assert solve_exactly(program).lower_bound == pytest.approx(4, 1e-5)
     program.add_rows(-np.inf, 0.75, (passes, np.ones(1)))
-    assert branch_and_bound(program, np.inf, 1e-6, 60).values is None
+    assert solve_exactly(program).values is None
 
 
 def test_no_row_is_lost_to_a_vast_factor():
     program = Program()
     program.add_rows(3e16, np.inf, (program.add_columns(np.array([9.0]), 1), np.array([1e16])))
-    assert branch_and_bound(program, np.inf, 1e-6, 60).values == pytest.approx([3])
+    assert solve_exactly(program).values == pytest.approx([3])
