@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from optworkers._util.arrays import Floats
+from optworkers._util.arrays import Flags, Floats
 from optworkers.counterfactual.models.column import Column
 from optworkers.counterfactual.models.ensembles.binning import bin_trees
 from optworkers.counterfactual.models.ensembles.ensemble import Ensemble
@@ -50,6 +50,12 @@ class SlopedEnsemble:
     def error_slopes(self) -> Floats:
         slopes = abs(self.weights).max(axis=0)[self.space.first_inputs[:-1]]
         return ROUNDINGS * self.roundoff * slopes * ~self.space.is_category
+
+    @property
+    def is_raw(self) -> Flags:
+        """For each feature, whether it is a number with a slope."""
+        has_slope = np.count_nonzero(self.weights, axis=0) > 0
+        return has_slope[self.space.first_inputs[:-1]] & ~self.space.is_category
 
     @cached_property
     def is_additive(self) -> bool:

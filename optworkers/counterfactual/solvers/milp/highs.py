@@ -31,16 +31,20 @@ def branch_and_cut(program: Program, cutoff: float, gap: float, seconds: float) 
     taken, bound = time.monotonic() - began, min(outcome.lower_bound, cutoff)
     if outcome.stop != Stop.FINISHED or bound == 0 or taken >= seconds:
         return outcome
-    rows, columns, values = program.entries
-    sizes = abs(values * program.units[columns] / program.row_scale[rows])
     matters = program.is_for_proof or bound == np.inf  # or the only answer may have been lost
-    if not (matters and np.any((sizes > 0) & (sizes < TINY_COEFFICIENT))):
+    if not (matters and _has_tiny_coefficient(program)):
         return outcome
     seconds = min(seconds - taken, taken + CHECK_SECONDS)
     cheaper = _run(program, bound, gap, seconds, presolve="off").values
     if cheaper is not None and program.costs @ cheaper < bound:
         return Outcome(cheaper, 0.0, Stop.NUMERICAL)  # the bound was false, so nothing is proved
     return outcome
+
+
+def _has_tiny_coefficient(program: Program) -> bool:
+    rows, columns, values = program.entries
+    sizes = abs(values * program.units[columns] / program.row_scale[rows])
+    return bool(np.any((sizes > 0) & (sizes < TINY_COEFFICIENT)))
 
 
 def _run(program: Program, cutoff: float, gap: float, seconds: float, presolve: str) -> Outcome:

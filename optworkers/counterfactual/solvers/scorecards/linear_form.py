@@ -17,6 +17,7 @@ from optworkers.counterfactual.models.sloped import SlopedEnsemble
 from optworkers.counterfactual.problem import ActionSpace, Instances, Limits, Prices, Problem
 from optworkers.counterfactual.problem.prices import UNLISTED, SwitchCosts
 from optworkers.counterfactual.solvers.scorecards.binned import BinnedNumber
+from optworkers.counterfactual.solvers.scorecards.scores import in_scores_of
 
 
 class Variant(Enum):
@@ -31,7 +32,7 @@ class LinearForm:
     def __init__(self, problem: Problem, variant: Variant) -> None:
         self._space = space = problem.space
         cards = [each for each in problem.predictors if isinstance(each, SlopedEnsemble)]
-        n_features, slopes = len(space.features), np.vstack([card.weights for card in cards])
+        n_features = len(space.features)
         self._binned = [
             BinnedNumber.of(space, at, cuts, keeps_clear=variant is Variant.CLEAR)
             for at in np.flatnonzero(~space.is_category).tolist()
@@ -42,7 +43,7 @@ class LinearForm:
         for cell in space.varying:
             is_named[cell] = True
         # For each binned number: whether it moves by itself.
-        self.is_coupled = abs(slopes[:, space.first_inputs[numbers]]).sum(axis=0) > 0
+        self.is_coupled = np.logical_or.reduce([card.is_raw[numbers] for card in cards])
         if variant is not Variant.RELAXED:
             self.is_coupled |= is_named[:, numbers].any(axis=0)
         self._is_dropped = is_named[:, numbers[~self.is_coupled]].any(axis=1)
@@ -51,23 +52,15 @@ class LinearForm:
         self._is_counted = np.append(np.ones(n_features, bool), ~self.is_coupled)
         self._is_counted[numbers] = self.is_coupled
         wider = self._wider_space()
-        linear = NetworkSum.dense([(self._weights(cards, wider), np.zeros(len(slopes)))])
+        linear = NetworkSum.dense([(self._weights(cards, wider), np.zeros(problem.n_requirements))])
         predictor = NetworkPredictor(wider, *linear, cards[0].roundoff)
         self.problem = replace(problem, space=wider, predictors=(predictor,))
 
     def instances(self, instances: Instances) -> tuple[Instances, Floats]:
         """Also returns what the linear model's scores lack at each row."""
-        limits = self._limits(instances.limits)
-        scores = self.problem.score(limits.rows)
-        constants = instances.scores - scores
-        restated = instances._replace(
-            limits=limits,
-            scores=scores,
-            lower=instances.lower - constants,
-            upper=instances.upper - constants,
-            excluded=instances.excluded.take(self._source, axis=2) & self._is_counted,
-        )
-        return restated, constants
+        excluded = instances.excluded.take(self._source, axis=2) & self._is_counted
+        wider = instances._replace(limits=self._limits(instances.limits), excluded=excluded)
+        return in_scores_of(self.problem, wider)
 
     def answers(self, rows: Floats, restated: Floats) -> Floats:
         answers, levels = restated[:, : rows.shape[1]].copy(), restated[:, rows.shape[1] :]

@@ -17,6 +17,7 @@ from optworkers.counterfactual.problem.solution import Stop
 from optworkers.counterfactual.solvers.acceptance import solves
 from optworkers.counterfactual.solvers.backend import Attempts, Backend, Reach
 from optworkers.counterfactual.solvers.ensembles.backend import EnsembleSearch
+from optworkers.counterfactual.solvers.scorecards.scores import in_scores_of
 
 MOST_VALUES = 1_000
 
@@ -45,7 +46,7 @@ class TabulatedSearch(Backend):
         self._search.warm_up()
 
     def solve(self, instances: Instances, deadline: float) -> Attempts:
-        attempts = self._search.solve(self._restated(instances)[0], deadline)
+        attempts = self._search.solve(in_scores_of(self._search.problem, instances)[0], deadline)
         instances = instances.take(slice(len(attempts.found)))
         if len(rest := np.flatnonzero(~self._covers(instances.limits))):
             attempts.lower_bound[rest], attempts.stop[rest] = 0, Stop.WORK_LIMIT
@@ -56,7 +57,7 @@ class TabulatedSearch(Backend):
         return attempts
 
     def reach(self, instances: Instances) -> Reach:
-        restated, constants = self._restated(instances)
+        restated, constants = in_scores_of(self._search.problem, instances)
         reach, covers = self._search.reach(restated), self._covers(instances.limits)
         unknown = np.where(instances.lower[:, 0] > -np.inf, np.inf, -np.inf)
         return reach._replace(
@@ -73,13 +74,6 @@ class TabulatedSearch(Backend):
         )
         return EnsembleSearch(replace(self.problem, predictors=predictors))
 
-    def _restated(self, instances: Instances) -> tuple[Instances, Floats]:
-        """In the scores of the tables; and what those lack at each row."""
-        scores = self._search.problem.score(instances.limits.rows)
-        constants = instances.scores - scores
-        lower, upper = instances.lower - constants, instances.upper - constants
-        return instances._replace(scores=scores, lower=lower, upper=upper), constants
-
     def _covers(self, limits: Limits) -> Flags:
         """For each row, whether the tables lack the same at every change that it may make."""
         covers = np.ones(len(limits.rows), bool)
@@ -93,9 +87,8 @@ class TabulatedSearch(Backend):
 def _raw_numbers(problem: Problem) -> dict[int, Floats]:
     """The numbers that have a slope, each with its whole values, or with none if they are many."""
     space, sloped = problem.space, [x for x in problem.predictors if type(x) is SlopedEnsemble]
-    has_weight = np.count_nonzero(np.vstack([each.weights for each in sloped]), axis=0) > 0
     values = {}
-    for at in np.flatnonzero(has_weight[space.first_inputs[:-1]] & ~space.is_category).tolist():
+    for at in np.flatnonzero(np.any([each.is_raw for each in sloped], axis=0)).tolist():
         low, high, step = space.features[at].low, space.features[at].high, space.steps[at]
         values[at] = np.empty(0)
         if isinstance(low, str) or isinstance(high, str) or not step or step % 1:
